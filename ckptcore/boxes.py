@@ -1,0 +1,163 @@
+"""Index arithmetic: boxes in a tensor, and how they cut and cover it. No IO."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
+from math import prod
+from types import EllipsisType
+from typing import Any, NamedTuple
+
+Shape = tuple[int, ...]
+
+MAX_DIMS = 16  # real tensors have at most 6, and a coverage check costs 2^dims per box
+
+
+def as_shape(sizes: Any) -> Shape:
+    """Sizes, offsets or strides from a file, checked."""
+    if len(sizes) > MAX_DIMS:
+        raise ValueError(f"{len(sizes)} dimensions are past the limit of {MAX_DIMS}")
+    shape = tuple(sizes)
+    for size in shape:
+        if type(size) is not int or not 0 <= size < 2**62:
+            raise ValueError("sizes and offsets must be whole numbers from 0")
+    return shape
+
+
+def with_item(shape: Shape, axis: int, value: int) -> Shape:
+    return (*shape[:axis], value, *shape[axis + 1 :])
+
+
+def row_major_strides(shape: Shape) -> Shape:
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class Box(NamedTuple):
+    start: Shape
+    shape: Shape
+
+    @staticmethod
+    def whole(shape: Shape) -> "Box":
+        return Box((0,) * len(shape), shape)
+
+    @staticmethod
+    def span(start: int, stop: int) -> "Box":
+        return Box((start,), (stop - start,))
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def stop(self) -> Shape:
+        return tuple(a + n for a, n in zip(self.start, self.shape, strict=True))
+
+    @property
+    def slices(self) -> tuple[slice | EllipsisType, ...]:
+        """An index that gives a view, also of a 0-d array."""
+        return (*map(slice, self.start, self.stop), ...)
+
+    def along(self, axis: int, start: int, length: int) -> "Box":
+        return Box(with_item(self.start, axis, start), with_item(self.shape, axis, length))
+
+    def halves(self, axis: int) -> tuple["Box", "Box"]:
+        start, half = self.start[axis], self.shape[axis] // 2
+        return self.along(axis, start, half), self.along(
+            axis, start + half, self.shape[axis] - half
+        )
+
+    def moved(self, by: Shape) -> "Box":
+        return Box(tuple(a + b for a, b in zip(self.start, by, strict=True)), self.shape)
+
+    def seen_from(self, origin: Shape) -> "Box":
+        return Box(tuple(a - b for a, b in zip(self.start, origin, strict=True)), self.shape)
+
+    def overlap(self, other: "Box") -> "Box | None":
+        start = tuple(map(max, self.start, other.start))
+        shape = tuple(b - a for a, b in zip(start, map(min, self.stop, other.stop), strict=True))
+        return Box(start, shape) if min(shape, default=1) > 0 else None
+
+    def fits(self, shape: Shape) -> bool:
+        return len(self.start) == len(self.shape) == len(shape) and all(
+            stop <= size for stop, size in zip(self.stop, shape, strict=True)
+        )
+
+
+class Region(NamedTuple):
+    """What one rank holds of a tensor: a box, or a row-major range of that box (ZeRO)."""
+
+    box: Box
+    flat: tuple[int, int] | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return (self.flat[1] - self.flat[0],) if self.flat else self.box.shape
+
+
+def chunk(length: int, count: int, index: int) -> tuple[int, int]:
+    """Start and length of a piece, as `torch.chunk` cuts: the last ones are short or empty."""
+    size = -(-length // count)
+    start = min(index * size, length)
+    return start, min(size, length - start)
+
+
+def grid(shape: Shape, dims: Sequence[int], parts: Sequence[int]) -> list[Box]:
+    """The blocks of `shape` cut into `parts` along `dims`, the last dim counting fastest."""
+    boxes = [Box.whole(shape)]
+    for dim, count in zip(dims, parts, strict=True):
+        boxes = [b.along(dim, *chunk(shape[dim], count, i)) for b in boxes for i in range(count)]
+    return boxes
+
+
+def range_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
+    """The few boxes that make up the row-major elements `start` to `stop`, in order."""
+    if not shape and start < stop:
+        yield Box((), ())
+        return
+    strides = row_major_strides(shape)
+    while start < stop:
+        index = tuple(start // step % size for step, size in zip(strides, shape, strict=True))
+        axis = next(
+            a for a, step in enumerate(strides) if not start % step and step <= stop - start
+        )
+        count = min(shape[axis] - index[axis], (stop - start) // strides[axis])
+        yield Box(index, (*(1,) * axis, count, *shape[axis + 1 :]))
+        start += count * strides[axis]
+
+
+def slab_boxes(shape: Shape, limit: int) -> Iterator[Box]:
+    """All of `shape` in row-major order, as boxes of at most `limit` elements."""
+    total = prod(shape)
+    row = next((step for step in row_major_strides(shape) if 0 < step <= limit), 1)
+    step = limit // row * row  # whole rows where they fit, which makes fewer boxes
+    for start in range(0, total, step):
+        yield from range_boxes(shape, start, min(start + step, total))
+
+
+def covering_range(shape: Shape, box: Box) -> tuple[int, int]:
+    """The row-major elements from the first of a non-empty box to just past its last."""
+    return reach(box, row_major_strides(shape))
+
+
+def reach(box: Box, strides: Shape) -> tuple[int, int]:
+    first = sum(a * step for a, step in zip(box.start, strides, strict=True))
+    return first, first + 1 + sum((n - 1) * s for n, s in zip(box.shape, strides, strict=True))
+
+
+def first_miscovered(shape: Shape, boxes: Iterable[Box]) -> tuple[Shape, int] | None:
+    """The first element that non-empty `boxes` do not cover exactly once, and how often they do.
+
+    Each box adds +1 and -1 at alternate corners, like a summed-area table in reverse. An exact
+    tiling cancels everywhere but at the origin, so the check is linear in the number of boxes.
+    """
+    if 0 in shape:
+        return None
+    corners = Counter({(0,) * len(shape): -1})
+    for box in boxes:
+        edges = [
+            ((a, 1),) if a + n == size else ((a, 1), (a + n, -1))
+            for a, n, size in zip(box.start, box.shape, shape, strict=True)
+        ]
+        for corner in product(*edges):
+            corners[tuple(at for at, _ in corner)] += prod(sign for _, sign in corner)
+    point = min((corner for corner, count in corners.items() if count), default=None)
+    return None if point is None else (point, 1 + corners[point])

@@ -1,0 +1,89 @@
+"""safetensors headers, read into recipes and laid out from them."""
+
+import json
+import struct
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ckptcore.boxes import as_shape
+from ckptcore.documents import unique
+from ckptcore.dtypes import BY_CODE
+from ckptcore.errors import OptionError, SourceError, concerning, parsing
+from ckptcore.layout import Literal, Part, Payload
+from ckptcore.storage import store
+from ckptcore.storage.base import Entry
+from ckptcore.tensors.checksums import Blob
+from ckptcore.tensors.node import Node
+from ckptcore.tensors.stored import Stored
+
+MAX_HEADER = 100_000_000  # the official library's limit
+
+
+class Header(NamedTuple):
+    tensors: dict[str, Stored]
+    metadata: dict[str, Any]
+
+
+def load(entry: Entry, offset: int = 0) -> Header:
+    """The safetensors data that runs from `offset` to the end of a file."""
+    file = store(entry.url).open(entry.url)
+    with parsing(entry.url):
+        prefix = file.read(offset, 8)
+        (length,) = struct.unpack("<Q", prefix)
+        if length > MAX_HEADER:
+            raise SourceError(f"{entry.url} is no safetensors file: {_diagnosis(prefix)}.")
+        start = offset + 8 + length
+        if start > entry.size:
+            raise file.cut_short(start)
+        header = json.loads(file.read(offset + 8, length), object_pairs_hook=unique)
+        metadata = dict(header.pop("__metadata__", None) or {})
+        tensors = {name: _tensor(name, info, entry.url, start) for name, info in header.items()}
+        end = start
+        for name, tensor in sorted(tensors.items(), key=lambda item: item[1].blob):
+            if tensor.blob.offset != end:
+                raise ValueError(f"tensor {name} overlaps the one before it, or leaves a gap")
+            end += tensor.blob.size
+            if end > entry.size:
+                with concerning(f"Tensor {name}"):
+                    raise file.cut_short(end)
+        if end != entry.size:
+            raise ValueError(f"{entry.size - end} bytes follow the last tensor")
+    return Header(tensors, metadata)
+
+
+def _diagnosis(prefix: bytes) -> str:
+    if prefix == b"version ":
+        return "it is a Git LFS pointer; fetch the file with `git lfs pull`"
+    if prefix.startswith(b"PK\x03\x04"):
+        return "it begins with a zip, as it does when a non-tensor value was saved with it"
+    return f"its header would be past the limit of {MAX_HEADER:,} bytes"
+
+
+def _tensor(name: str, info: dict[str, Any], url: str, base: int) -> Stored:
+    if info["dtype"] not in BY_CODE:
+        raise SourceError(f"Tensor {name} in {url} has the unsupported dtype {info['dtype']}.")
+    start, stop = as_shape(info["data_offsets"])
+    blob = Blob(url, base + start, stop - start)
+    tensor = Stored.dense(BY_CODE[info["dtype"]], as_shape(info["shape"]), blob)
+    if tensor.nbytes != blob.size:
+        raise ValueError(f"tensor {name} has {blob.size} bytes, which do not fit its shape")
+    return tensor
+
+
+def save(tensors: Mapping[str, Node]) -> list[Part]:
+    """Wide dtypes come first, which aligns every tensor without the gaps that the format bans."""
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.size)
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for name, node in ordered:
+        if node.dtype.code is None or name in header:
+            raise OptionError(f"safetensors cannot hold {name} ({node.dtype}). Use --exclude.")
+        span = [offset, offset + node.nbytes]
+        header[name] = {"dtype": node.dtype.code, "shape": node.shape, "data_offsets": span}
+        offset = span[1]
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    if len(text) > MAX_HEADER:
+        raise OptionError("Too many tensors for one safetensors file. Lower --max-shard-size.")
+    payloads = [Payload.whole(name, node) for name, node in ordered]
+    return [Literal(struct.pack("<Q", len(text)) + text), *payloads]

@@ -1,0 +1,286 @@
+"""A pickle is data: this reads protocols 1 to 5 without importing or calling what a file names.
+
+Python's own unpickler, even with `find_class` restricted, lets a file allocate gigabytes with five
+bytes, and keeps every object it has seen, which doubles the memory of large DCP metadata.
+"""
+
+import gc
+import re
+import struct
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from ckptcore.containers.records import Global, Record
+from ckptcore.sizes import GiB
+
+MAX_PICKLE = 2 * GiB  # DCP metadata for a million chunks is about 0.15 GB
+_MAX_KEY_ITEMS = 256  # hashing a tuple visits all of it, however often its parts are shared
+
+Makers = Mapping[tuple[str, str], Callable[..., Any]]
+
+_BYTE, _I32, _U32, _U64, _F64 = map(struct.Struct, ("B", "<i", "<I", "<Q", ">d"))
+_LONG_BINGET = re.compile(rb"j(?=(....))", re.DOTALL)
+
+
+def _text(data: bytes) -> str:
+    return data.decode("utf-8", "surrogatepass")
+
+
+def _long(data: bytes) -> int:
+    return int.from_bytes(data, "little", signed=True)
+
+
+# Opcodes of a length, and then that many bytes.
+_COUNTED: dict[int, tuple[struct.Struct, Callable[[bytes], Any]]] = {
+    0x8C: (_BYTE, _text),
+    0x58: (_U32, _text),
+    0x8D: (_U64, _text),
+    0x55: (_BYTE, _text),
+    0x54: (_U32, _text),
+    0x43: (_BYTE, bytes),
+    0x42: (_U32, bytes),
+    0x8E: (_U64, bytes),
+    0x96: (_U64, bytearray),
+    0x8A: (_BYTE, _long),
+    0x8B: (_U32, _long),
+}
+_CONSTANTS = {0x4E: None, 0x88: True, 0x89: False}
+
+
+def _keys(keys: Any) -> Any:
+    for key in keys:
+        pending, seen = [key], 0
+        while pending:
+            item, seen = pending.pop(), seen + 1
+            if isinstance(item, tuple | frozenset):
+                pending.extend(item)
+            if seen + len(pending) > _MAX_KEY_ITEMS:
+                raise ValueError("a key is nested too deeply")
+    return keys
+
+
+def _dict(pairs: Any = ()) -> dict[Any, Any]:
+    listed = list(pairs.items() if isinstance(pairs, dict) else pairs)
+    _keys(key for key, _ in listed)
+    return dict(listed)
+
+
+def _encoded(text: str, encoding: str) -> bytes:
+    if encoding != "latin1":
+        raise ValueError("bytes are not in latin1")
+    return text.encode("latin1")
+
+
+# What a pickle says with these is plain data, and is built by our own functions.
+_PLAIN: dict[tuple[str, str], Callable[..., Any]] = {
+    ("collections", "OrderedDict"): _dict,
+    ("collections", "defaultdict"): lambda factory=None: {},
+    ("_codecs", "encode"): _encoded,
+}
+for _module in ("builtins", "__builtin__"):
+    _PLAIN[_module, "set"] = lambda items=(): set(_keys(items))
+    _PLAIN[_module, "frozenset"] = lambda items=(): frozenset(_keys(items))
+    _PLAIN[_module, "bytes"] = lambda: b""
+    _PLAIN[_module, "complex"] = complex
+
+
+@contextmanager
+def without_gc() -> Iterator[None]:
+    """Millions of new objects without cycles: collecting would double the time and free none."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def loads(
+    data: bytes,
+    makers: Makers,
+    persistent: Callable[[Any], Any] | None = None,
+    compact: Mapping[str, tuple[str, ...]] | None = None,
+) -> Any:
+    """The pickled value, with a `Global` or `Record` for whatever is not plain data.
+
+    `makers` stand in for the callables they name. The state of a class in `compact` becomes a
+    tuple of just those fields. Malformed input raises what `errors.parsing` catches.
+    """
+    machine = _Machine(data, {**_PLAIN, **makers}, persistent, compact or {})
+    with without_gc():
+        return machine.run()
+
+
+class _Machine:
+    def __init__(
+        self,
+        data: bytes,
+        makers: Makers,
+        persistent: Callable[[Any], Any] | None,
+        compact: Mapping[str, tuple[str, ...]],
+    ) -> None:
+        self.data, self.makers, self.persistent, self.compact = data, makers, persistent, compact
+        self.stack: list[Any] = []
+        self.marks: list[int] = []
+
+    def run(self) -> Any:
+        """The opcodes that make up nearly all of a large pickle, commonest first."""
+        data, stack, marks = self.data, self.stack, self.marks
+        push, pop, u32 = stack.append, stack.pop, _U32.unpack_from
+        # Only what some later opcode may fetch is kept. The search finds a few too many.
+        fetched = {m[1] for m in _LONG_BINGET.finditer(data)}
+        wanted = {*range(256), *(u32(index)[0] for index in fetched)}
+        memo: dict[int, Any] = {}
+        at = memoized = 0
+        while True:
+            op = data[at]
+            at += 1
+            if op == 0x94:  # MEMOIZE
+                if memoized in wanted:
+                    memo[memoized] = stack[-1]
+                memoized += 1
+            elif op == 0x68:  # BINGET
+                push(memo[data[at]])
+                at += 1
+            elif op == 0x6A:  # LONG_BINGET
+                push(memo[u32(data, at)[0]])
+                at += 4
+            elif op == 0x4B:  # BININT1
+                push(data[at])
+                at += 1
+            elif op == 0x28:  # MARK
+                marks.append(len(stack))
+            elif op == 0x29:  # EMPTY_TUPLE
+                push(())
+            elif op == 0x7D:  # EMPTY_DICT
+                push({})
+            elif op == 0x75:  # SETITEMS
+                self.set_items(self.since_mark())
+            elif op == 0x62:  # BUILD
+                self.build(pop())
+            elif op == 0x81 or op == 0x52:  # NEWOBJ, REDUCE
+                args = pop()
+                stack[-1] = self.make(stack[-1], args, called=op == 0x52)
+            elif op == 0x85:  # TUPLE1
+                stack[-1] = (stack[-1],)
+            elif op == 0x86:  # TUPLE2
+                second = pop()
+                stack[-1] = (stack[-1], second)
+            elif op == 0x4D:  # BININT2
+                push(data[at] | data[at + 1] << 8)
+                at += 2
+            elif op == 0x4A:  # BININT
+                push(_I32.unpack_from(data, at)[0])
+                at += 4
+            elif op == 0x72 or op == 0x71:  # LONG_BINPUT, BINPUT
+                index = u32(data, at)[0] if op == 0x72 else data[at]
+                if index in wanted:
+                    memo[index] = stack[-1]
+                at += 4 if op == 0x72 else 1
+                memoized += 1
+            elif op == 0x2E:  # STOP
+                return pop()
+            else:
+                at = self.with_argument(op, at)
+
+    def with_argument(self, op: int, at: int) -> int:
+        """Run an opcode, and return where the next one is."""
+        data = self.data
+        if op in _COUNTED:
+            length, convert = _COUNTED[op]
+            start = at + length.size
+            stop = start + int(length.unpack_from(data, at)[0])
+            if stop > len(data):
+                raise ValueError("the pickle is cut short")
+            self.stack.append(convert(data[start:stop]))
+            return stop
+        if op == 0x63:  # GLOBAL
+            middle = data.index(b"\n", at)
+            end = data.index(b"\n", middle + 1)
+            self.stack.append(Global(_text(data[at:middle]), _text(data[middle + 1 : end])))
+            return end + 1
+        if op == 0x47:  # BINFLOAT
+            self.stack.append(_F64.unpack_from(data, at)[0])
+            return at + 8
+        if op in (0x80, 0x95):  # PROTO, FRAME
+            return at + (1 if op == 0x80 else 8)
+        self.on_stack(op)
+        return at
+
+    def on_stack(self, op: int) -> None:
+        stack = self.stack
+        match chr(op):
+            case _ if op in _CONSTANTS:
+                stack.append(_CONSTANTS[op])
+            case "]":  # EMPTY_LIST
+                stack.append([])
+            case "\x8f":  # EMPTY_SET
+                stack.append(set())
+            case "t":  # TUPLE
+                stack.append(tuple(self.since_mark()))
+            case "\x87":  # TUPLE3
+                stack[-3:] = [(stack[-3], stack[-2], stack[-1])]
+            case "\x91":  # FROZENSET
+                stack.append(frozenset(_keys(self.since_mark())))
+            case "a":  # APPEND
+                self.append([stack.pop()])
+            case "e":  # APPENDS
+                self.append(self.since_mark())
+            case "s":  # SETITEM
+                value, key = stack.pop(), stack.pop()
+                self.set_items([key, value])
+            case "\x90":  # ADDITEMS
+                items = _keys(self.since_mark())
+                set.update(stack[-1], items)
+            case "\x92":  # NEWOBJ_EX
+                keywords, args = stack.pop(), stack.pop()
+                stack[-1] = Record(stack[-1], tuple(args), called=False, keywords=_dict(keywords))
+            case "\x93":  # STACK_GLOBAL
+                name, module = stack.pop(), stack.pop()
+                stack.append(Global(sys.intern(module), sys.intern(name)))
+            case "Q" if self.persistent:  # BINPERSID
+                stack.append(self.persistent(stack.pop()))
+            case "0":  # POP
+                stack.pop()
+            case "1":  # POP_MARK
+                self.since_mark()
+            case _:
+                raise ValueError(f"unexpected pickle opcode {op:#04x}")
+
+    def since_mark(self) -> list[Any]:
+        mark = self.marks.pop()
+        items = self.stack[mark:]
+        del self.stack[mark:]
+        return items
+
+    def make(self, maker: Any, args: Any, called: bool) -> Any:
+        if type(args) is not tuple or not isinstance(maker, Global | Record):
+            raise ValueError("the pickle calls what is no class")
+        if type(maker) is Global and (ours := self.makers.get((maker.module, maker.name))):
+            return ours(*args)
+        return Record(maker, args, None, called)
+
+    def build(self, state: Any) -> None:
+        target = self.stack[-1]
+        if type(target) is Record:  # of the others only a state dict has state: its `_metadata`
+            fields = self.compact.get(target.kind)
+            target.state = tuple(map(state.get, fields)) if fields else state
+
+    def append(self, items: list[Any]) -> None:
+        target = self.stack[-1]
+        if type(target) is Record:
+            record, target = target, target.items or []
+            record.items = target
+        list.extend(target, items)
+
+    def set_items(self, items: list[Any]) -> None:
+        target, keys = self.stack[-1], items[::2]
+        if type(target) is Record:
+            record, target = target, target.entries or {}
+            record.entries = target
+        if tuple in map(type, keys):
+            _keys(keys)
+        dict.update(target, zip(keys, items[1::2], strict=True))

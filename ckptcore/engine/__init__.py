@@ -1,0 +1,1 @@
+"""Moves bytes. It knows recipes and layouts, and no format or model."""

@@ -1,0 +1,130 @@
+"""One error per kind of fault. Each carries the exit code of the command line."""
+
+import difflib
+import re
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_USERINFO = re.compile(r"(?<=://)[^/\s]*@")
+_QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
+
+
+def redact(text: str) -> str:
+    """`text` without the passwords and signed queries of any URL in it."""
+    return _QUERY.sub(r"\1", _USERINFO.sub("", text))
+
+
+class CkptError(Exception):
+    """Base of every error that ckptcore raises on purpose. Messages hold no credential."""
+
+    exit_code = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(redact(message))
+
+
+class OptionError(CkptError):
+    """The job asks for something that cannot be done."""
+
+    exit_code = 2
+
+
+class SourceError(CkptError):
+    """The source is damaged, incomplete or unsupported."""
+
+    exit_code = 3
+
+
+class IncompleteError(SourceError):
+    """A source file is missing, short or changing: the trainer may still be saving."""
+
+
+class VerificationError(CkptError):
+    """The export is not what it should be."""
+
+    exit_code = 4
+
+
+class StorageError(CkptError):
+    """Storage failed, or the destination is taken."""
+
+    exit_code = 5
+
+
+class BusyError(StorageError):
+    """Another live run holds the destination."""
+
+
+class Stopped(CkptError):
+    """The run was told to stop."""
+
+    exit_code = 130
+
+
+_SHAPE_FAULTS = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+    struct.error,
+)
+
+
+@contextmanager
+def parsing(what: str) -> Iterator[None]:
+    """Blame `what` when its content does not have the structure that the block expects."""
+    try:
+        yield
+    except _SHAPE_FAULTS as error:
+        cause = f"{type(error).__name__}: {str(error)[:200]}"
+        raise SourceError(
+            f"{what} is damaged or of an unsupported layout ({cause}). "
+            "Restore it from another copy."
+        ) from error
+
+
+def expect(value: object, kind: type[T]) -> T:
+    """`value`, which a file says is a `kind`. For use inside `parsing`."""
+    if not isinstance(value, kind):
+        raise TypeError(f"found a {type(value).__name__} in place of a {kind.__name__}")
+    return value
+
+
+@contextmanager
+def concerning(subject: str) -> Iterator[None]:
+    """Put `subject`, such as a tensor's name, in front of our errors from the block."""
+    try:
+        yield
+    except Stopped:
+        raise
+    except CkptError as error:
+        raise type(error)(f"{subject}: {error}") from error
+
+
+@contextmanager
+def storage_faults() -> Iterator[None]:
+    """Turn the system's errors into ours."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"Storage failed: {error}. Mend the cause and run the same command again."
+        ) from error
+
+
+def some(names: Iterable[object], limit: int = 8) -> str:
+    """The first few of `names`, for a message."""
+    listed = [str(name) for name in names]
+    more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
+    return ", ".join(listed[:limit]) + more
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f" Did you mean {close[0]}?" if close else ""

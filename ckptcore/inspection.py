@@ -1,0 +1,34 @@
+"""What a checkpoint holds, from its metadata alone."""
+
+from typing import Any
+
+from ckptcore.errors import CkptError, redact, storage_faults
+from ckptcore.sources import open_source
+from ckptcore.storage.folder import Inputs
+from ckptcore.transforms.select import select
+
+
+def inspect(url: str) -> dict[str, Any]:
+    inputs = Inputs()
+    with storage_faults():
+        checkpoint = open_source(url, inputs)
+    try:
+        model = select(checkpoint, "model")
+        size = sum(node.nbytes for node in model.tensors.values())
+        selection = {"tensors": len(model.tensors), "size": size, "notes": model.notes}
+    except CkptError as error:
+        selection = {"tensors": 0, "size": 0, "notes": [str(error)]}
+    return {
+        "source": redact(checkpoint.url),
+        "format": checkpoint.format,
+        "ranks": checkpoint.world_size,
+        "files": len(inputs.used),
+        "size": sum(node.nbytes for node in checkpoint.tensors.values()),
+        "selection": selection,
+        "warnings": checkpoint.warnings,
+        "tensors": {
+            name: {"dtype": node.dtype.name, "shape": list(node.shape), "size": node.nbytes}
+            for name, node in checkpoint.tensors.items()
+        },
+        "values": list(checkpoint.values),
+    }

@@ -1,0 +1,100 @@
+"""Diffs, an adapter and an average applied to a model, whichever Llama naming each one uses."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from ckptcore.checkpoint import Checkpoint
+from ckptcore.config import Job, split_weight
+from ckptcore.documents import read_json
+from ckptcore.models import hf_config, llama
+from ckptcore.models.naming import model_names
+from ckptcore.sharding import matches
+from ckptcore.storage.folder import Folder, Inputs
+from ckptcore.tensors.node import Node
+from ckptcore.transforms import lora, merge
+from ckptcore.transforms.assets import with_config
+from ckptcore.transforms.select import select
+
+Open = Callable[[str, Inputs], Checkpoint]
+
+
+def merged(state: Checkpoint, job: Job, inputs: Inputs, open_source: Open) -> Checkpoint:
+    """`state` with the job's merges, in the naming of its target."""
+    if job.selection != "all":
+        model = _merged_model(state, job, inputs, open_source)
+        return _spelled(model, job, as_meta=job.to == "meta")
+    if not (job.diff or job.lora or job.average):
+        return state
+    model = with_config(select(state, "model"))
+    result = _spelled(_merged_model(model, job, inputs, open_source), job, _is_meta(model))
+    prefix, own_names = model_names(state)
+    stored = {own: name for name, own in own_names.items()}
+    weights = {stored.get(own, prefix + own): node for own, node in result.tensors.items()}
+    return replace(state, tensors=state.tensors | weights, config=state.config and result.config)
+
+
+def _merged_model(model: Checkpoint, job: Job, inputs: Inputs, open_source: Open) -> Checkpoint:
+    def alike(url: str, selection: str) -> Checkpoint:
+        other = select(open_source(url, inputs), selection)
+        return _spelled(replace(other, config=model.config), job, _is_meta(model))
+
+    for url in job.diff:
+        diff = alike(url, "model")
+        adds = diff.is_diff or diff.format != "meta"  # Accessory's full checkpoints set their keys
+        model = replace(model, tensors=merge.apply_diff(model.tensors, diff.tensors, url, adds))
+    if job.lora:
+        model = _with_lora(
+            _spelled(model, job, as_meta=False), open_source(job.lora, inputs), inputs
+        )
+    if job.average:
+        selection = "model" if job.selection == "all" else job.selection
+        others = [
+            (url, weight, _comparable(alike(url, selection)))
+            for url, weight in map(split_weight, job.average)
+        ]
+        model = replace(model, tensors=merge.average(_comparable(model), others))
+    return model
+
+
+def _comparable(model: Checkpoint) -> dict[str, Node]:
+    """Formats differ in whether they store a tied head, and Meta's rotary table."""
+    weights = hf_config.untied(model.tensors, model.config)
+    return {n: w for n, w in weights.items() if not (_is_meta(model) and llama.is_derived(n))}
+
+
+def _is_meta(model: Checkpoint) -> bool:
+    """A part of a Meta checkpoint may have only names such as `norm.weight`."""
+    if llama.has_meta_names(model.tensors):
+        return True
+    return model.format == "meta" and not any(llama.identify(n, meta=False) for n in model.tensors)
+
+
+def _spelled(model: Checkpoint, job: Job, as_meta: bool) -> Checkpoint:
+    """Names that the Llama mapping lacks are an error, unless --exclude is going to drop them."""
+    if _is_meta(model) == as_meta:
+        return model
+    tensors = model.tensors
+    if as_meta:
+        hf_config.check_shapes(model.config or {}, tensors)
+        tensors = hf_config.untied(tensors, model.config)
+    doomed = {
+        name: node
+        for name, node in tensors.items()
+        if any(matches(name, glob) for glob in job.exclude) and not llama.maps(name, not as_meta)
+    }
+    known = {name: node for name, node in tensors.items() if name not in doomed}
+    note = f"Llama's names and rotary rows are put in {'Meta' if as_meta else 'Hugging Face'} order"
+    translated = llama.translate(known, model.config, as_meta)
+    return replace(model, tensors=translated | doomed, notes=[*model.notes, note])
+
+
+def _with_lora(model: Checkpoint, adapter: Checkpoint, inputs: Inputs) -> Checkpoint:
+    settings = read_json(Folder(adapter.url, inputs).file("adapter_config.json"))
+    base = hf_config.untied(model.tensors, model.config)
+    folded = lora.fold(base, select(adapter, "model").tensors, settings, adapter.url)
+    model = replace(model, tensors=folded)
+    embedding = hf_config.tied_embedding(model.config or {}, base)
+    if embedding and any(folded[name] is not base[name] for name in (embedding, hf_config.HEAD)):
+        model.config = {**(model.config or {}), "tie_word_embeddings": False}
+        model.warnings.append("The adapter changes the embedding or the head, so they are untied.")
+    return model

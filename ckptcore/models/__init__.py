@@ -1,0 +1,1 @@
+"""What is known about models and their names. The engine knows none of it."""

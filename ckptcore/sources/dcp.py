@@ -1,0 +1,185 @@
+"""PyTorch Distributed Checkpoint: `.metadata` says which box of which tensor lies where."""
+
+import re
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from ckptcore.boxes import Shape, as_shape
+from ckptcore.checkpoint import Checkpoint, flat_name
+from ckptcore.containers import safetensors, torchzip, unpickle
+from ckptcore.containers.archived import Archived, ArchivedValue
+from ckptcore.dtypes import DType
+from ckptcore.errors import IncompleteError, SourceError, concerning, expect, parsing
+from ckptcore.storage import read_bytes
+from ckptcore.storage.base import Entry
+from ckptcore.storage.folder import Folder
+from ckptcore.tensors.assembly import assemble
+from ckptcore.tensors.checksums import Blob
+from ckptcore.tensors.node import Node
+from ckptcore.tensors.stored import Stored
+from ckptcore.tensors.views import Tile, Tiled
+
+NAME = "dcp"
+MAX_CHUNKS = 16_000_000  # 16,384 ranks with a thousand tensors each
+
+_DATA = re.compile(r"__([0-9]{1,6})_[0-9]+\.distcp")
+_RANK_METADATA = re.compile(r"__([0-9]{1,6})\.metadata")
+_ZSTD = "stream.zstd/1"
+_COMPACT = {
+    "ChunkStorageMetadata": ("offsets", "sizes"),
+    "MetadataIndex": ("fqn", "offset"),
+    "_StorageInfo": ("relative_path", "offset", "length", "transform_descriptors"),
+}
+
+
+def detect(names: list[str]) -> bool:
+    return any(
+        name == ".metadata" or name.endswith(".distcp") or _RANK_METADATA.fullmatch(name)
+        for name in names
+    )
+
+
+def describe(folder: Folder) -> Checkpoint:
+    scan = _Scan(folder, Checkpoint(NAME, folder.url))
+    for name in _metadata_files(folder):
+        entry = folder.file(name)
+        with parsing(entry.url):
+            scan.add(_unpickle(entry))
+    return scan.finish()
+
+
+def _metadata_files(folder: Folder) -> list[str]:
+    if ".metadata" in folder.names:
+        return [".metadata"]
+    by_rank = {int(match[1]): match[0] for match in folder.matches(_RANK_METADATA)}
+    if not by_rank:
+        raise IncompleteError(
+            f"{folder.url} has no .metadata, which is written last: the save has not finished, "
+            "or the copy left hidden files out."
+        )
+    writers = [int(match[1]) for match in folder.matches(_DATA)]
+    folder.require_ranks(by_rank, max(*by_rank, *writers, 0) + 1, "__{}.metadata")
+    return [by_rank[rank] for rank in sorted(by_rank)]
+
+
+def _unpickle(entry: Entry) -> dict[str, Any]:
+    shapes: dict[Shape, Shape] = {}  # a million chunks have a few thousand shapes between them
+
+    def size(sizes: Any) -> Shape:
+        shape = as_shape(sizes)
+        return shapes.setdefault(shape, shape)
+
+    data = read_bytes(entry.url, unpickle.MAX_PICKLE) or b""
+    return dict(unpickle.loads(data, {("torch", "Size"): size}, compact=_COMPACT).fields)
+
+
+@dataclass
+class _Tensor:
+    dtype: DType
+    shape: Shape
+    pieces: list[Tile] = field(default_factory=list)
+
+
+class _Scan:
+    """Gathers the metadata of one save, which is one file or one per rank."""
+
+    def __init__(self, folder: Folder, checkpoint: Checkpoint) -> None:
+        self._folder, self._checkpoint = folder, checkpoint
+        self._tensors: dict[str, _Tensor] = {}
+        self._chunks = 0
+        self._file = cache(self._open)
+        self._blob_header = cache(safetensors.load)
+
+    def add(self, metadata: dict[str, Any]) -> None:
+        places = _places(metadata["storage_data"])
+        items = metadata["state_dict_metadata"]
+        for name in list(items):
+            item = items.pop(name)  # freed as we go
+            with concerning(f"Tensor {name}"):
+                if item.kind == "BytesStorageMetadata":
+                    self._add_value(expect(name, str), places.pop(name, {}))
+                else:
+                    self._add_tensor(expect(name, str), item.fields, places.pop(name, {}))
+        if isinstance(paths := metadata.get("planner_data"), dict):
+            for name, path in paths.items():
+                if _is_path(path) and flat_name(path) == name:
+                    self._checkpoint.paths[name] = path
+
+    def finish(self) -> Checkpoint:
+        for name in list(self._tensors):
+            tensor = self._tensors.pop(name)
+            with concerning(f"Tensor {name} in {self._folder.url}"):
+                if 0 in tensor.shape:
+                    node: Node = Tiled(tensor.dtype, tensor.shape, (), 0, 0)
+                else:
+                    node = assemble(tensor.shape, tensor.pieces)
+            self._checkpoint.tensors[name] = node
+        return self._checkpoint
+
+    def _add_value(self, name: str, places: dict[Any, Any]) -> None:
+        if None not in places:
+            raise SourceError("the metadata does not say where it is stored.")
+        entry, offset, length, zstd = self._place(places[None])
+        value = ArchivedValue(Blob(entry.url, offset, length), zstd)
+        self._checkpoint.values.setdefault(name, value)
+
+    def _add_tensor(self, name: str, fields: dict[str, Any], places: dict[Any, Any]) -> None:
+        state = fields["properties"].state
+        dtype = torchzip.dtype_of(state["dtype"] if isinstance(state, dict) else state[0])
+        tensor = self._tensors.setdefault(name, _Tensor(dtype, as_shape(fields["size"])))
+        if (tensor.dtype, tensor.shape) != (dtype, fields["size"]):
+            raise SourceError("the ranks' metadata disagree on its shape or dtype.")
+        self._chunks += len(fields["chunks"])
+        if self._chunks > MAX_CHUNKS:
+            raise SourceError(f"{self._folder.url} is past the limit of {MAX_CHUNKS:,} chunks.")
+        for chunk in fields["chunks"]:
+            start, shape = map(as_shape, chunk.state)
+            if 0 in shape:
+                continue
+            if start not in places:
+                raise SourceError(f"the metadata does not say where its chunk {list(start)} is.")
+            tensor.pieces.append((start, self._piece(name, dtype, shape, places[start])))
+
+    def _piece(self, name: str, dtype: DType, shape: Shape, place: tuple[Any, ...]) -> Node:
+        entry, offset, length, zstd = self._place(place)
+        piece = Archived(dtype, shape, entry.url, offset, length, zstd)
+        if zstd or length != piece.nbytes:
+            return piece
+        # No room for a zip around it: the safetensors variant, which nothing else announces.
+        stored: Stored | None = self._blob_header(entry, offset).tensors.get(name)
+        if stored is None or (stored.dtype, stored.shape) != (dtype, shape):
+            raise SourceError(f"{entry.url} does not hold it as the metadata says.")
+        return stored
+
+    def _place(self, place: tuple[Any, ...]) -> tuple[Entry, int, int, bool]:
+        name, offset, length, transforms = place
+        entry = self._file(expect(name, str))
+        if transforms and list(transforms) != [_ZSTD]:
+            raise SourceError(f"it was saved through {transforms}; only {_ZSTD} is supported.")
+        if sum(as_shape((offset, length))) > entry.size:
+            raise IncompleteError(
+                f"{entry.url} is cut short: it has {entry.size} bytes of at least "
+                f"{offset + length}. Let the save finish, or copy the file again."
+            )
+        return entry, offset, length, bool(transforms)
+
+    def _open(self, name: str) -> Entry:
+        entry = self._folder.file(name)
+        if match := _DATA.fullmatch(name):
+            self._checkpoint.ranks[entry.url] = int(match[1])
+        return entry
+
+
+def _places(storage_data: dict[Any, Any]) -> dict[str, dict[Shape | None, tuple[Any, ...]]]:
+    """Name, then chunk offset, to file, offset, length and transforms. Empties its argument."""
+    places: dict[str, dict[Shape | None, tuple[Any, ...]]] = {}
+    while storage_data:
+        index, info = storage_data.popitem()
+        name, start = index.state
+        places.setdefault(expect(name, str), {})[start and as_shape(start)] = info.state
+    return places
+
+
+def _is_path(path: Any) -> bool:
+    return isinstance(path, tuple) and bool(path) and all(type(key) in (str, int) for key in path)

@@ -1,0 +1,100 @@
+"""Per-rank `torch.save` files of DTensors, in verl's layout."""
+
+import re
+from math import prod
+from typing import Any
+
+from ckptcore.boxes import Shape, as_shape
+from ckptcore.checkpoint import Checkpoint, Path, flat_name, flatten
+from ckptcore.containers import torchzip
+from ckptcore.containers.records import Record
+from ckptcore.errors import OptionError, SourceError, concerning, parsing, some
+from ckptcore.mesh import Placed, local_part
+from ckptcore.storage.folder import Folder
+from ckptcore.tensors.assembly import assemble, replicated
+from ckptcore.tensors.node import Node
+from ckptcore.tensors.stored import Stored
+from ckptcore.tensors.views import Tile
+
+NAME = "dtensor"
+
+_FILE = re.compile(r"(model|optim|extra_state)_world_size_([0-9]{1,6})_rank_([0-9]{1,6})\.pt")
+
+
+def detect(names: list[str]) -> bool:
+    return any(_FILE.fullmatch(name) for name in names)
+
+
+def describe(folder: Folder) -> Checkpoint:
+    checkpoint, files = Checkpoint(NAME, folder.url), folder.matches(_FILE)
+    if len(sizes := {int(match[2]) for match in files}) > 1:
+        raise OptionError(f"{folder.url} mixes the files of world sizes {some(sorted(sizes))}.")
+    (world,) = sizes
+    for kind, key in (("model", "model"), ("optim", "optimizer"), ("extra_state", "extra_state")):
+        ranks = [int(match[3]) for match in files if match[1] == kind]
+        pattern = f"{kind}_world_size_{world}_rank_{{}}.pt"
+        if kind == "extra_state":  # each rank's own, and nothing depends on it
+            for rank in sorted(ranks):
+                saved = torchzip.load_file(folder.file(pattern.format(rank)))
+                checkpoint.ranks[folder.file(pattern.format(rank)).url] = rank
+                checkpoint.put((key, f"rank_{rank}"), saved)
+        elif ranks or kind == "model":
+            folder.require_ranks(ranks, world, pattern)
+            _add(checkpoint, folder, key, [pattern.format(rank) for rank in range(world)])
+    return checkpoint
+
+
+def _add(checkpoint: Checkpoint, folder: Folder, key: str, names: list[str]) -> None:
+    held: dict[Path, list[tuple[str, Any]]] = {}
+    for rank, saved in enumerate(folder.each(torchzip.load_file, names)):
+        url = folder.file(names[rank]).url
+        checkpoint.ranks[url] = rank
+        for path, value in flatten(saved, (key,)):
+            held.setdefault(path, []).append((url, value))
+    for path, values in held.items():
+        with concerning(f"Tensor {flat_name(path)}"):
+            checkpoint.put(path, _join(values))
+
+
+def _join(values: list[tuple[str, Any]]) -> Any:
+    first = values[0][1]
+    if isinstance(first, Node):
+        return replicated([value for _, value in values])
+    if not (isinstance(first, Record) and first.kind == "DTensor"):
+        return first
+    tiles: list[Tile] = []
+    shape = as_shape(first.args[2])  # the arguments of `_rebuild_wrapper_subclass`
+    for url, value in values:
+        with parsing(url):
+            tiles += _tiles(value.fields["_local_tensor"], value.fields["_spec"].fields, shape, url)
+    return assemble(shape, tiles)
+
+
+def _tiles(local: Stored, spec: dict[str, Any], shape: Shape, url: str) -> list[Tile]:
+    mesh = spec["mesh"].fields
+    coordinate = mesh["_coordinate_on_dim"]
+    if coordinate is None:  # this rank is not in the tensor's mesh
+        return []
+    placements = [
+        Placed(p.kind, p.fields.get("dim", 0), p.fields.get("split_factor", p.fields.get("sf", 1)))
+        for p in spec["placements"]
+    ]
+    orders = [entry.args for entry in spec.get("shard_order") or ()]
+    held = local_part(shape, placements, _mesh_shape(mesh), as_shape(coordinate), orders)
+    if local.shape != held.shape and (local.numel or held.boxes):
+        raise SourceError(f"{url} has a shard of {list(local.shape)}, not {list(held.shape)}.")
+    return [(start, local.view(box)) for box, start in held.boxes] or [((0,) * len(shape), local)]
+
+
+def _mesh_shape(mesh: dict[str, Any]) -> Shape:
+    if "_layout" not in mesh:  # torch 2.8 and older
+        return as_shape(mesh["mesh"].shape)
+    layout = mesh["_layout"].fields
+    sizes = (
+        [axis.fields["shape"] for axis in layout["axes"]] if "axes" in layout else layout["shape"]
+    )
+    return as_shape([_count(size) for size in sizes])
+
+
+def _count(size: Any) -> Any:
+    return prod(as_shape([_count(each) for each in size])) if isinstance(size, tuple) else size

@@ -1,0 +1,28 @@
+"""Hugging Face safetensors: one file, or shards under an index."""
+
+from ckptcore.checkpoint import Checkpoint
+from ckptcore.containers import safetensors
+from ckptcore.models import index
+from ckptcore.storage.folder import Folder
+
+NAME = "hf"
+
+
+def detect(names: list[str]) -> bool:
+    return bool(_candidates(names))
+
+
+def describe(folder: Folder) -> Checkpoint:
+    usual = ("model.safetensors", "model.safetensors.index.json")
+    chosen = index.choose(folder, _candidates(folder.names), *usual)
+    tensors = index.read_model(folder, chosen, lambda entry: safetensors.load(entry).tensors)
+    return Checkpoint(NAME, folder.url, tensors)
+
+
+def _candidates(names: list[str]) -> list[str]:
+    return [
+        name
+        for name in names
+        if index.is_index(name, "safetensors")
+        or (name.endswith(".safetensors") and not name.startswith("optim"))
+    ]

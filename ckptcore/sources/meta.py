@@ -1,0 +1,102 @@
+"""Meta's Llama and LLaMA2-Accessory: one file per tensor-parallel rank.
+
+The files do not say along which dim a weight was split, so the Llama table does.
+"""
+
+import re
+from typing import Any
+
+from ckptcore.checkpoint import Checkpoint
+from ckptcore.containers import torchzip
+from ckptcore.documents import read_json
+from ckptcore.errors import IncompleteError, OptionError, SourceError, concerning, some
+from ckptcore.models import llama, llama_params
+from ckptcore.storage.base import Entry
+from ckptcore.storage.folder import Folder
+from ckptcore.tensors.assembly import concatenate, replicated
+from ckptcore.tensors.node import Node
+
+NAME = "meta"
+
+_FILE = re.compile(r"consolidated\.([0-9]{2,4})(\.pth|-of-([0-9]{2,4})\.model(-diff)?\.pth)")
+_PREFIX = "llma."
+
+
+def detect(names: list[str]) -> bool:
+    return any(_FILE.fullmatch(name) for name in names)
+
+
+def describe(folder: Folder) -> Checkpoint:
+    files = sorted(folder.matches(_FILE), key=lambda match: int(match[1]))
+    if len(endings := {match[2] for match in files}) > 1:
+        raise OptionError(
+            f"{folder.url} mixes checkpoints: consolidated.NN{some(sorted(endings))}."
+        )
+    _, ending, count, diff = files[-1].groups()
+    ranks = [int(match[1]) for match in files]
+    folder.require_ranks(
+        ranks, max(int(count or 0), ranks[-1] + 1), f"consolidated.{{:02}}{ending}"
+    )
+    names = [match[0] for match in files]
+    shards = folder.each(_load, names)
+    checkpoint = Checkpoint(NAME, folder.url, is_diff=bool(diff), params=_params(folder))
+    checkpoint.ranks = {folder.file(name).url: rank for rank, name in enumerate(names)}
+    width = _width(shards[0], checkpoint.params)
+    for name in dict.fromkeys(name for shard in shards for name in shard):
+        with concerning(f"Tensor {name}"):
+            checkpoint.tensors[name] = _join(name, dict(zip(names, shards, strict=True)), width)
+    if not count:
+        _refuse_lost_tail(checkpoint, len(files))
+    return checkpoint
+
+
+def _load(entry: Entry) -> dict[str, Node]:
+    saved = torchzip.load_file(entry)
+    inner = saved.get("model") if isinstance(saved, dict) else None
+    return torchzip.state_dict(inner if isinstance(inner, dict) else saved, entry.url)
+
+
+def _params(folder: Folder) -> dict[str, Any] | None:
+    for name in ("params.json", "config.json"):  # Accessory's config.json is params too
+        if name in folder.names:
+            entry = folder.file(name)
+            if "model_type" not in (document := read_json(entry)):
+                return llama_params.tidy(document, entry.url)
+    return None
+
+
+def _width(shard: dict[str, Node], params: dict[str, Any] | None) -> int | None:
+    """The model's dim, from any weight that holds it unsplit."""
+    for name, node in shard.items():
+        weight = llama.identify(name.removeprefix(_PREFIX))
+        if weight and weight.leaf == "weight" and weight.module is not llama.EMBEDDING:
+            return node.shape[1 if weight.split == 0 else 0]
+    return params["dim"] if params else None
+
+
+def _join(name: str, shards: dict[str, dict[str, Node]], width: int | None) -> Node:
+    if len(shards) > 1 and ".experts." in name:
+        raise SourceError("Accessory's Mixtral spreads experts in a way that is not supported.")
+    if lacking := [file for file, shard in shards.items() if name not in shard]:
+        raise SourceError(f"it is missing from {some(lacking)}, though other ranks have it.")
+    pieces = [shard[name] for shard in shards.values()]
+    weight = llama.identify(name.removeprefix(_PREFIX))
+    if weight is None or weight.split is None or len(pieces) == 1:
+        return replicated(pieces)
+    if len({piece.shape for piece in pieces}) > 1:
+        raise SourceError(f"its pieces in {some(shards)} differ in shape.")
+    by_rows = weight.module is llama.EMBEDDING and pieces[0].shape[-1] == width
+    return concatenate(pieces, 0 if by_rows else weight.split)
+
+
+def _refuse_lost_tail(checkpoint: Checkpoint, count: int) -> None:
+    """These file names do not count the ranks, so only the shapes show a missing last one."""
+    params = checkpoint.params or {}
+    for name, node in checkpoint.tensors.items():
+        if name.endswith("attention.wq.weight"):
+            rows = params["head_dim"] * params["n_heads"] if "head_dim" in params else node.shape[1]
+            if node.shape[0] < rows:
+                raise IncompleteError(
+                    f"Tensor {name} has {node.shape[0]} rows of {rows}, so "
+                    f"consolidated.{count:02}.pth is missing from {checkpoint.url}."
+                )

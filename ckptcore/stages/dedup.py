@@ -1,0 +1,105 @@
+"""dedup: prove that the replicas and tied weights which the plan reads once are really equal."""
+
+import json
+import logging
+from dataclasses import fields
+from typing import NamedTuple
+
+from ckptcore.engine.crew import Crew
+from ckptcore.engine.stream import settle, stream
+from ckptcore.errors import SourceError, concerning, some
+from ckptcore.layout import Payload
+from ckptcore.layout_codec import load_node
+from ckptcore.models.hf_config import HEAD
+from ckptcore.sizes import format_size
+from ckptcore.stages.run import crew_for
+from ckptcore.stages.work import Model, Work
+from ckptcore.storage import read_lines
+from ckptcore.tensors.node import Node
+from ckptcore.tensors.reader import Reader
+from ckptcore.tensors.stored import Leaf, files_of
+
+log = logging.getLogger(__name__)
+
+
+class Savings(Model):
+    """Bytes that are not written twice."""
+
+    replica_bytes: int = 0
+    tied_bytes: int = 0
+
+
+class _Group(NamedTuple):
+    kind: str
+    name: str
+    nodes: list[Node]
+
+
+def dedup(work: Work) -> Savings:
+    saved = {"replica": 0, "tie": 0}
+    with crew_for(work) as crew:
+        trusting = work.plan().job.replicas == "first"
+        groups = []
+        for kind, name, nodes in map(json.loads, read_lines(work.duplicates)):
+            group = _Group(kind, name, [load_node(node) for node in nodes])
+            saved[kind] += sum(node.nbytes for node in group.nodes[1:])
+            if kind == "tie" or not trusting:
+                groups.append(group)
+        _compare_bytes(_unproven(groups, crew), crew)
+    if saved["replica"]:
+        how = "taken from the first rank, unchecked" if trusting else "compared, and are read once"
+        log.info(f"Replicas of {format_size(saved['replica'])} were {how}")
+    if saved["tie"]:
+        log.info(f"{HEAD} equals the embedding that it is tied to, and is written once")
+    return Savings(replica_bytes=saved["replica"], tied_bytes=saved["tie"])
+
+
+def _unproven(groups: list[_Group], crew: Crew) -> list[_Group]:
+    """The groups that stored CRCs do not show to be equal."""
+    reader, doubtful = Reader(stop=crew.stop), set()
+
+    def look(number: int) -> None:
+        with concerning(f"Tensor {groups[number].name}"):
+            if len({_signature(node, reader) for node in groups[number].nodes}) > 1:
+                doubtful.add(number)
+
+    crew.each(look, range(len(groups)))
+    return [groups[number] for number in sorted(doubtful)]
+
+
+def _signature(item: object, reader: Reader) -> object:
+    """A recipe with each blob's CRC in place of its address, where it has one."""
+    if isinstance(item, Leaf):
+        stored = item.locate(reader)
+        if stored is None or stored.blob.crc is None:
+            return item
+        return stored.dtype, stored.shape, stored.first, stored.strides, stored.blob[2:]
+    if isinstance(item, Node):
+        return type(item), *(_signature(getattr(item, f.name), reader) for f in fields(item))
+    return tuple(_signature(each, reader) for each in item) if isinstance(item, tuple) else item
+
+
+def _compare_bytes(groups: list[_Group], crew: Crew) -> None:
+    streamed = stream((Payload.whole(g.name, node) for g in groups for node in g.nodes), crew)
+    settle(streamed.unsettled, crew)  # damage is named as damage, not as a difference
+    pieces = iter(streamed.record["tensors"])
+    for kind, name, nodes in groups:
+        found = [
+            (piece["dtype"], piece["shape"], piece["hash"])
+            for _, piece in zip(nodes, pieces, strict=False)
+        ]
+        for node, content in zip(nodes, found, strict=True):
+            if content != found[0]:
+                raise _difference(kind, name, some(files_of(nodes[0]), 2), some(files_of(node), 2))
+
+
+def _difference(kind: str, name: str, first: str, other: str) -> SourceError:
+    if kind == "tie":
+        return SourceError(
+            f"config.json ties {HEAD} to {name}, but they differ ({other}; {first}). If they were "
+            "trained apart, set tie_word_embeddings to false in the config and pass it as --assets."
+        )
+    return SourceError(
+        f"Tensor {name}: its replicas differ, in {first} and in {other}. The ranks were out of "
+        "step, or a file is damaged. To take the first rank's anyway, pass --replicas first."
+    )

@@ -1,0 +1,168 @@
+"""plan: describe the source, apply the transforms, lay out the files, and write that down."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from xxhash import xxh3_128_hexdigest
+
+from ckptcore import layout_codec
+from ckptcore.checkpoint import Checkpoint
+from ckptcore.config import Job
+from ckptcore.containers.unpickle import without_gc
+from ckptcore.documents import dump_json
+from ckptcore.errors import parsing, redact, storage_faults
+from ckptcore.layout import FileLayout, Literal, Payload, Role
+from ckptcore.prepare import Prepared, prepare
+from ckptcore.stages import destination
+from ckptcore.stages.run import Run
+from ckptcore.stages.work import Model, Outline, Plan, PlannedFile, Work
+from ckptcore.storage import urls
+from ckptcore.storage.folder import Inputs
+from ckptcore.targets import TARGETS
+from ckptcore.tensors.checksums import Blob
+from ckptcore.tensors.stored import leaves
+from ckptcore.tensors.views import Replicated
+from ckptcore.version import VERSION
+
+log = logging.getLogger(__name__)
+
+_RANK_GROUPS = 16  # as many as a picture of ranks and files can show
+
+
+class Planned(Model):
+    work: Work
+    outline: Outline
+    is_published: bool  # the destination is this very export already
+
+
+class Draft(NamedTuple):
+    plan: Plan
+    prepared: Prepared
+    layouts: list[FileLayout]
+    is_published: bool
+
+
+def draft(job: Job) -> Draft:
+    """Everything that can be decided and refused without writing. `job` has absolute paths."""
+    inputs = Inputs(job.within)
+    with storage_faults(), without_gc():
+        prepared = prepare(job, inputs)
+        with parsing(f"The config or the values of {job.source}"):
+            layouts = TARGETS[job.to](prepared.export, job, inputs) + _side_files(prepared, job)
+        if job.reference_logits:
+            inputs.check(job.reference_logits)
+        used = sorted(inputs.used.values())
+        fingerprint = xxh3_128_hexdigest(layout_codec.line([job.recipe(), [e[:3] for e in used]]))
+        is_published = not job.overwrite and destination.is_this_export(job, fingerprint)
+        if not is_published:
+            destination.check_free(job, _weight_files(prepared.source, inputs))
+        outline = _outline(job, prepared, layouts)
+    plan = Plan(job=job, fingerprint=fingerprint, inputs=used, outline=outline)
+    return Draft(plan, prepared, layouts, is_published)
+
+
+def plan(run: Run) -> Planned:
+    drafted = draft(run.job)
+    outline = drafted.plan.outline
+    log.info(f"{outline.source} is a {outline.format} checkpoint of {outline.ranks} rank(s)")
+    for note in outline.notes:
+        log.info(note)
+    for warning in outline.warnings:
+        log.warning(warning)
+    # Another version may lay out the same job differently, so its files are not resumed.
+    work = run.begin(f"{drafted.plan.fingerprint}-{VERSION}")
+    with storage_faults(), without_gc():
+        _write_down(drafted, run, work)
+    return Planned(work=work, outline=outline, is_published=drafted.is_published)
+
+
+def _write_down(drafted: Draft, run: Run, work: Work) -> None:
+    place = run.staging.store
+    run.staging.clear(keep=work.folder)
+    place.remove(work.drafts)
+    folders = {urls.parent(urls.join(work.export, file.name)) for file in drafted.layouts}
+    for folder in (work.in_plan(), work.receipts, work.drafts, *folders):
+        place.make_folder(folder)
+    if not drafted.is_published:
+        staged = sum(entry.size for entry in place.walk(work.export))
+        destination.check_space(run.staging.url, drafted.plan.outline.size - staged)
+        run.crew.each(lambda file: _write_layout(file, work, run), drafted.layouts)
+        place.write_bytes(work.duplicates, b"".join(_duplicates(drafted.prepared)))
+    place.write_bytes(work.in_plan("plan.json"), layout_codec.line(drafted.plan.model_dump()))
+    place.write_bytes(work.running, b"on")
+
+
+def _write_layout(file: FileLayout, work: Work, run: Run) -> None:
+    lines = [layout_codec.line(file.nbytes)]
+    for part in file.parts:
+        run.crew.pulse()
+        lines.append(layout_codec.dump_part(part))
+    run.staging.store.write_bytes(work.layout(file.name), b"".join(lines))
+
+
+def _side_files(prepared: Prepared, job: Job) -> list[FileLayout]:
+    export = prepared.export
+    files = [
+        FileLayout(name, Role.SIDE, [Payload.copy(name, Blob(entry.url, 0, entry.size))])
+        for name, entry in sorted(export.assets.items())
+    ]
+    if export.config:
+        role = Role.MARKER if job.to == "hf" else Role.SIDE
+        files.append(FileLayout("config.json", role, [Literal(dump_json(export.config))]))
+    return files
+
+
+def _weight_files(source: Checkpoint, inputs: Inputs) -> list[str]:
+    """The source's own files, which may be symlinks into the destination."""
+    return [url for url in inputs.used if urls.parent(url) == source.url]
+
+
+def _duplicates(prepared: Prepared) -> Iterator[bytes]:
+    """For dedup: per line a kind, a name, and nodes that must be equal."""
+    seen: set[int] = set()
+    for name, tensor in prepared.export.tensors.items():
+        for node in tensor.walk():
+            if isinstance(node, Replicated) and id(node) not in seen:
+                seen.add(id(node))
+                copies = map(layout_codec.dump_node, (node.inner, *node.copies))
+                yield layout_codec.line(["replica", name, list(copies)])
+    if prepared.tie:
+        name, pair = prepared.tie[0], prepared.tie[1:]
+        yield layout_codec.line(["tie", name, [layout_codec.dump_node(node) for node in pair]])
+
+
+def _outline(job: Job, prepared: Prepared, layouts: list[FileLayout]) -> Outline:
+    source, export = prepared.source, prepared.export
+    per_group = -(-source.world_size // _RANK_GROUPS)
+    files = []
+    for file in layouts:
+        payloads = [part for part in file.parts if isinstance(part, Payload) and part.region]
+        from_ranks: Counter[int] = Counter()
+        for payload in payloads:
+            pieces = leaves(payload.node)
+            for leaf in pieces:
+                group = source.ranks.get(leaf.extent.url, 0) // per_group
+                from_ranks[group] += payload.nbytes // len(pieces)
+        files.append(
+            PlannedFile(
+                name=file.name,
+                size=file.nbytes,
+                role=file.role,
+                tensors=len(payloads),
+                from_ranks=from_ranks,
+            )
+        )
+    return Outline(
+        source=redact(source.url),
+        format=source.format,
+        ranks=source.world_size,
+        ranks_per_group=per_group,
+        dest=redact(job.dest),
+        to=job.to,
+        tensors=len(export.tensors),
+        files=files,
+        notes=[redact(note) for note in export.notes],
+        warnings=export.warnings,
+    )

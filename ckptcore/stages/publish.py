@@ -1,0 +1,65 @@
+"""publish: make the verified export visible, all of it or none."""
+
+import json
+import logging
+import os
+
+from ckptcore import manifest
+from ckptcore.errors import storage_faults
+from ckptcore.stages import destination
+from ckptcore.stages.consolidate import refuse_changed_inputs
+from ckptcore.stages.run import Run
+from ckptcore.stages.staging import Staging
+from ckptcore.stages.work import Plan, Work
+from ckptcore.storage import linux, urls
+from ckptcore.storage.local import flush_folder
+
+log = logging.getLogger(__name__)
+
+
+def publish(run: Run, work: Work) -> None:
+    with storage_faults():
+        plan = work.plan()
+        refuse_changed_inputs(plan)
+        run.lock.check()
+        destination.check_free(plan.job)  # again: somebody may have put files there since
+        if run.staging.store.is_local:
+            _rename(run.staging, work)
+        else:
+            _copy(run, work, plan)
+    log.info(f"Published {plan.outline.dest}")
+
+
+def _rename(staging: Staging, work: Work) -> None:
+    """If a step fails, `Staging.recover` puts the old export back."""
+    for folder, _, _ in os.walk(work.export):
+        flush_folder(folder)
+    if not staging.store.entries(staging.dest):
+        os.rename(work.export, staging.dest)
+    elif not linux.exchange(work.export, staging.dest):
+        os.rename(staging.dest, staging.previous)
+        os.rename(work.export, staging.dest)
+    flush_folder(urls.parent(staging.dest))
+
+
+def _copy(run: Run, work: Work, plan: Plan) -> None:
+    """An object store cannot rename. What makes the folder loadable goes first and comes last."""
+    staging, place = run.staging, run.staging.store
+    files = sorted(plan.outline.files, key=lambda file: file.role)
+    names = [*(file.name for file in files), manifest.NAME]
+    old = [entry.url.removeprefix(f"{staging.dest}/") for entry in place.walk(staging.dest)]
+    old.sort(key=lambda name: (name == manifest.NAME, name.endswith((".json", ".metadata"))))
+    place.write_bytes(staging.journal, json.dumps([*old, *names]).encode())
+    for name in reversed(old):
+        place.remove(urls.join(staging.dest, name))
+
+    def copy(name: str) -> None:
+        entry = place.stat(urls.join(work.export, name))
+        if entry is None:
+            raise FileNotFoundError(f"{name} has vanished from {work.export}")
+        place.copy(entry, urls.join(staging.dest, name))
+
+    for role in sorted({file.role for file in files}):
+        run.crew.each(copy, [file.name for file in files if file.role is role])
+    copy(manifest.NAME)
+    place.remove(staging.journal)

@@ -1,0 +1,52 @@
+"""Reads one stored file back and holds it against its record."""
+
+from collections.abc import Iterator
+
+from ckptcore.dtypes import BY_NAME
+from ckptcore.engine.crew import Crew
+from ckptcore.engine.stream import stream
+from ckptcore.errors import IncompleteError, VerificationError, some
+from ckptcore.layout import Payload
+from ckptcore.manifest import FileRecord, region_of
+from ckptcore.storage import store
+from ckptcore.tensors.checksums import Blob
+from ckptcore.tensors.floats import all_finite
+from ckptcore.tensors.reader import Array
+from ckptcore.tensors.stored import Stored
+
+
+def read_back(url: str, record: FileRecord, crew: Crew, check_finite: bool = False) -> list[str]:
+    """Check every byte. Returns the tensors that hold NaN or Inf, if asked to look."""
+    entry = store(url).stat(url)
+    if entry is None or entry.size != record["size"]:
+        state = "is missing" if entry is None else f"has {entry.size} bytes, not {record['size']}"
+        raise VerificationError(f"{url} {state}.")
+    not_finite: set[str] = set()
+
+    def look(payload: Payload, elements: Array) -> None:
+        if payload.node.dtype.floating and not all_finite(elements, payload.node.dtype):
+            not_finite.add(payload.name)
+
+    try:
+        found = stream(_payloads(url, record), crew, look=look if check_finite else None).record
+    except IncompleteError as error:
+        raise VerificationError(f"{url} shrank while it was being verified.") from error
+    pairs = zip(record["tensors"], found["tensors"], strict=True)
+    if changed := [was["name"] for was, now in pairs if was["hash"] != now["hash"]]:
+        raise VerificationError(f"{url} is corrupt: the bytes of {some(changed)} have changed.")
+    if found["crc32"] != record["crc32"]:
+        raise VerificationError(f"{url} has changed since it was written, outside its tensors.")
+    return sorted(not_finite)
+
+
+def _payloads(url: str, record: FileRecord) -> Iterator[Payload]:
+    """The file as a layout: its tensors, and the bytes between them."""
+    position = 0
+    for piece in record["tensors"]:
+        if piece["offset"] > position:
+            yield Payload.copy(url, Blob(url, position, piece["offset"] - position))
+        region = region_of(piece)
+        node = Stored.dense(BY_NAME[piece["dtype"]], region.shape, Blob(url, piece["offset"], 0))
+        yield Payload(piece["name"], node, region)
+        position = piece["offset"] + node.nbytes
+    yield Payload.copy(url, Blob(url, position, record["size"] - position))

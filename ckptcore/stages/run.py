@@ -1,0 +1,119 @@
+"""A run's hold on its destination: the lock, the threads, and what is kept when it ends."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import ClassVar, Self
+
+from ckptcore.config import Job, split_weight
+from ckptcore.engine.crew import Crew
+from ckptcore.errors import (
+    BusyError,
+    OptionError,
+    SourceError,
+    Stopped,
+    VerificationError,
+    storage_faults,
+)
+from ckptcore.stages.staging import Staging
+from ckptcore.stages.work import Work
+from ckptcore.storage import store, urls
+
+log = logging.getLogger(__name__)
+
+FILES_AT_ONCE = 4  # they share the crew; more than one hides the wait for a flush
+_WATCH_SECONDS = 0.5  # how often a worker on another machine asks whether its run is still on
+
+
+class Run:
+    """Inside `with Run(job)`, the destination is ours. On leaving, no thread writes any more."""
+
+    _here: ClassVar[dict[str, "Run"]] = {}  # by destination, of which each has one run
+
+    def __init__(self, job: Job) -> None:
+        self.job = job.absolute()
+        self.staging = Staging(self.job.dest)
+        averaged = (split_weight(text)[0] for text in job.average)
+        ends = (job.source, job.dest, job.lora or "", *job.diff, *averaged)
+        remote = any(urls.protocol(urls.normalize(url)) for url in ends)
+        self.crew = Crew(job.workers, job.memory, remote)
+        self.work: Work | None = None
+        self.stage, self.total = "plan", 0  # with `crew.done`, the progress
+        self.seconds: dict[str, float] = {}
+
+    def __enter__(self) -> Self:
+        with storage_faults():
+            self.lock = self.staging.claim()
+        self._here[self.staging.dest] = self
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        try:
+            self.crew.close()
+            self._tidy(error)
+        except (OSError, BusyError) as fault:
+            log.warning(f"Could not tidy {self.staging.url} ({fault}); `ckptflow clean` will.")
+        finally:
+            del self._here[self.staging.dest]
+            self.staging.release(self.lock)
+
+    @classmethod
+    def on(cls, dest: str) -> "Run | None":
+        """The run of this process that is writing `dest`."""
+        return cls._here.get(urls.real(urls.normalize(dest)))
+
+    def begin(self, fingerprint: str) -> Work:
+        self.work = Work(
+            dest=self.staging.dest,
+            folder=urls.join(self.staging.url, fingerprint),
+            workers=self.job.workers,
+            memory=self.job.memory,
+            remote=self.crew.remote,
+            check_finite=self.job.check_finite,
+        )
+        return self.work
+
+    @contextmanager
+    def timed(self, stage: str, total: int = 0) -> Iterator[None]:
+        self.stage, self.total, self.crew.done = stage, total, 0
+        started = time.perf_counter()
+        yield
+        self.seconds[stage] = time.perf_counter() - started
+
+    def _tidy(self, error: BaseException | None) -> None:
+        """Keep finished files for the next run, unless that would fail in the same way."""
+        if self.work is None:
+            return
+        self.lock.check()
+        self.staging.store.remove(self.work.running)
+        self.staging.recover()
+        hopeless = isinstance(error, OptionError | SourceError | VerificationError)
+        if error is None or hopeless or not self.staging.store.entries(self.work.receipts):
+            self.staging.clear()
+
+
+@contextmanager
+def crew_for(work: Work) -> Iterator[Crew]:
+    """The run's crew in its own process. Elsewhere, one that stops when the run has ended."""
+    with storage_faults():
+        if run := Run.on(work.dest):
+            run.crew.pulse()
+            yield run.crew
+            return
+        if not store(work.running).stat(work.running):
+            raise Stopped(
+                f"The run that was writing {work.dest} has ended, or this worker cannot see "
+                f"{work.folder}: all workers need the same paths."
+            )
+        with Crew(work.workers, work.memory, work.remote) as crew:
+            threading.Thread(target=_watch, args=(work.running, crew.stop), daemon=True).start()
+            yield crew
+
+
+def _watch(token: str, stop: threading.Event) -> None:
+    while not stop.wait(_WATCH_SECONDS):
+        with suppress(OSError):
+            if not store(token).stat(token):
+                stop.set()

@@ -1,0 +1,160 @@
+"""verify: read each stored file back, then reload the whole export and compare."""
+
+import logging
+import re
+
+from ckptcore import manifest, sources
+from ckptcore.boxes import Region, Shape, range_boxes
+from ckptcore.checkpoint import Checkpoint
+from ckptcore.config import Job, Level
+from ckptcore.documents import read_json
+from ckptcore.engine.crew import Crew
+from ckptcore.errors import OptionError, SourceError, VerificationError, some
+from ckptcore.manifest import FileRecord, Manifest, region_of
+from ckptcore.models import hf_config
+from ckptcore.stages.readback import read_back
+from ckptcore.stages.run import crew_for
+from ckptcore.stages.work import Work
+from ckptcore.storage import store, urls
+from ckptcore.storage.folder import Folder, Inputs
+from ckptcore.tensors.assembly import parts
+from ckptcore.tensors.reader import Reader
+
+log = logging.getLogger(__name__)
+
+_WEIGHT_FILE = re.compile(r".*\.(safetensors|distcp|pth)|pytorch_model.*\.bin|.*\.index\.json")
+
+
+def verify_file(work: Work, file: str) -> list[str]:
+    """Check every byte of a staged weight file. Returns its tensors that are not finite."""
+    with crew_for(work) as crew:
+        receipt = work.receipt(file)
+        if receipt is None:
+            raise VerificationError(f"{file} has no receipt.")
+        return check_file(work.export, file, receipt.record, crew, work.check_finite)
+
+
+def verify(work: Work, not_finite: list[str]) -> None:
+    """Finish what `verify_file` began for the weight files, which found `not_finite`."""
+    with crew_for(work) as crew:
+        plan = work.plan()
+        _refuse_not_finite(not_finite)
+        check_export(work.export, crew, plan.job, skip=frozenset(plan.outline.weight_files))
+
+
+def verify_published(work: Work) -> None:
+    """The destination is this job's export already: see that it is still whole."""
+    with crew_for(work) as crew:
+        try:
+            check_export(work.dest, crew, work.plan().job)
+        except VerificationError as error:
+            raise VerificationError(f"{error} To export it again, pass --overwrite.") from error
+
+
+def check_export(
+    folder: str, crew: Crew, job: Job | None = None, skip: frozenset[str] = frozenset()
+) -> Manifest:
+    """The level `reload`, and the deeper ones that `job` asks for."""
+    found = manifest.read(folder)
+    if found is None:
+        raise VerificationError(f"{folder} has no {manifest.NAME}, so it is no finished export.")
+    finite = bool(job and job.check_finite)
+    files = {name: record for name, record in found["files"].items() if name not in skip}
+    _refuse_not_finite(
+        [t for n, r in files.items() for t in check_file(folder, n, r, crew, finite)]
+    )
+    try:
+        _check_reloaded(Folder(folder, Inputs()), found, crew)
+    except (SourceError, OptionError) as error:
+        raise VerificationError(f"The export does not reload: {error}") from error
+    log.info("Verified: every byte reads back as it was written")
+    if job and job.verify != "reload":
+        _check_deeper(folder, job, job.verify)
+    return found
+
+
+def check_file(folder: str, name: str, record: FileRecord, crew: Crew, finite: bool) -> list[str]:
+    url = urls.join(folder, name)
+    not_finite = read_back(url, record, crew, finite)
+    if name.endswith(".safetensors") and store(url).is_local:
+        _open_officially(url, record)
+    return not_finite
+
+
+def _refuse_not_finite(names: list[str]) -> None:
+    if names:
+        raise VerificationError(f"These tensors hold NaN or Inf: {some(sorted(set(names)), 50)}.")
+
+
+def _open_officially(path: str, record: FileRecord) -> None:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(path, "np") as file:
+            shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+    except SafetensorError as error:
+        raise VerificationError(f"The safetensors library cannot open {path}: {error}") from error
+    if shapes != {piece["name"]: piece["shape"] for piece in record["tensors"]}:
+        raise VerificationError(f"The safetensors library finds other tensors in {path}.")
+
+
+def _check_reloaded(folder: Folder, found: Manifest, crew: Crew) -> None:
+    """The format's reader must find each tensor in exactly the bytes that were hashed."""
+    if stray := [m[0] for m in folder.matches(_WEIGHT_FILE) if m[0] not in found["files"]]:
+        raise VerificationError(f"{folder.url} has weight files of another save: {some(stray)}.")
+    form = sources.detect(folder)
+    if form is None or found["job"]["to"] != form.NAME:
+        raise VerificationError(f"{folder.url} is not in the format {found['job']['to']}.")
+    reloaded = sources.describe(form, folder)
+    _check_places(reloaded, found, crew)
+    if form.NAME == "hf" and found["job"]["select"] != "all" and "config.json" in found["files"]:
+        hf_config.check_shapes(read_json(folder.file("config.json")), reloaded.tensors)
+
+
+def _check_places(reloaded: Checkpoint, found: Manifest, crew: Crew) -> None:
+    shapes: dict[str, tuple[str, Shape]] = {}
+    places = set()
+    for file, record in found["files"].items():
+        for piece in record["tensors"]:
+            name, region = piece["name"], region_of(piece)
+            known = shapes.get(name, ("", region.box.stop))[1]
+            shapes[name] = piece["dtype"], tuple(map(max, known, region.box.stop))
+            places.add((name, urls.join(reloaded.url, file), piece["offset"], *_position(region)))
+    reader = Reader(stop=crew.stop)
+
+    def check(name: str) -> None:
+        node = reloaded.tensors.get(name)
+        if node is None or (node.dtype.name, node.shape) != shapes[name]:
+            raise VerificationError(f"Tensor {name} is lost or changed when {reloaded.url} loads.")
+        for region, leaf in parts(node):
+            stored = leaf.locate(reader)
+            dense = stored is not None and stored.is_dense(stored.shape)
+            if not (stored and dense and (name, *stored.extent[:2], *_position(region)) in places):
+                raise VerificationError(
+                    f"Tensor {name} loads from the wrong bytes of {leaf.extent.url}."
+                )
+
+    if crew.remote:
+        crew.each(check, shapes)
+    else:  # nothing waits, so threads would only fight over the interpreter
+        for name in shapes:
+            check(name)
+
+
+def _position(region: Region) -> tuple[Shape, ...]:
+    """The first and last element of a region, however it is spelled."""
+    box, flat = region
+    boxes = (
+        list(range_boxes(box.shape, *flat)) if flat and box.numel else [box.seen_from(box.start)]
+    )
+    return (boxes[0].moved(box.start).start, boxes[-1].moved(box.start).stop) if boxes else ()
+
+
+def _check_deeper(folder: str, job: Job, level: Level) -> None:
+    from ckptcore import reference  # imports torch
+
+    with reference.local_copy(folder) as path:
+        reference.compare_with_source(path, job)
+        log.info("Verified: the export equals the source as torch loads it")
+        if level == "model":
+            log.info(f"Verified: {reference.run_model(path, job.reference_logits)}")

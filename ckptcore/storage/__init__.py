@@ -1,0 +1,49 @@
+"""Files and folders, on a local disk or behind an fsspec URL."""
+
+from collections.abc import Iterator
+from functools import cache
+
+from ckptcore.errors import SourceError
+from ckptcore.sizes import MiB, format_size
+from ckptcore.storage.base import Store
+from ckptcore.storage.local import LocalStore
+from ckptcore.storage.urls import protocol
+
+
+def store(url: str) -> Store:
+    """The store that serves a URL from `urls.normalize`."""
+    return _store(protocol(url))
+
+
+@cache
+def _store(scheme: str) -> Store:
+    if not scheme:
+        return LocalStore()
+    # Imported late: fsspec is a tenth of a local run's start.
+    from ckptcore.storage.remote import RemoteStore
+    from ckptcore.storage.s3 import S3Store
+
+    return S3Store(scheme) if scheme in ("s3", "s3a") else RemoteStore(scheme)
+
+
+def read_bytes(url: str, limit: int | None = None) -> bytes | None:
+    """A whole file, or None if there is none."""
+    entry = store(url).stat(url)
+    if entry is None or entry.is_folder:
+        return None
+    if limit is not None and entry.size > limit:
+        raise SourceError(
+            f"{url} is {format_size(entry.size)}, past the limit of {format_size(limit)}."
+        )
+    return store(url).open(url).read(0, entry.size)
+
+
+def read_lines(url: str) -> Iterator[bytes]:
+    """The lines of a file that ends in a newline, without holding all of it."""
+    entry = store(url).stat(url)
+    if entry is None:
+        raise FileNotFoundError(f"{url} has vanished")
+    file, rest = store(url).open(url), b""
+    for offset in range(0, entry.size, MiB):
+        *lines, rest = (rest + file.read(offset, min(MiB, entry.size - offset))).split(b"\n")
+        yield from lines

@@ -1,0 +1,131 @@
+"""What the rest of ckptcore needs from storage. Failures are `OSError`s."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple, Self
+
+from ckptcore.errors import IncompleteError
+
+
+class Entry(NamedTuple):
+    url: str
+    size: int
+    stamp: str  # changes when the content does
+    modified: float  # Unix time
+    is_folder: bool = False
+
+
+class File(ABC):
+    """Reads at any offset, from any thread."""
+
+    url: str
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fill all of `buffer`, or raise."""
+
+    def read(self, offset: int, size: int) -> bytes:
+        buffer = bytearray(size)
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def cut_short(self, needed: int) -> IncompleteError:
+        return IncompleteError(
+            f"{self.url} is cut short: it ends before byte {needed}. "
+            "Let the save finish, or copy the file again."
+        )
+
+
+class MemoryFile(File):
+    """The bytes of a file from `base` on, already fetched."""
+
+    def __init__(self, url: str, data: bytes, base: int = 0) -> None:
+        self.url, self.data, self.base = url, data, base
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = self.read(offset, len(buffer))
+
+    def read(self, offset: int, size: int) -> bytes:
+        start = offset - self.base
+        if start < 0 or start + size > len(self.data):
+            raise self.cut_short(offset + size)
+        return self.data[start : start + size]
+
+
+class Sink(ABC):
+    """A file being written. It has no name until `commit`, and then it is whole and durable."""
+
+    in_order = False  # whether `write` must be called in the order of the offsets
+    least_write = 0  # bytes that every `write` but the last must have
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        """Commits only if the block succeeded."""
+        committed = False
+        try:
+            if error is None:
+                self.commit()
+                committed = True
+        finally:
+            if not committed:
+                self.discard()
+
+    @abstractmethod
+    def write(self, number: int, offset: int, data: memoryview) -> None:
+        """Store the `number`th stretch of the file, counted from 0."""
+
+    @abstractmethod
+    def commit(self) -> None: ...
+
+    @abstractmethod
+    def discard(self) -> None: ...
+
+
+class Store(ABC):
+    is_local = False
+
+    @abstractmethod
+    def stat(self, url: str) -> Entry | None: ...
+
+    @abstractmethod
+    def entries(self, url: str) -> dict[str, Entry]:
+        """A folder's files and folders by name; nothing if it is not there."""
+
+    @abstractmethod
+    def open(self, url: str) -> File: ...
+
+    @abstractmethod
+    def create(self, url: str, size: int, scratch: str) -> Sink:
+        """Begin a file. Until it is committed its data may lie in the folder `scratch`."""
+
+    @abstractmethod
+    def write_bytes(self, url: str, data: bytes) -> None:
+        """Write a small file, whole or not at all."""
+
+    @abstractmethod
+    def write_new(self, url: str, data: bytes) -> bool:
+        """Write a file unless it exists. Of several callers at once, one gets True."""
+
+    @abstractmethod
+    def make_folder(self, url: str) -> None: ...
+
+    @abstractmethod
+    def remove(self, url: str) -> None:
+        """Remove a file, or a folder with all in it, if it is there."""
+
+    @abstractmethod
+    def copy(self, source: Entry, url: str) -> None:
+        """Copy a file inside the store."""
+
+    def abort_uploads(self, folder: str) -> None:  # noqa: B027 (most stores have none)
+        """Drop what killed writers left below `folder` that no listing shows."""
+
+    def walk(self, url: str) -> Iterator[Entry]:
+        """Every file below a folder."""
+        for entry in self.entries(url).values():
+            if entry.is_folder:
+                yield from self.walk(entry.url)
+            else:
+                yield entry

@@ -1,0 +1,106 @@
+"""A job's view of what it reads: listed once, fenced in, and remembered."""
+
+import re
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeVar
+
+from ckptcore.errors import IncompleteError, SourceError, some
+from ckptcore.storage import store, urls
+from ckptcore.storage.base import Entry
+
+T = TypeVar("T")
+
+
+@dataclass
+class Inputs:
+    """Every file that a job has looked into. Together they are its fingerprint."""
+
+    roots: tuple[str, ...] = ()  # if any, nothing outside them may be read
+    used: dict[str, Entry] = field(default_factory=dict)
+
+    def allows(self, url: str) -> bool:
+        return not self.roots or any(urls.contains(root, url) for root in self.roots)
+
+    def check(self, url: str) -> None:
+        if not self.allows(url):
+            raise SourceError(f"{url} leads outside {some(self.roots)}, so it is not read.")
+
+    def stat(self, url: str) -> Entry | None:
+        self.check(url)
+        return store(url).stat(url)
+
+    def use(self, entry: Entry) -> Entry:
+        if entry.url not in self.used:
+            self.check(entry.url)
+            self.used[entry.url] = entry
+        return entry
+
+
+@dataclass
+class Folder:
+    url: str
+    inputs: Inputs
+    focus: str | None = None  # the one file that the user named, if not the folder
+
+    @cached_property
+    def entries(self) -> dict[str, Entry]:
+        self.inputs.check(self.url)
+        return store(self.url).entries(self.url)
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The files, without the `._name` shadows that macOS leaves in archives."""
+        return [n for n, e in self.entries.items() if not e.is_folder and not n.startswith("._")]
+
+    def matches(self, pattern: re.Pattern[str]) -> list[re.Match[str]]:
+        return [match for name in self.names if (match := pattern.fullmatch(name))]
+
+    def at(self, url: str) -> "Folder":
+        return Folder(url, self.inputs)
+
+    def subfolders(self) -> list["Folder"]:
+        return [
+            self.at(entry.url)
+            for name, entry in self.entries.items()
+            if entry.is_folder and not name.startswith(".") and self.inputs.allows(entry.url)
+        ]
+
+    def file(self, name: str) -> Entry:
+        """The file that some metadata calls `name`, which cannot lead out of this folder."""
+        entry = self.entries.get(name)
+        if entry is None and not urls.stays_inside(name):
+            raise SourceError(
+                f"The metadata in {self.url} names the file {name!r}, which is outside the "
+                "checkpoint's folder. It is not read."
+            )
+        if entry is None and "/" in name:
+            entry = self.inputs.stat(urls.join(self.url, name.removeprefix("./")))
+        if entry is None or entry.is_folder:
+            raise IncompleteError(
+                f"{urls.join(self.url, name)} is missing. Let the save finish, or copy the "
+                "checkpoint again from all nodes."
+            )
+        return self.inputs.use(entry)
+
+    def each(self, read: Callable[[Entry], T], names: Iterable[str]) -> list[T]:
+        """`read` of each named file; several at once where each read waits for a network."""
+        entries = [self.file(name) for name in names]
+        if store(self.url).is_local:
+            return [read(entry) for entry in entries]
+        with ThreadPoolExecutor(16) as pool:
+            return list(pool.map(read, entries))
+
+    def require_ranks(self, found: Iterable[int], count: int, pattern: str) -> None:
+        """Refuse unless ranks 0 to `count` - 1 all have the file that `pattern` formats."""
+        present = set(found)
+        if count > len(present) + 2**20:
+            raise SourceError(f"{self.url} claims {count} ranks, which cannot be.")
+        if missing := [rank for rank in range(count) if rank not in present]:
+            raise IncompleteError(
+                f"{self.url} is missing rank {some(missing, 32)} of {count}: "
+                f"{some(map(pattern.format, missing), 4)}. Let the save finish, or copy the "
+                "checkpoint again from all nodes."
+            )

@@ -1,0 +1,138 @@
+"""The local file system, through positioned reads and writes."""
+
+import errno
+import os
+import shutil
+import stat
+from contextlib import suppress
+
+from ckptcore.storage import linux, urls
+from ckptcore.storage.base import Entry, File, Sink, Store
+
+
+class LocalFile(File):
+    """Closes itself with its last user, so a cache may drop it while a thread still reads."""
+
+    def __init__(self, url: str, descriptor: int) -> None:
+        self.url, self._descriptor = url, descriptor
+
+    def __del__(self) -> None:
+        os.close(self._descriptor)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        done = 0
+        while done < len(buffer):
+            try:
+                count = os.preadv(self._descriptor, [buffer[done:]], offset + done)
+            except OSError as error:
+                raise OSError(error.errno, error.strerror, self.url) from error
+            if not count:
+                raise self.cut_short(offset + len(buffer))
+            done += count
+
+    def read(self, offset: int, size: int) -> bytes:
+        data = os.pread(self._descriptor, size, offset)
+        return data if len(data) == size else super().read(offset, size)
+
+
+class LocalSink(Sink):
+    def __init__(self, url: str, size: int, scratch: str) -> None:
+        # A name of its own, since a cluster may run one task twice at the same time.
+        self._url, self._draft = url, urls.join(scratch, f"{os.urandom(8).hex()}.part")
+        self._descriptor = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        try:
+            linux.reserve(self._descriptor, size)
+        except OSError:
+            self.discard()
+            raise
+
+    def write(self, number: int, offset: int, data: memoryview) -> None:
+        done = 0
+        while done < len(data):
+            done += os.pwrite(self._descriptor, data[done:], offset + done)
+        linux.start_flush(self._descriptor, offset, done)
+
+    def commit(self) -> None:
+        os.fsync(self._descriptor)
+        self._close()
+        os.rename(self._draft, self._url)
+
+    def discard(self) -> None:
+        self._close()
+        with suppress(OSError):
+            os.unlink(self._draft)
+
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+
+class LocalStore(Store):
+    is_local = True
+
+    def stat(self, url: str) -> Entry | None:
+        try:
+            status = os.stat(url)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG):
+                return None
+            raise
+        is_folder = stat.S_ISDIR(status.st_mode)
+        if not is_folder and not stat.S_ISREG(status.st_mode):
+            return None  # opening a pipe would block for ever
+        # ctime too: tools that restore mtime cannot restore that.
+        stamp = f"{status.st_mtime_ns}:{status.st_ctime_ns}"
+        return Entry(url, status.st_size, stamp, status.st_mtime, is_folder)
+
+    def entries(self, url: str) -> dict[str, Entry]:
+        try:
+            names = sorted(os.listdir(url))
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        return {name: entry for name in names if (entry := self.stat(urls.join(url, name)))}
+
+    def open(self, url: str) -> File:
+        return LocalFile(url, os.open(url, os.O_RDONLY))
+
+    def create(self, url: str, size: int, scratch: str) -> Sink:
+        return LocalSink(url, size, scratch)
+
+    def write_bytes(self, url: str, data: bytes) -> None:
+        draft = urls.join(urls.parent(url), f".{os.urandom(8).hex()}.part")
+        with open(draft, "xb") as file:
+            file.write(data)
+        os.rename(draft, url)
+
+    def write_new(self, url: str, data: bytes) -> bool:
+        try:
+            with open(url, "xb") as file:
+                file.write(data)
+        except FileExistsError:
+            return False
+        return True
+
+    def make_folder(self, url: str) -> None:
+        os.makedirs(url, exist_ok=True)
+
+    def copy(self, source: Entry, url: str) -> None:
+        shutil.copyfile(source.url, url)
+
+    def remove(self, url: str) -> None:
+        with suppress(FileNotFoundError):
+            if stat.S_ISDIR(os.lstat(url).st_mode):
+                shutil.rmtree(url)
+            else:
+                os.unlink(url)
+
+
+def flush_folder(path: str) -> None:
+    """Make the names in a folder durable."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems have no such call
+            raise
+    finally:
+        os.close(descriptor)

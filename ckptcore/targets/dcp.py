@@ -1,0 +1,115 @@
+"""A PyTorch Distributed Checkpoint for any number of ranks, as `dcp.save` would write it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ckptcore.boxes import Box, Region, Shape, range_boxes
+from ckptcore.checkpoint import Checkpoint
+from ckptcore.config import Options
+from ckptcore.containers import pickling, torchzip
+from ckptcore.containers.archived import ArchivedValue
+from ckptcore.containers.records import Global, Record
+from ckptcore.containers.torchzip import torch_size
+from ckptcore.errors import concerning
+from ckptcore.layout import FileLayout, Literal, Part, Payload, Role
+from ckptcore.models.placing import place
+from ckptcore.sharding import ChunkSpec, Shard
+from ckptcore.storage.folder import Inputs
+from ckptcore.tensors.cutting import crop
+from ckptcore.tensors.node import Node
+
+_METADATA = "torch.distributed.checkpoint.metadata"
+
+
+def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[FileLayout]:
+    rows = ChunkSpec(dim=0)  # FSDP's cut
+    ranks, shards = place(checkpoint, options, inputs, natural=lambda name: rows)
+    files = _Files(ranks)
+    described: dict[str, Record] = {}
+    for name, value in checkpoint.values.items():
+        with concerning(f"The value {name}"):
+            files.add_value(name, value)
+        described[name] = _instance("BytesStorageMetadata", None)
+    for name, node in checkpoint.tensors.items():
+        boxes = []
+        for box, holders in _chunks(shards[name]).items():
+            files.add_chunk(name, crop(node, box), box, len(boxes), holders)
+            boxes.append(box)
+        described[name] = _tensor_metadata(node, boxes)
+    metadata = {
+        "state_dict_metadata": described,
+        "planner_data": {name: checkpoint.path(name) for name in described},
+        "storage_data": files.places,
+        "storage_meta": None,
+        "version": "1.0.0",
+    }
+    pickle = Literal(pickling.dumps(_instance("Metadata", metadata)))
+    return [*files.layouts, FileLayout(".metadata", Role.MARKER, [pickle])]
+
+
+class _Files:
+    def __init__(self, ranks: int) -> None:
+        self.layouts = [FileLayout(f"__{rank}_0.distcp", Role.WEIGHTS, []) for rank in range(ranks)]
+        self.places: dict[Record, Record] = {}
+        self._sizes = [0] * ranks
+
+    def add_value(self, name: str, value: Any) -> None:
+        index = {"fqn": name, "index": None}
+        if not isinstance(value, ArchivedValue):
+            self._add(0, index, torchzip.save(value))
+            return
+        value.check()
+        extra = {"transform_descriptors": ["stream.zstd/1"]} if value.zstd else {}
+        self._add(0, index, [Payload.copy(name, value.extent)], **extra)
+
+    def add_chunk(self, name: str, node: Node, box: Box, number: int, holders: list[int]) -> None:
+        """Of replicas, DCP stores one: here that of the rank with the least to write so far."""
+        index = {"fqn": name, "index": number, "offset": torch_size(box.start)}
+        parts = torchzip.save(Payload(name, node, Region(box)))
+        self._add(min(holders, key=self._sizes.__getitem__), index, parts)
+
+    def _add(self, rank: int, index: dict[str, Any], parts: list[Part], **extra: Any) -> None:
+        file, length = self.layouts[rank], sum(part.nbytes for part in parts)
+        info = {"relative_path": file.name, "offset": self._sizes[rank], "length": length, **extra}
+        module = "torch.distributed.checkpoint.filesystem"
+        self.places[_instance("MetadataIndex", index)] = _instance("_StorageInfo", info, module)
+        file.parts.extend(parts)
+        self._sizes[rank] += length
+
+
+def _chunks(shards: list[Shard]) -> dict[Box, list[int]]:
+    """Each box to store, and the ranks that hold it."""
+    holders: dict[Box, list[int]] = {}
+    for shard in shards:
+        for box in _boxes(shard.region):
+            holders.setdefault(box, []).append(shard.rank)
+    # DCP knows a chunk by its offset, so of empty ones with one offset only the first is kept.
+    first: dict[Shape, Box] = {}
+    for box in sorted(holders, key=lambda box: not box.numel):
+        first.setdefault(box.start, box)
+    return {box: ranks for box, ranks in holders.items() if first[box.start] == box}
+
+
+def _boxes(region: Region) -> Iterator[Box]:
+    """DCP has only boxes, so a flat piece becomes the few boxes that make it up."""
+    if region.flat is None or not region.box.numel:
+        yield region.box
+    else:
+        yield from (b.moved(region.box.start) for b in range_boxes(region.box.shape, *region.flat))
+
+
+def _tensor_metadata(node: Node, boxes: list[Box]) -> Record:
+    layout = Record(Global("torch.serialization", "_get_layout"), ("torch.strided",))
+    contiguous = Record(Global(_METADATA, "_MEM_FORMAT_ENCODING"), (0,))
+    properties = (Global("torch", node.dtype.name), layout, False, contiguous, False)
+    chunks = [{"offsets": torch_size(b.start), "sizes": torch_size(b.shape)} for b in boxes]
+    fields = {
+        "properties": _instance("TensorProperties", properties),
+        "size": torch_size(node.shape),
+        "chunks": [_instance("ChunkStorageMetadata", chunk) for chunk in chunks],
+    }
+    return _instance("TensorStorageMetadata", fields)
+
+
+def _instance(name: str, state: Any, module: str = _METADATA) -> Record:
+    return Record(Global(module, name), state=state, called=False)

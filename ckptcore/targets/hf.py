@@ -1,0 +1,71 @@
+"""A folder that `from_pretrained` loads: safetensors, with an index if there are several."""
+
+from typing import Any
+
+from ckptcore.checkpoint import Checkpoint
+from ckptcore.config import Options
+from ckptcore.containers import safetensors
+from ckptcore.documents import dump_json, read_typed
+from ckptcore.errors import OptionError, some
+from ckptcore.layout import FileLayout, Literal, Role
+from ckptcore.models.naming import natural_key
+from ckptcore.storage.folder import Inputs
+from ckptcore.tensors.node import Node
+
+Tensors = dict[str, Node]
+
+
+def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[FileLayout]:
+    # Sorted, so that the files do not depend on the source's format or topology.
+    tensors = {n: checkpoint.tensors[n] for n in sorted(checkpoint.tensors, key=natural_key)}
+    if checkpoint.values:
+        checkpoint.warnings.append(
+            f"safetensors holds only tensors, so these are left out: {some(checkpoint.values, 3)}."
+        )
+    if options.file_map:
+        files = _by_map(tensors, read_typed(options.file_map, inputs), options.file_map)
+    else:
+        files = _numbered(_by_size(tensors, options.max_shard_size))
+    layouts = [FileLayout(n, Role.WEIGHTS, safetensors.save(held)) for n, held in files.items()]
+    if list(files) != ["model.safetensors"]:
+        index = {
+            "metadata": {"total_size": sum(node.nbytes for node in tensors.values())},
+            "weight_map": {name: file for file, held in files.items() for name in held},
+        }
+        parts = [Literal(dump_json(index))]
+        layouts.append(FileLayout("model.safetensors.index.json", Role.MARKER, list(parts)))
+    return layouts
+
+
+def _by_size(tensors: Tensors, limit: int) -> list[Tensors]:
+    """A tensor is never cut, so one above the limit has a file of its own."""
+    groups: list[Tensors] = [{}]
+    size = 0
+    for name, node in tensors.items():
+        if groups[-1] and size + node.nbytes > limit:
+            groups.append({})
+            size = 0
+        groups[-1][name] = node
+        size += node.nbytes
+    return groups
+
+
+def _numbered(groups: list[Tensors]) -> dict[str, Tensors]:
+    if len(groups) == 1:
+        return {"model.safetensors": groups[0]}
+    return {f"model-{i:05}-of-{len(groups):05}.safetensors": g for i, g in enumerate(groups, 1)}
+
+
+def _by_map(tensors: Tensors, document: dict[str, Any], url: str) -> dict[str, Tensors]:
+    """The map's files are numbered in order from 1, leaving out those that get no tensor."""
+    places = document.get("weight_map", document)
+    if not isinstance(places, dict):
+        raise OptionError(f"The weight_map in {url} must map tensor names to files.")
+    if unplaced := [name for name in tensors if name not in places]:
+        raise OptionError(f"{url} has no file for {some(unplaced)}. Add them, or use --exclude.")
+    groups: dict[str, Tensors] = {}
+    for name, node in tensors.items():
+        if type(places[name]) not in (int, str) or str(places[name]).startswith("-"):
+            raise OptionError(f"{url} gives {name} the file {places[name]!r}: no number or name.")
+        groups.setdefault(str(places[name]).strip().lstrip("0"), {})[name] = node
+    return _numbered([groups[place] for place in sorted(groups, key=natural_key)])

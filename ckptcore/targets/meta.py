@@ -1,0 +1,70 @@
+"""Meta's Llama layout: `consolidated.NN.pth` per tensor-parallel rank, and params.json."""
+
+from math import gcd
+from typing import Any
+
+from ckptcore.boxes import Box, Region, grid
+from ckptcore.checkpoint import Checkpoint
+from ckptcore.config import Options
+from ckptcore.containers import torchzip
+from ckptcore.documents import dump_json
+from ckptcore.errors import OptionError, some
+from ckptcore.layout import FileLayout, Literal, Payload, Role
+from ckptcore.models import llama, llama_params
+from ckptcore.storage.folder import Inputs
+from ckptcore.tensors.cutting import crop
+from ckptcore.tensors.node import Node
+from ckptcore.tensors.views import Tiled
+
+
+def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[FileLayout]:
+    params, ranks = _params(checkpoint), options.ranks or 1
+    splits = {name: _split(name, checkpoint, params) for name in checkpoint.tensors}
+    extents = [
+        n.shape[dim] for name, n in checkpoint.tensors.items() if (dim := splits[name]) is not None
+    ]
+    common = gcd(params["n_heads"], params.get("n_kv_heads", 0), *extents)
+    if common % ranks:
+        raise OptionError(
+            f"--ranks {ranks} does not divide the {params['n_heads']} heads, the "
+            f"{params.get('n_kv_heads', params['n_heads'])} key-value heads and every split "
+            f"weight. These sizes do: {some((n for n in range(1, common + 1) if not common % n), 99)}."
+        )
+    files = []
+    for rank in range(ranks):
+        state = {
+            n: _piece(n, node, splits[n], ranks, rank) for n, node in checkpoint.tensors.items()
+        }
+        files.append(FileLayout(f"consolidated.{rank:02}.pth", Role.WEIGHTS, torchzip.save(state)))
+    return [*files, FileLayout("params.json", Role.MARKER, [Literal(dump_json(params))])]
+
+
+def _params(checkpoint: Checkpoint) -> dict[str, Any]:
+    if checkpoint.params:
+        # Accessory stores these two, which Meta's loader passes itself.
+        return {
+            k: v for k, v in checkpoint.params.items() if k not in ("max_seq_len", "max_batch_size")
+        }
+    if not checkpoint.config:
+        raise OptionError("--to meta needs the head counts: pass --assets with the config.json.")
+    return llama_params.to_params(checkpoint.config)
+
+
+def _split(name: str, checkpoint: Checkpoint, params: dict[str, Any]) -> int | None:
+    weight = llama.identify(name.removeprefix("llma."))
+    if weight is None:
+        if not llama.is_derived(name):
+            raise OptionError(f"The Llama mapping does not know {name}. Drop it with --exclude.")
+        return None
+    if weight.module is not llama.EMBEDDING:
+        return weight.split
+    if checkpoint.format == "meta":  # keep the way it was split
+        for node in checkpoint.tensors[name].walk():
+            if isinstance(node, Tiled):
+                return node.axis
+    return 0 if llama_params.is_llama3(params) else 1
+
+
+def _piece(name: str, node: Node, dim: int | None, ranks: int, rank: int) -> Payload:
+    box = Box.whole(node.shape) if dim is None else grid(node.shape, [dim], [ranks])[rank]
+    return Payload(name, crop(node, box), Region(box))

@@ -1,0 +1,95 @@
+"""From the pieces that ranks saved to a whole tensor, and back."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from ckptcore.boxes import Box, Region, Shape, first_miscovered, with_item
+from ckptcore.errors import IncompleteError, SourceError, some
+from ckptcore.tensors.cutting import empty, reshape
+from ckptcore.tensors.node import Node
+from ckptcore.tensors.stored import Leaf, files_of
+from ckptcore.tensors.views import Replicated, Reshape, Tile, Tiled
+
+
+def replicated(copies: Sequence[Node]) -> Node:
+    first, *others = copies
+    for other in others:
+        if (other.dtype, other.shape) != (first.dtype, first.shape):
+            raise SourceError(f"its replicas disagree: {_describe(first)}, {_describe(other)}.")
+    return Replicated(first.dtype, first.shape, first, tuple(others)) if others else first
+
+
+def assemble(shape: Shape, pieces: Sequence[Tile]) -> Node:
+    """The tensor that `pieces` cover exactly once. Pieces with one box are replicas."""
+    by_box: dict[Box, list[Node]] = {}
+    for start, node in pieces:
+        if node.numel:
+            by_box.setdefault(Box(start, node.shape), []).append(node)
+    tiles = [(box.start, replicated(copies)) for box, copies in by_box.items()]
+    for box, (_, node) in zip(by_box, tiles, strict=True):
+        if not box.fits(shape):
+            raise SourceError(
+                f"{_describe(node)} at {list(box.start)} lies outside the shape {list(shape)}."
+            )
+        if node.dtype is not tiles[0][1].dtype:
+            raise SourceError(f"its pieces disagree: {_describe(tiles[0][1])}, {_describe(node)}.")
+    if fault := first_miscovered(shape, by_box):
+        raise _coverage_error(shape, tiles, *fault)
+    if len(tiles) == 1:
+        return tiles[0][1]
+    return Tiled.of(tiles[0][1].dtype, shape, tiles) if tiles else empty(pieces[0][1], shape)
+
+
+def concatenate(nodes: Sequence[Node], axis: int = 0) -> Node:
+    pieces, length, origin = [], 0, (0,) * len(nodes[0].shape)
+    for node in nodes:
+        pieces.append((with_item(origin, axis, length), node))
+        length += node.shape[axis]
+    return assemble(with_item(nodes[0].shape, axis, length), pieces)
+
+
+def unflatten(pieces: Sequence[Node], shape: Shape) -> Node:
+    """The tensor whose row-major elements the 1-d `pieces` hold, in order."""
+    flat = concatenate(pieces)
+    if flat.shape != (Box.whole(shape).numel,):
+        raise SourceError(
+            f"its flat pieces in {some(files_of(flat), 4)} have {flat.numel} elements, "
+            f"which do not make the shape {list(shape)}."
+        )
+    return reshape(flat, shape)
+
+
+def parts(node: Node, origin: Shape | None = None) -> Iterator[tuple[Region, Leaf]]:
+    """Each stored, non-empty piece of a source's tensor, replicas included, and where it goes."""
+    origin = origin or (0,) * len(node.shape)
+    match node:
+        case Leaf() if node.numel:
+            yield Region(Box(origin, node.shape)), node
+        case Tiled():
+            for start, tile in node.tiles:
+                yield from parts(tile, Box(start, tile.shape).moved(origin).start)
+        case Replicated():
+            for copy in (node.inner, *node.copies):
+                yield from parts(copy, origin)
+        case Reshape():
+            for (box, _), leaf in parts(node.inner):
+                yield Region(Box(origin, node.shape), (box.start[0], box.stop[0])), leaf
+
+
+def _describe(node: Node) -> str:
+    return f"{node.dtype} {list(node.shape)} in {some(files_of(node), 2)}"
+
+
+def _coverage_error(shape: Shape, tiles: Iterable[Tile], point: Shape, count: int) -> SourceError:
+    spot = Box(point, (1,) * len(point))
+    files = {
+        url: None
+        for start, node in tiles
+        if not count or spot.overlap(Box(start, node.shape))
+        for url in files_of(node)
+    }
+    if count:
+        return SourceError(f"its shards in {some(files, 4)} overlap at index {list(point)}.")
+    return IncompleteError(
+        f"its shards leave a hole at index {list(point)} of {list(shape)}. The others are in "
+        f"{some(files, 4) or 'no file'}; a rank's file is probably missing."
+    )

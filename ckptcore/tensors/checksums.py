@@ -1,0 +1,117 @@
+"""Checks stored CRCs while the data passes by, in whatever order and by whichever thread."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from zlib_ng.zlib_ng import crc32, crc32_combine
+
+from ckptcore.errors import SourceError
+from ckptcore.sizes import MiB
+from ckptcore.storage.base import File
+
+
+class Blob(NamedTuple):
+    """A stretch of a file, and its CRC-32 where the format keeps one."""
+
+    url: str
+    offset: int
+    size: int
+    crc: int | None = None
+
+    def check(self, actual: int) -> None:
+        if self.crc is not None and actual != self.crc:
+            raise SourceError(
+                f"{self.url} is corrupt: bytes {self.offset} to {self.offset + self.size} have "
+                f"the CRC {actual:08x}, but were saved with {self.crc:08x}. "
+                "Restore the file from another copy."
+            )
+
+
+class Stretch(NamedTuple):
+    """The CRC of a part of a blob."""
+
+    start: int
+    stop: int
+    crc: int
+
+
+class Unsettled(NamedTuple):
+    """A blob that was read only in part, so its CRC is still unchecked."""
+
+    blob: Blob
+    tensor: str
+    stretches: list[Stretch]
+
+
+@dataclass
+class _Account:
+    tensor: str
+    stretches: list[Stretch] = field(default_factory=list)
+    seen: int = 0
+
+
+class Ledger:
+    """A blob is checked and forgotten as soon as all of it has been seen."""
+
+    def __init__(self) -> None:
+        self._accounts: dict[Blob, _Account] = {}
+        self._lock = threading.Lock()
+
+    def note(self, blob: Blob, start: int, data: memoryview, tensor: str) -> None:
+        if blob.crc is None:
+            return
+        stretch = Stretch(start, start + len(data), crc32(data))
+        if len(data) == blob.size:
+            blob.check(stretch.crc)
+            return
+        with self._lock:
+            account = self._accounts.setdefault(blob, _Account(tensor))
+            account.stretches.append(stretch)
+            account.seen += len(data)
+            if account.seen == blob.size:
+                first = joined(account.stretches)[0]
+                if first[:2] == (0, blob.size):
+                    del self._accounts[blob]
+                    blob.check(first.crc)
+
+    def unsettled(self) -> list[Unsettled]:
+        return [Unsettled(b, a.tensor, joined(a.stretches)) for b, a in self._accounts.items()]
+
+
+def joined(stretches: Iterable[Stretch]) -> list[Stretch]:
+    """Disjoint stretches in order: neighbours become one, and overlapping ones are dropped."""
+    result: list[Stretch] = []
+    for stretch in sorted(stretches, key=lambda s: (s.start, -s.stop)):
+        if not result or stretch.start > result[-1].stop:
+            result.append(stretch)
+        elif stretch.start == result[-1].stop:
+            crc = crc32_combine(result[-1].crc, stretch.crc, stretch.stop - stretch.start)
+            result[-1] = Stretch(result[-1].start, stretch.stop, crc)
+    return result
+
+
+def pooled(accounts: Iterable[Unsettled]) -> list[Unsettled]:
+    """One account per blob, from those of several readers."""
+    by_blob: dict[Blob, Unsettled] = {}
+    for blob, tensor, stretches in accounts:
+        by_blob.setdefault(blob, Unsettled(blob, tensor, [])).stretches.extend(stretches)
+    return list(by_blob.values())
+
+
+def check_rest(file: File, account: Unsettled, pulse: Callable[[], None] = lambda: None) -> None:
+    """Read what nobody has read of a blob, and check its CRC. `pulse` may raise to stop that."""
+    blob, known = account.blob, joined(account.stretches)
+    for start, stop in list(_gaps(known, blob.size)):
+        pulse()
+        known.append(Stretch(start, stop, crc32(file.read(blob.offset + start, stop - start))))
+    blob.check(joined(known)[0].crc if known else 0)
+
+
+def _gaps(known: list[Stretch], size: int) -> Iterator[tuple[int, int]]:
+    position = 0
+    for start, stop, _ in (*known, Stretch(size, size, 0)):
+        for at in range(position, start, 4 * MiB):
+            yield at, min(at + 4 * MiB, start)
+        position = stop

@@ -1,0 +1,112 @@
+"""Arithmetic on other nodes: done in fp32 and rounded once."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ckptcore.boxes import Box, slab_boxes
+from ckptcore.dtypes import F32, F64, DType
+from ckptcore.tensors import floats
+from ckptcore.tensors.node import Node
+from ckptcore.tensors.reader import Array, Reader, scratch
+from ckptcore.tensors.views import Replicated, View
+
+Term = tuple[float, Node]
+
+
+@dataclass(frozen=True, slots=True)
+class Compute(Node):
+    """The weighted sum of `terms` over `divisor`, rounded to `dtype`. One term makes a cast."""
+
+    terms: tuple[Term, ...]
+    divisor: float = 1.0
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return tuple(node for _, node in self.terms)
+
+    def read(self, box: Box, out: Array, reader: Reader) -> None:
+        working = np.float64 if self.dtype is F64 else np.float32
+        # Several fp32 arrays of a part's size are alive at once.
+        for part in slab_boxes(box.shape, reader.slab // 8):
+            with scratch(part.shape, working) as total, np.errstate(all="ignore"):
+                self._sum(part.moved(box.start), total, reader)
+                floats.narrow(total, self.dtype, out[part.slices])
+
+    def _sum(self, box: Box, total: Array, reader: Reader) -> None:
+        (weight, node), *others = self.terms
+        read_numbers(node, box, total, reader)
+        if weight != 1:
+            total *= weight
+        for weight, node in others:
+            with scratch(box.shape, total.dtype) as term:
+                read_numbers(node, box, term, reader)
+                if weight != 1:
+                    term *= weight
+                total += term
+        if self.divisor != 1:
+            total /= self.divisor
+
+
+@dataclass(frozen=True, slots=True)
+class Product(Node):
+    """The fp32 matrix product of a tall `left` and a wide `right`, as in LoRA."""
+
+    left: Node
+    right: Node
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.left, self.right
+
+    def read(self, box: Box, out: Array, reader: Reader) -> None:
+        rank = self.left.shape[1]
+        rows, columns = box.along(1, 0, rank), box.along(0, 0, rank)
+        with scratch(rows.shape, np.float32) as left, scratch(columns.shape, np.float32) as right:
+            read_numbers(self.left, rows, left, reader)
+            read_numbers(self.right, columns, right, reader)
+            # BLAS sums in an order that depends on the box. In fp64 that does not reach fp32's
+            # last bit in practice, so the output does not depend on the buffer size.
+            out.view(np.float32)[...] = left.astype(np.float64) @ right.astype(np.float64)
+
+
+def read_numbers(node: Node, box: Box, out: Array, reader: Reader) -> None:
+    """Read a box of a floating tensor into a float32 or float64 array."""
+    if node.dtype.size == out.itemsize:
+        node.read(box, out.view(node.dtype.carrier), reader)
+        return
+    with scratch(box.shape, node.dtype.carrier) as raw:
+        node.read(box, raw, reader)
+        floats.widen(raw, node.dtype, out)
+
+
+def can_compute(node: Node) -> bool:
+    """fp8 means nothing without its scale, so no arithmetic is done on it."""
+    return node.dtype.floating and node.dtype.size > 1
+
+
+def cast(node: Node, dtype: DType) -> Node:
+    """`node` as `dtype`. A computed node is rounded to it directly, never twice."""
+    if node.dtype is dtype:
+        return node
+    if isinstance(node, Compute):
+        return replace(node, dtype=dtype)
+    if isinstance(node, View) and _is_computed(node):
+        return replace(node, dtype=dtype, inner=cast(node.inner, dtype))
+    return Compute(dtype, node.shape, ((1.0, node),))
+
+
+def weighted_sum(terms: Iterable[Term], divisor: float = 1.0) -> Node:
+    """A sum in the dtype of its first term. Terms that are sums themselves join unrounded."""
+    listed = list(terms)
+    first = listed[0][1]
+    working = F64 if first.dtype is F64 else F32
+    exact = tuple((w, cast(node, working) if _is_computed(node) else node) for w, node in listed)
+    return Compute(first.dtype, first.shape, exact, divisor)
+
+
+def _is_computed(node: Node) -> bool:
+    while isinstance(node, View) and not isinstance(node, Replicated):
+        node = node.inner
+    return isinstance(node, Compute)

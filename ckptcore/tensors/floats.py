@@ -1,0 +1,96 @@
+"""Floating-point formats as bit patterns, rounded exactly as torch rounds them.
+
+Plain numpy does this as fast as ml_dtypes, whose import takes longer than a whole small export.
+"""
+
+from functools import cache
+
+import numpy as np
+
+from ckptcore.dtypes import BF16, F16, F32, DType
+from ckptcore.errors import OptionError
+from ckptcore.tensors.reader import Array, scratch
+
+# The least magnitude that rounds to infinity.
+_OVERFLOW = {BF16: (2 - 2.0**-8) * 2.0**127, F16: 65520.0, F32: (2 - 2.0**-24) * 2.0**127}
+_BF16_NAN = 0xFFFF  # what torch's vectorised cast makes of any NaN
+# Mantissa bits and exponent bias.
+_FLOAT8 = {
+    "float8_e4m3fn": (3, 7),
+    "float8_e5m2": (2, 15),
+    "float8_e4m3fnuz": (3, 8),
+    "float8_e5m2fnuz": (2, 16),
+}
+
+
+def widen(raw: Array, dtype: DType, out: Array) -> None:
+    """Set the float32 or float64 array `out` to the numbers that the bits `raw` stand for."""
+    if dtype is BF16 and out.itemsize == 4:
+        np.left_shift(raw, 16, out=out.view(np.uint32), dtype=np.uint32)
+    elif dtype is BF16:
+        out[...] = (raw.astype(np.uint32) << 16).view(np.float32)
+    elif dtype.size == 1:
+        out[...] = _float8_table(dtype.name)[raw]
+    else:
+        numbers = raw.view(f"<f{dtype.size}")
+        if dtype.size > out.itemsize:
+            _refuse_overflow(numbers, F32)
+        out[...] = numbers
+
+
+def narrow(numbers: Array, dtype: DType, out: Array) -> None:
+    """Set the bits `out` to `numbers`, rounded to nearest even. An overflow is an error."""
+    tame = dtype.size >= numbers.itemsize or _refuse_overflow(numbers, dtype)
+    if dtype is not BF16:
+        out.view(f"<f{dtype.size}")[...] = numbers
+        return
+    bits = numbers.view(np.uint32)
+    with scratch(bits.shape, np.uint32) as rounded:
+        np.right_shift(bits, 16, out=rounded)
+        rounded &= 1
+        rounded += 0x7FFF
+        rounded += bits
+        np.right_shift(rounded, 16, out=out, casting="unsafe")
+    if not tame:
+        out[np.isnan(numbers)] = _BF16_NAN
+
+
+def all_finite(raw: Array, dtype: DType) -> bool:
+    if dtype.size == 1:
+        return bool(np.isfinite(_float8_table(dtype.name))[raw].all())
+    exponent = {BF16: 0x7F80, F16: 0x7C00, F32: 0x7F80 << 16}.get(dtype, 0x7FF << 52)
+    with scratch(raw.shape, raw.dtype) as masked:
+        return bool(np.bitwise_and(raw, exponent, out=masked).max() != exponent)
+
+
+def _refuse_overflow(numbers: Array, dtype: DType) -> bool:
+    """Raise if a finite number is too large for `dtype`; else say whether all are finite."""
+    limit = _OVERFLOW[dtype]
+    if -limit < float(numbers.min()) and float(numbers.max()) < limit:
+        return True
+    largest = float(np.abs(numbers[np.isfinite(numbers)]).max(initial=0))
+    if largest >= limit:
+        raise OptionError(
+            f"the value {largest:.6g} overflows {dtype}. Choose a --dtype with a wider range, "
+            "or leave the tensor out with --exclude."
+        )
+    return False
+
+
+@cache
+def _float8_table(name: str) -> Array:
+    """The value of each of the 256 bit patterns."""
+    bits = np.arange(256)
+    if name == "float8_e8m0fnu":
+        return np.where(bits == 255, np.nan, 2.0 ** (bits - 127)).astype(np.float32)
+    mantissa_bits, bias = _FLOAT8[name]
+    magnitude = bits & 0x7F
+    exponent, fraction = magnitude >> mantissa_bits, magnitude / 2**mantissa_bits % 1
+    table = (fraction + (exponent > 0)) * 2.0 ** (np.maximum(exponent, 1) - bias)
+    if name.endswith("uz"):
+        table[0x80] = np.nan
+    elif name.endswith("fn"):
+        table[magnitude == 0x7F] = np.nan
+    else:
+        table[exponent == 31] = np.where(fraction[exponent == 31] == 0, np.inf, np.nan)
+    return np.where(bits > 0x7F, -table, table).astype(np.float32)

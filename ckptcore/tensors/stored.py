@@ -1,0 +1,109 @@
+"""The leaves of a recipe: pieces that lie in a file."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ckptcore.boxes import Box, Shape, reach, row_major_strides, with_item
+from ckptcore.dtypes import DType
+from ckptcore.storage.base import File
+from ckptcore.tensors.checksums import Blob
+from ckptcore.tensors.node import Node
+from ckptcore.tensors.reader import Array, Reader, bytes_of, scratch
+
+
+@dataclass(frozen=True, slots=True)
+class Leaf(Node):
+    @property
+    @abstractmethod
+    def extent(self) -> Blob:
+        """The bytes that reading all of this piece touches."""
+
+    @abstractmethod
+    def locate(self, reader: Reader) -> "Stored | None":
+        """Where the elements lie in the file; None if they are compressed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Stored(Leaf):
+    """A strided view of a blob. `first` and `strides` count elements."""
+
+    blob: Blob
+    first: int
+    strides: Shape
+
+    @staticmethod
+    def dense(dtype: DType, shape: Shape, blob: Blob) -> "Stored":
+        return Stored(dtype, shape, blob, 0, row_major_strides(shape))
+
+    @property
+    def extent(self) -> Blob:
+        start, stop = self._bytes(Box.whole(self.shape)) if self.numel else (0, 0)
+        return Blob(self.blob.url, self.blob.offset + start, stop - start)
+
+    def locate(self, reader: Reader) -> "Stored":
+        return self
+
+    def view(self, box: Box) -> "Stored":
+        return replace(self, shape=box.shape, first=self.first + reach(box, self.strides)[0])
+
+    def is_dense(self, shape: Shape) -> bool:
+        """Whether a box of `shape` is one row-major run of bytes."""
+        step = 1
+        for size, stride in zip(reversed(shape), reversed(self.strides), strict=True):
+            if size > 1 and stride != step:
+                return False
+            step *= size
+        return True
+
+    def read(self, box: Box, out: Array, reader: Reader) -> None:
+        self.read_from(reader.file(self.extent), box, out, reader)
+
+    def read_from(self, file: File, box: Box, out: Array, reader: Reader) -> None:
+        start, stop = self._bytes(box)
+        if out.flags.c_contiguous and self.is_dense(box.shape):
+            self._fetch(file, start, bytes_of(out), reader)
+            return
+        axis = max(range(out.ndim), key=lambda a: (box.shape[a] > 1, self.strides[a]))
+        row = box.along(axis, box.start[axis], 1)
+        row_size, pitch = self._bytes(row)[1] - start, self.strides[axis] * self.dtype.size
+        by_rows = reader.skips(file.url, pitch - row_size)
+        if (row_size * box.shape[axis] if by_rows else stop - start) > reader.slab:
+            for part in box.halves(axis):
+                self.read_from(file, part, out[part.seen_from(box.start).slices], reader)
+        elif by_rows:
+            self._read_rows(file, box, axis, row_size, out)
+        else:
+            with scratch((stop - start,), np.uint8) as memory:
+                self._fetch(file, start, memory.data, reader)
+                out[...] = self._over(memory, box.shape, self.strides)
+
+    def _read_rows(self, file: File, box: Box, axis: int, row_size: int, out: Array) -> None:
+        """One read per index of `axis`. Too many for the ledger, which rereads the blob later."""
+        offset, size = self.blob.offset + self._bytes(box)[0], self.dtype.size
+        with scratch((box.shape[axis], row_size), np.uint8) as rows:
+            for index, row in enumerate(rows):
+                file.read_into(offset + index * self.strides[axis] * size, row.data)
+            strides = with_item(self.strides, axis, row_size // size)
+            out[...] = self._over(rows, box.shape, strides)
+
+    def _over(self, memory: Array, shape: Shape, strides: Shape) -> Array:
+        steps = [s * self.dtype.size if n > 1 else 0 for n, s in zip(shape, strides, strict=True)]
+        return np.ndarray(shape, self.dtype.carrier, memory, 0, steps)
+
+    def _bytes(self, box: Box) -> tuple[int, int]:
+        start, stop = reach(box, self.strides)
+        return (self.first + start) * self.dtype.size, (self.first + stop) * self.dtype.size
+
+    def _fetch(self, file: File, start: int, buffer: memoryview, reader: Reader) -> None:
+        file.read_into(self.blob.offset + start, buffer)
+        reader.ledger.note(self.blob, start, buffer, reader.tensor)
+
+
+def leaves(node: Node) -> list[Leaf]:
+    return [leaf for leaf in node.walk() if isinstance(leaf, Leaf)]
+
+
+def files_of(node: Node) -> list[str]:
+    return list(dict.fromkeys(leaf.extent.url for leaf in leaves(node)))

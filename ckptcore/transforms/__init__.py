@@ -1,0 +1,1 @@
+"""Each transform maps recipes to recipes. None reads a weight."""

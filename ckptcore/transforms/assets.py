@@ -1,0 +1,61 @@
+"""The config, tokenizer and chat template that go with the weights."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ckptcore.checkpoint import Checkpoint
+from ckptcore.documents import read_json
+from ckptcore.models import hf_config, llama_params
+from ckptcore.storage import urls
+from ckptcore.storage.base import Entry
+from ckptcore.storage.folder import Folder
+
+TEMPLATES = "additional_chat_templates"
+
+# A list of what is wanted, so that no weights are ever copied. Each group comes from one folder:
+# half of one tokenizer and half of another would be neither.
+_GROUPS = (
+    re.compile(r"generation_config\.json"),
+    re.compile(
+        r"tokenizer(_config)?\.json|tokenizer\.model(\.v[0-9]+)?|special_tokens_map\.json|tekken\.json"
+        r"|added_tokens\.json|vocab\.(json|txt)|merges\.txt|bpe\.codes|normalizer\.json"
+        r"|(spiece|sentencepiece(\.bpe)?|spm|tiktoken)\.model|.*\.(tiktoken|spm)"
+    ),
+    re.compile(r"chat_template\.(jinja|json)"),
+    re.compile(r"(video_)?(pre)?processor_config\.json"),
+    re.compile(r"(configuration|modeling|tokenization|(image_)?processing)_\w+\.py"),
+)
+
+
+def with_assets(checkpoint: Checkpoint, folders: Sequence[Folder]) -> Checkpoint:
+    """Each kind of file is taken from the first of `folders` that has it."""
+    assets: dict[str, Entry] = {}
+    for group in _GROUPS:
+        if folder := next((folder for folder in folders if folder.matches(group)), None):
+            assets |= {match[0]: folder.file(match[0]) for match in folder.matches(group)}
+    if folder := next((folder for folder in folders if TEMPLATES in folder.entries), None):
+        inner = folder.at(urls.join(folder.url, TEMPLATES))
+        assets |= {f"{TEMPLATES}/{n}": inner.file(n) for n in inner.names if n.endswith(".jinja")}
+    checkpoint = replace(checkpoint, assets=assets)
+    for folder in (folder for folder in folders if "config.json" in folder.names):
+        entry = folder.file("config.json")
+        config = read_json(entry)
+        # Accessory and trainers keep their own settings under the same name.
+        if config.keys() & {"model_type", "architectures", "hidden_size", "tie_word_embeddings"}:
+            hf_config.check_types(config, entry.url)
+            return replace(
+                checkpoint, config=config, notes=[*checkpoint.notes, f"Config: {entry.url}"]
+            )
+    return checkpoint
+
+
+def with_config(model: Checkpoint) -> Checkpoint:
+    """With its config as the later steps expect it, made from Meta's params if it has no other."""
+    if model.config:
+        return replace(model, config=hf_config.for_export(model.config, ()))
+    if not model.params:
+        return model
+    note = "Config: made from params.json and what is known of that Llama release"
+    config = llama_params.to_config(model.params, model.tensors)
+    return replace(model, config=config, notes=[*model.notes, note])

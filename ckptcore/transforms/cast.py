@@ -1,0 +1,36 @@
+"""--dtype: floating tensors are cast, and all others stay as they are."""
+
+import re
+from collections.abc import Collection, Mapping
+
+from ckptcore.dtypes import DType
+from ckptcore.errors import OptionError
+from ckptcore.models.naming import parameter_of
+from ckptcore.tensors.compute import cast
+from ckptcore.tensors.node import Node
+
+_SCALE = re.compile(r"[._]scales?(_inv|_weight|_[0-9])?$")
+
+
+def cast_all(tensors: Mapping[str, Node], dtype: DType, stored: Collection[str]) -> dict[str, Node]:
+    """`stored` are the names before any were filtered out: dropping a scale does not apply it."""
+    scales = {_module(name): name for name in stored if _SCALE.search(name)}
+    for name, node in tensors.items():
+        if node.dtype.floating and node.dtype.size == 1 and _module(name) in scales:
+            raise OptionError(
+                f"Tensor {name} is {node.dtype}, scaled by {scales[_module(name)]}. A bare cast "
+                "would give wrong weights: export it without --dtype, or dequantise it first."
+            )
+    return {
+        name: cast(node, dtype) if node.dtype.floating and not _counts_steps(name) else node
+        for name, node in tensors.items()
+    }
+
+
+def _module(name: str) -> str:
+    return _SCALE.sub("", name).removesuffix(".weight").removesuffix(".")
+
+
+def _counts_steps(name: str) -> bool:
+    """torch keeps an optimizer's step count in fp32, and bf16 cannot count past 256."""
+    return name.endswith(".step") and parameter_of(name) is not None

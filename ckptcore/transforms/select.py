@@ -1,0 +1,78 @@
+"""Which entries are exported, and under which names."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from ckptcore.checkpoint import Checkpoint, flat_name
+from ckptcore.config import split_rename
+from ckptcore.containers.torchzip import holds_tensors
+from ckptcore.errors import OptionError, SourceError, some
+from ckptcore.models.naming import model_names
+from ckptcore.sharding import matches
+from ckptcore.sizes import format_size
+
+
+def select(checkpoint: Checkpoint, selection: str) -> Checkpoint:
+    """The model, a prefix or all, with notes that say what was selected and what was left."""
+    if selection == "all":
+        return replace(checkpoint, notes=[*checkpoint.notes, "Selected everything."])
+    prefix, names = model_names(checkpoint, selection)
+    for name, value in checkpoint.values.items():
+        beside = name.startswith(prefix) and (prefix or len(checkpoint.path(name)) == 1)
+        if beside and name.endswith(("weight", "bias")) and holds_tensors(value):
+            raise SourceError(
+                f"{name} in {checkpoint.url} is a {value!r}, not a plain tensor (sparse, quantised "
+                "or sharded), so the model cannot be exported whole."
+            )
+    place = f"under {prefix}" if prefix else "at the top level"
+    notes = [f"Selected {len(names)} tensors {place}", *_left(checkpoint, names)]
+    return replace(checkpoint.renamed(names), paths={}, notes=[*checkpoint.notes, *notes])
+
+
+def _left(checkpoint: Checkpoint, taken: Iterable[str]) -> list[str]:
+    sizes: Counter[str] = Counter()
+    for name in sorted(checkpoint.tensors.keys() - set(taken)):
+        path = checkpoint.path(name)
+        group = flat_name(path[: min(2, len(path) - 1)]) or name.partition(".")[0]
+        sizes[group] += checkpoint.tensors[name].nbytes
+    left = [f"{group} ({format_size(size)})" for group, size in sizes.items()]
+    if checkpoint.values:
+        left.append(f"{len(checkpoint.values)} non-tensor values")
+    return [f"Left out: {some(left)}"] if left else []
+
+
+def filter_names(
+    checkpoint: Checkpoint, include: Sequence[str], exclude: Sequence[str]
+) -> Checkpoint:
+    if not include and not exclude:
+        return checkpoint
+    names = [*checkpoint.tensors, *checkpoint.values]
+    for flag, globs in (("--include", include), ("--exclude", exclude)):
+        for glob in globs:
+            if not any(matches(name, glob) for name in names):
+                raise OptionError(
+                    f"{flag} {glob} matches nothing. Names are like {some(names, 3)}."
+                )
+    kept = {
+        name: name
+        for name in names
+        if (not include or any(matches(name, glob) for glob in include))
+        and not any(matches(name, glob) for glob in exclude)
+    }
+    dropped = [name for name in names if name not in kept]
+    notes = [f"Filtered out: {some(dropped, 3)}"] if dropped else []
+    return replace(checkpoint.renamed(kept), notes=[*checkpoint.notes, *notes])
+
+
+def rename(checkpoint: Checkpoint, rules: Sequence[str]) -> Checkpoint:
+    names = {name: name for name in (*checkpoint.tensors, *checkpoint.values)}
+    for rule in rules:
+        pattern, new = split_rename(rule)
+        if not any(pattern.search(name) for name in names.values()):
+            like = some(names.values(), 3)
+            raise OptionError(f"--rename {rule} matches nothing. Names are like {like}.")
+        names = {old: pattern.sub(new, name) for old, name in names.items()}
+    if nameless := [old for old, name in names.items() if not name]:
+        raise OptionError(f"--rename leaves {some(nameless)} without a name.")
+    return checkpoint.renamed(names) if rules else checkpoint

@@ -1,0 +1,1 @@
+"""The `ckptflow` command: arguments in, progress and messages out."""

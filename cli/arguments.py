@@ -1,0 +1,117 @@
+"""The command line's grammar. The flags of a job are made from its model."""
+
+import argparse
+from typing import Any, NoReturn, get_args, get_origin
+
+from ckptcore.config import Options
+from ckptcore.errors import OptionError, suggestion
+from ckptcore.version import VERSION
+
+_PLACEHOLDERS = {
+    "select": "model|all|PREFIX",
+    "include": "GLOB",
+    "exclude": "GLOB",
+    "rename": "REGEX=NEW",
+    "dtype": "bf16|fp16|fp32",
+    "max_shard_size": "SIZE",
+    "memory": "SIZE",
+    "average": "PATH[:WEIGHT]",
+    "ranks": "N",
+    "workers": "N",
+    "dask": "ADDRESS",
+}
+_EXIT_CODES = (
+    "Exit codes: 0 done; 1 diff found differences; 2 wrong options; 3 source damaged, incomplete "
+    "or unsupported; 4 verification failed; 5 storage failed, or the destination is taken."
+)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise OptionError(f"{message}. See `{self.prog} --help`.")
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    parser = _Parser(
+        prog="ckptflow",
+        description="Turn a sharded training checkpoint into a verified model.",
+        epilog=_EXIT_CODES,
+    )
+    parser.add_argument("--version", action="version", version=f"ckptflow {VERSION}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, summary: str, **positional: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        for argument, text in positional.items():
+            sub.add_argument(argument, metavar=argument.upper(), help=text)
+        if name not in ("serve", "demo"):
+            sub.add_argument("--json", action="store_true", help="Print one JSON object.")
+        return sub
+
+    _convert(command("convert", "Convert a checkpoint, verify the result and publish it."))
+    command("inspect", "Show what a checkpoint holds.", source="A path or URL.")
+    command("verify", "Check an export against its manifest.", dest="A path or URL.")
+    diff = command("diff", "Compare two checkpoints of any formats.", a="One.", b="The other.")
+    diff.add_argument(
+        "--select", default="model", metavar="model|all|PREFIX", help="As in convert."
+    )
+    clean = command(
+        "clean",
+        "List the staging data of interrupted runs.",
+        root="A destination, or a folder above.",
+    )
+    clean.add_argument("--remove", action="store_true", help="Remove what no live run is using.")
+    _serve(command("serve", "Convert on training.finished events and on a schedule."))
+    notify = command("notify", "Tell `serve` that a checkpoint is done.", source="A path or URL.")
+    notify.add_argument("--name", help="The export's name. By default, the path under the root.")
+    notify.add_argument("--config", metavar="FILE", help="Job options to send with the event.")
+    demo = command("demo", "Train a tiny model, and watch an event turn it into a verified export.")
+    demo.add_argument("--folder", default="ckptflow-demo", help="Where it works (%(default)s).")
+
+    if not arguments:
+        parser.print_help()
+        parser.exit(2)
+    if not arguments[0].startswith("-") and arguments[0] not in commands.choices:
+        hint = suggestion(arguments[0], commands.choices)
+        raise OptionError(f"{arguments[0]} is no command.{hint} See `ckptflow --help`.")
+    parsed, unknown = parser.parse_known_args(arguments)
+    if unknown or not parsed.command:
+        sub = commands.choices.get(parsed.command, parser)
+        flags = [flag for action in sub._actions for flag in action.option_strings]
+        word = unknown[0] if unknown else "a command"
+        raise OptionError(f"Unexpected: {word}.{suggestion(word, flags)} See `{sub.prog} --help`.")
+    return parsed
+
+
+def _convert(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    parser.epilog = _EXIT_CODES
+    add("source", nargs="?", metavar="SOURCE", help="The checkpoint: a path or an fsspec URL.")
+    add("dest", nargs="?", metavar="DEST", help="The folder to create: a path or an fsspec URL.")
+    add("--direct", action="store_true", help="Run the stages in this process, without Prefect.")
+    add("--dry-run", action="store_true", help="Show what would be written, and write nothing.")
+    add("--config", metavar="JOB.yaml", help="Options from YAML, JSON or TOML. Flags win.")
+    for name, field in Options.model_fields.items():
+        kind: Any = field.annotation
+        settings: dict[str, Any] = {"metavar": _PLACEHOLDERS.get(name, "PATH")}
+        if kind is bool:
+            settings = {"action": argparse.BooleanOptionalAction}
+        elif get_origin(kind) is tuple:
+            settings["action"] = "append"
+        elif get_args(kind) and all(isinstance(choice, str) for choice in get_args(kind)):
+            settings["metavar"] = "|".join(get_args(kind))
+        add(f"--{name.replace('_', '-')}", help=field.description, **settings)
+
+
+def _serve(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--source-root", required=True, metavar="A", help="Nothing outside it is read.")
+    add("--dest-root", required=True, metavar="B", help="Exports go to B/name.")
+    add("--port", type=int, default=4200, help="Of the server it starts, if none is configured.")
+    add("--config", metavar="FILE", help="The site's defaults for job options.")
+    add("--sweep", default="900", metavar="WHEN", help="Seconds, a cron line or `off` (900).")
+    add("--audit", default="0 3 * * 0", metavar="WHEN", help="Likewise (Sundays at 03:00 UTC).")
+    add("--newest", action="store_true", help="Sweep only the newest checkpoint of each run.")
+    add("--wait", type=float, metavar="SECONDS", help="For an unfinished checkpoint (600).")
+    add("--settle", type=float, metavar="SECONDS", help="For which files must be at rest (5).")
+    add("--limit", type=int, default=2, metavar="N", help="Flow runs at a time (2).")

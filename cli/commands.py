@@ -1,0 +1,147 @@
+"""One function per command. Each imports what it needs, so that none pays for another."""
+
+import json
+import math
+from argparse import Namespace
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ckptcore.config import Job, Options
+from ckptcore.errors import OptionError, StorageError, redact
+from ckptflow.cli import output
+
+
+def _emit(args: Namespace, data: Any, lines: Callable[[Any], Iterable[str]]) -> None:
+    output.show([json.dumps(_plain(data))] if args.json else lines(data))
+
+
+def _plain(data: Any) -> Any:
+    """JSON has no infinity."""
+    if isinstance(data, dict):
+        return {key: _plain(value) for key, value in data.items()}
+    return str(data) if isinstance(data, float) and not math.isfinite(data) else data
+
+
+def _options_file(path: str | None) -> dict[str, Any]:
+    if path is None:
+        return {}
+    from ckptcore.documents import read_typed
+    from ckptcore.storage.folder import Inputs
+
+    return read_typed(path, Inputs())
+
+
+def _job(args: Namespace) -> Job:
+    flags = {k: v for k, v in vars(args).items() if k in Job.model_fields and v is not None}
+    fields = {
+        k: v for k, v in _options_file(args.config).items() if Job.key(k) not in flags
+    } | flags
+    if not {"source", "dest"} <= set(map(Job.key, fields)) and not args.config:
+        raise OptionError("Give SOURCE and DEST. See `ckptflow convert --help`.")
+    return Job.parse(fields, f"{args.config} or the flags" if args.config else "the flags")
+
+
+def _convert(args: Namespace) -> None:
+    job = _job(args)
+    from ckptcore import pipeline
+
+    if args.dry_run:
+        result = pipeline.dry_run(job)
+    elif args.direct:
+        with output.progress(job.dest):
+            result = pipeline.convert(job)
+    else:
+        from ckptflow.service.launch import convert_through_prefect
+
+        with output.progress(job.dest):
+            result = convert_through_prefect(job)
+    if args.json:
+        output.show([json.dumps(result.public())])
+    else:
+        output.show(output.summary(result))
+
+
+def _inspect(args: Namespace) -> None:
+    from ckptcore.inspection import inspect
+
+    _emit(args, inspect(args.source), output.inspection)
+
+
+def _verify(args: Namespace) -> None:
+    from ckptcore.pipeline import verify_export
+
+    files = verify_export(args.dest)["files"]
+    found = {
+        "status": "verified",
+        "dest": redact(args.dest),
+        "files": len(files),
+        "tensors": len({piece["name"] for file in files.values() for piece in file["tensors"]}),
+        "size": sum(file["size"] for file in files.values()),
+    }
+    _emit(args, found, output.verification)
+
+
+def _diff(args: Namespace) -> int:
+    from ckptcore.compare import compare
+
+    comparison = compare(args.a, args.b, args.select)
+    _emit(args, comparison, output.comparison)
+    return 0 if comparison["equal"] else 1
+
+
+def _clean(args: Namespace) -> None:
+    from ckptcore.stages.staging import leftovers
+
+    found = [leftover._asdict() for leftover in leftovers(args.root, args.remove)]
+    _emit(args, {"leftovers": found}, output.leftovers)
+
+
+def _notify(args: Namespace) -> None:
+    from ckptflow.client import NotifyError, notify
+
+    options = Options.parse(_options_file(args.config), str(args.config))
+    try:
+        sent = notify(args.source, args.name, options.model_dump(mode="json", exclude_unset=True))
+    except NotifyError as error:
+        raise StorageError(str(error)) from error
+    except ValueError as error:
+        raise OptionError(str(error)) from error
+    _emit(args, {"status": "delivered", "event": sent}, lambda _: [f"Delivered event {sent}."])
+
+
+def _serve(args: Namespace) -> None:
+    from ckptflow.service.serve import serve
+    from ckptflow.tasks.site import Site
+
+    site = {
+        "source_root": args.source_root,
+        "dest_root": args.dest_root,
+        "defaults": Options.parse(_options_file(args.config), str(args.config)),
+        "newest_only": args.newest,
+        "wait_seconds": args.wait,
+        "settle_seconds": args.settle,
+    }
+    serve(Site.parse(site, "the flags"), args.port, args.sweep, args.audit, args.limit)
+
+
+def _demo(args: Namespace) -> None:
+    from ckptflow.cli.demo import demo
+
+    demo(args.folder)
+
+
+_COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
+    "convert": _convert,
+    "inspect": _inspect,
+    "verify": _verify,
+    "diff": _diff,
+    "clean": _clean,
+    "notify": _notify,
+    "serve": _serve,
+    "demo": _demo,
+}
+
+
+def run(args: Namespace) -> int:
+    output.show_warnings()
+    return _COMMANDS[args.command](args) or 0

@@ -1,0 +1,49 @@
+"""The entry point: run a command, and turn its end into an exit code."""
+
+import json
+import os
+import signal
+import sys
+from types import FrameType
+
+from ckptcore.errors import CkptError, storage_faults
+from ckptflow.cli import arguments
+
+
+class _Terminated(KeyboardInterrupt):
+    pass
+
+
+def _terminate(number: int, frame: FrameType | None) -> None:
+    raise _Terminated
+
+
+def main(argv: list[str]) -> int:
+    try:
+        parsed = arguments.parse(argv)
+        from ckptflow.cli import commands  # after --help has had its chance
+
+        with storage_faults():
+            return commands.run(parsed)
+    except CkptError as error:
+        return _fail(str(error), error.exit_code, argv)
+    except KeyboardInterrupt as stop:
+        code = 128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT)
+        return _fail("Stopped. The same command resumes, and keeps the finished files.", code, argv)
+
+
+def _fail(message: str, code: int, argv: list[str]) -> int:
+    from ckptflow.cli.output import say
+
+    say(f"Error: {message}" if code < 128 else message)
+    if "--json" in argv:
+        print(json.dumps({"status": "failed", "error": message, "exit_code": code}))
+    return code
+
+
+def run() -> None:
+    # We run our own threads. BLAS would start one more per core, at a cost to every start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    signal.signal(signal.SIGTERM, _terminate)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` leaves it ignored
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,179 @@
+"""What people read: results on standard output, progress and warnings on standard error."""
+
+import logging
+import os
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from ckptcore.sizes import format_size
+
+if TYPE_CHECKING:
+    from ckptcore.stages.result import Result
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_LOG_EVERY = 10  # seconds between progress lines, where there is no terminal for a bar
+_LISTED = 40  # tensors that `inspect` shows without --json
+
+
+def _literal(text: str) -> str:
+    """A tensor's name must not be able to steer the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(text: str) -> None:
+    print(_literal(text), file=sys.stderr, flush=True)
+
+
+def show(lines: Iterable[str]) -> None:
+    try:
+        print("\n".join(map(_literal, lines)), flush=True)
+    except BrokenPipeError:  # `| head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"Warning: {record.getMessage()}")
+
+
+def show_warnings() -> None:
+    logger = logging.getLogger("ckptcore")
+    logger.addHandler(_Warnings(logging.WARNING))
+    logger.propagate = False
+
+
+@contextmanager
+def progress(dest: str) -> Iterator[None]:
+    """Follow the run that this process makes on `dest`."""
+    from ckptcore.stages.run import Run
+
+    ended = threading.Event()
+
+    def follow(draw: Callable[[str, int, int], None], pause: float) -> None:
+        while not ended.wait(pause):
+            if run := Run.on(dest):
+                draw(run.stage, min(run.crew.done, run.total), run.total)
+
+    with _bar() if sys.stderr.isatty() else _lines() as drawing:
+        follower = threading.Thread(target=follow, args=drawing, daemon=True)
+        follower.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            follower.join()
+
+
+Drawing = tuple[Callable[[str, int, int], None], float]  # how, and how often
+
+
+@contextmanager
+def _bar() -> Iterator[Drawing]:
+    from rich import progress as rich
+    from rich.console import Console
+
+    columns = (rich.DownloadColumn(), rich.TransferSpeedColumn(), rich.TimeRemainingColumn())
+    with rich.Progress(
+        "{task.description}",
+        rich.BarColumn(),
+        *columns,
+        console=Console(stderr=True),
+        transient=True,
+    ) as bar:
+        tasks = {"": bar.add_task("starting", total=None)}
+
+        def draw(stage: str, done: int, total: int) -> None:
+            if stage not in tasks:
+                bar.remove_task(tasks.popitem()[1])
+                tasks[stage] = bar.add_task(stage, total=total or None)
+            bar.update(tasks[stage], completed=done)
+
+        yield draw, 0.1
+
+
+@contextmanager
+def _lines() -> Iterator[Drawing]:
+    last = {"": (0, time.monotonic())}
+
+    def draw(stage: str, done: int, total: int) -> None:
+        before, then = last.get(stage, (done, 0.0))
+        last[stage] = done, time.monotonic()
+        rate = (done - before) / (time.monotonic() - then)
+        pace = f", {format_size(rate)}/s, {(total - done) / rate:.0f} s left" if rate > 0 else ""
+        say(
+            f"{stage}: {format_size(done)} of {format_size(total)}{pace}"
+            if total
+            else f"{stage} ..."
+        )
+
+    yield draw, _LOG_EVERY
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def summary(result: "Result") -> Iterator[str]:
+    files = len(result.weight_files)
+    content = f"{_count(result.tensors, 'tensor')}, {format_size(result.size)} in {_count(files, 'weight file')}"
+    yield f"Source: {result.source} ({result.format}, {_count(result.ranks, 'rank')})"
+    yield from result.notes
+    if result.status == "planned":
+        yield from (f"Warning: {warning}" for warning in result.warnings)
+        yield from (f"  {file.name}  {format_size(file.size)}" for file in result.files)
+        yield f"Would write {result.dest}: {content}. Nothing was written."
+        return
+    saved = {"replicas": result.savings.replica_bytes, "the tied head": result.savings.tied_bytes}
+    if parts := [f"{format_size(size)} of {what}" for what, size in saved.items() if size]:
+        yield f"Dedup saved {' and '.join(parts)}"
+    if result.kept:
+        yield f"Resumed: kept {result.kept} of {_count(files, 'file')} from an earlier run"
+    seconds = sum(result.seconds.values())
+    verb = "Published" if result.status == "published" else "Already exported:"
+    yield f"{verb} {result.dest}: {content}, verified ({result.verified}) in {seconds:.1f} s"
+
+
+def inspection(found: dict[str, Any]) -> Iterator[str]:
+    tensors = found["tensors"]
+    yield f"{found['source']}: {found['format']}, {_count(found['ranks'], 'rank')}, {_count(found['files'], 'file')}"
+    yield f"{_count(len(tensors), 'tensor')} of {format_size(found['size'])}, and {_count(len(found['values']), 'other value')}"
+    listed = list(tensors.items())[:_LISTED]
+    width = max((len(name) for name, _ in listed), default=0)
+    for name, tensor in listed:
+        yield f"  {name:{width}}  {tensor['dtype']} {tensor['shape']}  {format_size(tensor['size'])}"
+    if len(tensors) > _LISTED:
+        yield f"  ... and {len(tensors) - _LISTED:,} more, which --json lists"
+    yield "By default, convert does this:"
+    yield from (f"  {note}" for note in found["selection"]["notes"])
+    yield from (f"Warning: {warning}" for warning in found["warnings"])
+
+
+def verification(found: dict[str, Any]) -> Iterator[str]:
+    content = f"{_count(found['tensors'], 'tensor')} in {_count(found['files'], 'file')}"
+    yield f"Verified {found['dest']}: {content}, {format_size(found['size'])}, all as written."
+
+
+def comparison(found: dict[str, Any]) -> Iterator[str]:
+    yield from (f"only in A  {name}" for name in found["only_in_a"])
+    yield from (f"only in B  {name}" for name in found["only_in_b"])
+    for name, how in found["different"].items():
+        parts = [f"{a} against {b}" for a, b in (how["shapes"], how["dtypes"]) if a != b]
+        if how["max_difference"] is not None:
+            parts.append(f"largest difference {how['max_difference']:.6g}")
+        yield f"differs    {name}: {', '.join(parts)}"
+    lone = len(found["only_in_a"]) + len(found["only_in_b"])
+    yield f"{found['identical']} identical, {len(found['different'])} different, {lone} on one side only"
+
+
+def leftovers(found: dict[str, Any]) -> Iterator[str]:
+    for each in found["leftovers"]:
+        yield f"{each['state']:10} {format_size(each['size']):>8}  {each['staging']}"
+    if not found["leftovers"]:
+        yield "No staging data."
+    elif any(each["state"] == "abandoned" for each in found["leftovers"]):
+        yield "Run the same convert again to resume, or pass --remove."
