@@ -71,15 +71,18 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     if not arguments:
         parser.print_help()
         parser.exit(2)
-    if not arguments[0].startswith("-") and arguments[0] not in commands.choices:
-        hint = suggestion(arguments[0], commands.choices)
-        raise OptionError(f"{arguments[0]} is no command.{hint} See `ckptflow --help`.")
-    parsed, unknown = parser.parse_known_args(arguments)
-    if unknown or not parsed.command:
-        sub = commands.choices.get(parsed.command, parser)
-        flags = [flag for action in sub._actions for flag in action.option_strings]
-        word = unknown[0] if unknown else "a command"
-        raise OptionError(f"Unexpected: {word}.{suggestion(word, flags)} See `{sub.prog} --help`.")
+    name, *rest = arguments
+    if name not in commands.choices:
+        if name.startswith("-"):
+            parser.parse_args([name])  # --help and --version end here
+        hint = suggestion(name, commands.choices)
+        raise OptionError(f"{name} is no command.{hint} See `ckptflow --help`.")
+    # Intermixed, so that flags may stand between SOURCE and DEST.
+    sub = commands.choices[name]
+    parsed, unknown = sub.parse_known_intermixed_args(rest, argparse.Namespace(command=name))
+    if unknown:
+        hint = suggestion(unknown[0], (f for action in sub._actions for f in action.option_strings))
+        raise OptionError(f"Unexpected: {unknown[0]}.{hint} See `{sub.prog} --help`.")
     return parsed
 
 
@@ -112,6 +115,6 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     add("--sweep", default="900", metavar="WHEN", help="Seconds, a cron line or `off` (900).")
     add("--audit", default="0 3 * * 0", metavar="WHEN", help="Likewise (Sundays at 03:00 UTC).")
     add("--newest", action="store_true", help="Sweep only the newest checkpoint of each run.")
-    add("--wait", type=float, metavar="SECONDS", help="For an unfinished checkpoint (600).")
+    add("--wait", type=float, metavar="SECONDS", help="For an unfinished checkpoint (300).")
     add("--settle", type=float, metavar="SECONDS", help="For which files must be at rest (5).")
     add("--limit", type=int, default=2, metavar="N", help="Flow runs at a time (2).")

@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ckptcore.config import Job, Options
+from ckptcore.config import Job
 from ckptcore.errors import OptionError, StorageError, redact
 from ckptflow.cli import output
 
@@ -54,7 +54,7 @@ def _convert(args: Namespace) -> None:
         from ckptflow.service.launch import convert_through_prefect
 
         with output.progress(job.dest):
-            result = convert_through_prefect(job)
+            result = convert_through_prefect(job, output.say)
     if args.json:
         output.show([json.dumps(result.public())])
     else:
@@ -99,13 +99,10 @@ def _clean(args: Namespace) -> None:
 def _notify(args: Namespace) -> None:
     from ckptflow.client import NotifyError, notify
 
-    options = Options.parse(_options_file(args.config), str(args.config))
     try:
-        sent = notify(args.source, args.name, options.model_dump(mode="json", exclude_unset=True))
+        sent = notify(args.source, args.name, _options_file(args.config))
     except NotifyError as error:
         raise StorageError(str(error)) from error
-    except ValueError as error:
-        raise OptionError(str(error)) from error
     _emit(args, {"status": "delivered", "event": sent}, lambda _: [f"Delivered event {sent}."])
 
 
@@ -113,15 +110,16 @@ def _serve(args: Namespace) -> None:
     from ckptflow.service.serve import serve
     from ckptflow.tasks.site import Site
 
-    site = {
+    fields = {
         "source_root": args.source_root,
         "dest_root": args.dest_root,
-        "defaults": Options.parse(_options_file(args.config), str(args.config)),
+        "defaults": _options_file(args.config),
         "newest_only": args.newest,
         "wait_seconds": args.wait,
         "settle_seconds": args.settle,
     }
-    serve(Site.parse(site, "the flags"), args.port, args.sweep, args.audit, args.limit)
+    site = Site.parse(fields, f"{args.config} or the flags" if args.config else "the flags")
+    serve(site, args.sweep, args.audit, args.port, args.limit)
 
 
 def _demo(args: Namespace) -> None:

@@ -1,0 +1,1 @@
+"""The Prefect flows: `convert`, `on_training_finished`, `sweep` and `audit`."""

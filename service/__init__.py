@@ -1,0 +1,1 @@
+"""Running the flows: Prefect servers, deployments, and `serve`."""

@@ -64,6 +64,13 @@ class Run:
         """The run of this process that is writing `dest`."""
         return cls._here.get(urls.real(urls.normalize(dest)))
 
+    @classmethod
+    def holding(cls, dest: str) -> "Run":
+        run = cls.on(dest)
+        if run is None:
+            raise Stopped(f"No run of this process holds {dest}.")
+        return run
+
     def begin(self, fingerprint: str) -> Work:
         self.work = Work(
             dest=self.staging.dest,

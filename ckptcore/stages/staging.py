@@ -71,6 +71,12 @@ class Staging:
                 os.rmdir(self.url)
 
 
+def is_taken(dest: str) -> bool:
+    """Whether a live run is writing `dest`."""
+    staging = Staging(dest)
+    return bool(staging.store.entries(staging.url)) and _leftover(staging, False).state == "in use"
+
+
 class Leftover(NamedTuple):
     staging: str
     dest: str

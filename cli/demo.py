@@ -1,0 +1,96 @@
+"""`ckptflow demo`: train, send the event, watch the run, and compare the logits."""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+import time
+import urllib.request
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ckptcore.errors import OptionError, StorageError, VerificationError
+from ckptflow.cli.output import show
+from ckptflow.client import notify
+from ckptflow.service import servers
+from ckptflow.service.serve import READY
+
+T = TypeVar("T")
+
+_MARK = ".ckptflow-demo"
+_PATIENCE_SECONDS = 300
+
+
+def demo(where: str) -> None:
+    if find_spec("transformers") is None:
+        raise OptionError("The demo needs transformers: install ckptflow with its `hf` extra.")
+    folder, port = _fresh(Path(where).expanduser().absolute()), servers.free_port()
+    runs, models, log = folder / "runs", folder / "models", folder / "serve.log"
+    checkpoint, logits = runs / "tiny-llama" / "step-20", folder / "trainer-logits.safetensors"
+    runs.mkdir()
+    for name in [name for name in os.environ if name.startswith("PREFECT_")]:
+        del os.environ[name]  # the demo has a server of its own
+    os.environ["PREFECT_HOME"] = str(folder / "prefect")
+    (folder / "defaults.yaml").write_text("max_shard_size: 150kB\nverify: source\n")
+    serve = ["serve", "--source-root", str(runs), "--dest-root", str(models), "--sweep", "off"]
+    command = [sys.executable, "-P", "-m", "ckptflow.cli", *serve, "--port", str(port)]
+    command += ["--config", str(folder / "defaults.yaml")]
+    show(["1. Starting `ckptflow serve`, and training a tiny Llama with FSDP2 on two CPU ranks"])
+    with servers.child(command, {**os.environ, "PREFECT_API_URL": ""}, log) as service:
+        from ckptflow.cli.demo_training import train
+
+        def wait(look: Callable[[], T | None]) -> T:
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+            while not (found := look()):
+                if service.poll() is not None or time.monotonic() > deadline:
+                    raise StorageError(f"The demo's service did not get there. See {log}.")
+                time.sleep(0.5)
+            return found
+
+        train(checkpoint, logits)
+        wait(lambda: READY in log.read_text())
+        api = os.environ["PREFECT_API_URL"] = servers.api_address(port)
+        show([f"2. Sent training.finished for {checkpoint} (event {notify(checkpoint)})"])
+        run = wait(lambda: _ended_run(api))
+        show([f"3. The event started the run '{run['name']}', which is {run['state_name']}"])
+        if run["state_type"] != "COMPLETED":
+            raise VerificationError(f"The demo's run failed: {run['state']['message']}")
+        show([f"4. {_compare(models / 'tiny-llama' / 'step-20', logits)}"])
+    show(
+        [
+            "To see that run in the Prefect UI, start the service again and open the address:",
+            f"   PREFECT_HOME={shlex.quote(str(folder / 'prefect'))} {shlex.join([sys.argv[0], *serve])}",
+            f"   http://{servers.HOST}:4200/runs/flow-run/{run['id']}",
+        ]
+    )
+
+
+def _fresh(folder: Path) -> Path:
+    if (folder / _MARK).exists():
+        shutil.rmtree(folder)
+    elif folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise OptionError(f"{folder} is in use, and not by an earlier demo. Give another --folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _MARK).touch()
+    return folder
+
+
+def _ended_run(api: str) -> dict[str, Any] | None:
+    ended = {"flow_runs": {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}}}}
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(f"{api}/flow_runs/filter", json.dumps(ended).encode(), headers)
+    with urllib.request.urlopen(request, timeout=30) as response:
+        return next(iter(json.load(response)), None)
+
+
+def _compare(export: Path, logits: Path) -> str:
+    from transformers.utils.logging import disable_progress_bar
+
+    from ckptcore.reference import run_model
+
+    disable_progress_bar()
+    shown = run_model(str(export), str(logits)).replace("the reference", "the trainer's")
+    return f"Reloaded {export}: {shown}"

@@ -1,0 +1,39 @@
+"""The flow `audit`: reads every export back, to find damage before a user does."""
+
+from prefect import flow, task
+from prefect.cache_policies import NO_CACHE
+
+from ckptcore.errors import CkptError, VerificationError, some, storage_faults
+from ckptcore.pipeline import verify_export
+from ckptflow.tasks.logs import forward_logs
+from ckptflow.tasks.outcome import announce_failure
+from ckptflow.tasks.report import literal, post, table
+from ckptflow.tasks.site import Site
+from ckptflow.tasks.watching import exports_under
+
+
+@task(task_run_name="verify {name}", cache_policy=NO_CACHE, persist_result=False)
+def reverify(url: str, name: str) -> None:
+    verify_export(url)
+
+
+@flow(flow_run_name="audit {site.dest_root}", persist_result=False)
+def audit(site: Site) -> list[str]:
+    """Verify each export under the destination root. Fails if any is damaged, after trying all."""
+    forward_logs()
+    with storage_faults():
+        names = {url: url.removeprefix(site.exports).strip("/") for url in exports_under(site)}
+    faults = {}
+    for url, name in names.items():
+        try:
+            reverify(url, name)
+        except CkptError as error:
+            faults[name] = str(error)
+            announce_failure(url, str(error), error.exit_code)
+    summary = f"{len(names) - len(faults)} of {len(names)} exports verified"
+    worst_first = sorted(names.values(), key=lambda name: name not in faults)
+    rows = ((literal(n, True), literal(faults.get(n, "verified"), True)) for n in worst_first)
+    post("audit-report", summary, f"# {summary}", table(("Export", "Result"), rows))
+    if faults:
+        raise VerificationError(f"Damaged exports: {some(faults)}. {next(iter(faults.values()))}")
+    return list(names.values())

@@ -1,0 +1,68 @@
+"""The stages of ckptcore as Prefect tasks. Only addresses and small receipts pass through Prefect.
+
+None has Prefect's retries: storage retries its own passing faults, and no other fault passes.
+"""
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+
+from ckptcore.config import Job
+from ckptcore.stages import consolidate as consolidating
+from ckptcore.stages import dedup as deduplicating
+from ckptcore.stages import plan as planning
+from ckptcore.stages import publish as publishing
+from ckptcore.stages import verify as verifying
+from ckptcore.stages import write as writing
+from ckptcore.stages.run import Run
+from ckptcore.stages.work import Work
+from ckptflow.tasks.logs import forward_logs
+
+
+@task(task_run_name="plan", cache_policy=NO_CACHE, persist_result=False)
+def plan(job: Job) -> planning.Planned:
+    """Describe the source, apply the transforms and lay out the files."""
+    return planning.plan(Run.holding(job.dest))
+
+
+@task(task_run_name="dedup", cache_policy=NO_CACHE, persist_result=False)
+def dedup(work: Work) -> deduplicating.Savings:
+    """Prove that replicas and tied weights are equal."""
+    return deduplicating.dedup(work)
+
+
+@task(task_run_name="write {file}", cache_policy=NO_CACHE, persist_result=False)
+def write(work: Work, file: str) -> writing.Written:
+    """Stream one weight file into the staging area."""
+    forward_logs()  # this may be a cluster's worker
+    return writing.write(work, file)
+
+
+@task(task_run_name="consolidate", cache_policy=NO_CACHE, persist_result=False)
+def consolidate(work: Work) -> None:
+    """Add the index, config, tokenizer and manifest."""
+    consolidating.consolidate(work)
+
+
+@task(task_run_name="verify {file}", cache_policy=NO_CACHE, persist_result=False)
+def verify_file(work: Work, file: str) -> list[str]:
+    """Read one weight file back."""
+    forward_logs()
+    return verifying.verify_file(work, file)
+
+
+@task(task_run_name="verify", cache_policy=NO_CACHE, persist_result=False)
+def verify(work: Work, not_finite: list[str]) -> None:
+    """Reload the whole export, to the job's level."""
+    verifying.verify(work, not_finite)
+
+
+@task(task_run_name="verify the existing export", cache_policy=NO_CACHE, persist_result=False)
+def verify_published(work: Work) -> None:
+    """The destination is this export already."""
+    verifying.verify_published(work)
+
+
+@task(task_run_name="publish", cache_policy=NO_CACHE, persist_result=False)
+def publish(work: Work) -> None:
+    """Make the export visible, all at once."""
+    publishing.publish(Run.holding(work.dest), work)
