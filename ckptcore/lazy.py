@@ -109,7 +109,7 @@ class _Values(Mapping[str, Any]):
 
 
 class LazyCheckpoint:
-    """`tensors` and `values` by flat name. An object of an unknown class is an inert placeholder."""
+    """`tensors` and `values` by flat name. An unknown class's object is an inert placeholder."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.format, self.ranks = checkpoint.format, checkpoint.world_size

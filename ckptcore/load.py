@@ -86,7 +86,7 @@ def load_into(
     return result
 
 
-def _slots(holder: Any, path: Path, instead: Mapping[str, Any]) -> list[_Slot]:
+def _slots(holder: Any, path: Path, instead: Mapping[Any, Any]) -> list[_Slot]:
     slots = []
     for key, value in holder.items() if isinstance(holder, Mapping) else enumerate(holder):
         value = instead.get(key, value)

@@ -112,4 +112,4 @@ def _tied_once(state: Checkpoint, job: Job) -> tuple[Checkpoint, Tie | None]:
         return state, None
     tensors = dict(state.tensors)
     head = tensors.pop(hf_config.HEAD, None)
-    return replace(state, tensors=tensors), head and (embedding, tensors[embedding], head)
+    return replace(state, tensors=tensors), (embedding, tensors[embedding], head) if head else None

@@ -33,7 +33,7 @@ def demo(where: str) -> None:
     runs.mkdir()
     for name in [name for name in os.environ if name.startswith("PREFECT_")]:
         del os.environ[name]  # the demo has a server of its own
-    os.environ["PREFECT_HOME"] = str(folder / "prefect")
+    home = os.environ["PREFECT_HOME"] = str(folder / "prefect")
     (folder / "defaults.yaml").write_text("max_shard_size: 150kB\nverify: source\n")
     serve = ["serve", "--source-root", str(runs), "--dest-root", str(models), "--sweep", "off"]
     command = [sys.executable, "-P", "-m", "ckptflow.cli", *serve, "--port", str(port)]
@@ -62,7 +62,7 @@ def demo(where: str) -> None:
     show(
         [
             "To see that run in the Prefect UI, start the service again and open the address:",
-            f"   PREFECT_HOME={shlex.quote(str(folder / 'prefect'))} {shlex.join([sys.argv[0], *serve])}",
+            f"   PREFECT_HOME={shlex.quote(home)} {shlex.join([sys.argv[0], *serve])}",
             f"   http://{servers.HOST}:4200/runs/flow-run/{run['id']}",
         ]
     )

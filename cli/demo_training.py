@@ -6,11 +6,12 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
 from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.multiprocessing.spawn import spawn
 from transformers import LlamaConfig, LlamaForCausalLM
 
 RANKS, STEPS = 2, 20
@@ -21,7 +22,7 @@ def train(checkpoint: Path, logits: Path) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
     with tempfile.TemporaryDirectory() as scratch:
         arguments = (f"file://{scratch}/rendezvous", checkpoint, logits)
-        torch.multiprocessing.spawn(_rank, arguments, nprocs=RANKS)  # type: ignore[attr-defined]
+        spawn(_rank, arguments, nprocs=RANKS)
 
 
 def _rank(rank: int, rendezvous: str, checkpoint: Path, logits: Path) -> None:
@@ -51,7 +52,7 @@ def _rank(rank: int, rendezvous: str, checkpoint: Path, logits: Path) -> None:
         if rank == 0 and step in (1, STEPS):
             print(f"   step {step}: loss {loss.item():.3f}", flush=True)
     weights, moments = get_state_dict(model, optimizer)
-    dcp.save({"model": weights, "optimizer": moments}, checkpoint_id=checkpoint)  # type: ignore[attr-defined]
+    save({"model": weights, "optimizer": moments}, checkpoint_id=checkpoint)
     with torch.no_grad():
         output = model.eval()(ids).logits
     if rank == 0:

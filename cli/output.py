@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from ckptcore.sizes import format_size
@@ -41,6 +42,7 @@ class _Warnings(logging.Handler):
         say(f"Warning: {record.getMessage()}")
 
 
+@cache
 def show_warnings() -> None:
     logger = logging.getLogger("ckptcore")
     logger.addHandler(_Warnings(logging.WARNING))
@@ -120,7 +122,8 @@ def _count(number: int, noun: str) -> str:
 
 def summary(result: "Result") -> Iterator[str]:
     files = len(result.weight_files)
-    content = f"{_count(result.tensors, 'tensor')}, {format_size(result.size)} in {_count(files, 'weight file')}"
+    content = f"{_count(result.tensors, 'tensor')}, {format_size(result.size)}"
+    content += f" in {_count(files, 'weight file')}"
     yield f"Source: {result.source} ({result.format}, {_count(result.ranks, 'rank')})"
     yield from result.notes
     if result.status == "planned":
@@ -140,12 +143,15 @@ def summary(result: "Result") -> Iterator[str]:
 
 def inspection(found: dict[str, Any]) -> Iterator[str]:
     tensors = found["tensors"]
-    yield f"{found['source']}: {found['format']}, {_count(found['ranks'], 'rank')}, {_count(found['files'], 'file')}"
-    yield f"{_count(len(tensors), 'tensor')} of {format_size(found['size'])}, and {_count(len(found['values']), 'other value')}"
+    ranks, files = _count(found["ranks"], "rank"), _count(found["files"], "file")
+    values = _count(len(found["values"]), "other value")
+    yield f"{found['source']}: {found['format']}, {ranks}, {files}"
+    yield f"{_count(len(tensors), 'tensor')} of {format_size(found['size'])}, and {values}"
     listed = list(tensors.items())[:_LISTED]
     width = max((len(name) for name, _ in listed), default=0)
     for name, tensor in listed:
-        yield f"  {name:{width}}  {tensor['dtype']} {tensor['shape']}  {format_size(tensor['size'])}"
+        size = format_size(tensor["size"])
+        yield f"  {name:{width}}  {size:>8}  {tensor['dtype']} {tensor['shape']}"
     if len(tensors) > _LISTED:
         yield f"  ... and {len(tensors) - _LISTED:,} more, which --json lists"
     yield "By default, convert does this:"
@@ -167,7 +173,8 @@ def comparison(found: dict[str, Any]) -> Iterator[str]:
             parts.append(f"largest difference {how['max_difference']:.6g}")
         yield f"differs    {name}: {', '.join(parts)}"
     lone = len(found["only_in_a"]) + len(found["only_in_b"])
-    yield f"{found['identical']} identical, {len(found['different'])} different, {lone} on one side only"
+    different = len(found["different"])
+    yield f"{found['identical']} identical, {different} different, {lone} on one side only"
 
 
 def leftovers(found: dict[str, Any]) -> Iterator[str]:

@@ -70,7 +70,7 @@ def _stages(run: Run, runner: Any) -> Result:
 
 
 def _per_file(task: Task[..., T], planned: Planned, run: Run, runner: Any) -> list[T]:
-    """Map a task over the weight files. The first failure is raised without waiting for the rest."""
+    """Map a task over the weight files. The first failure does not wait for the rest."""
     files = planned.outline.weight_files
     futures = runner.map(task, {"work": unmapped(planned.work), "file": files})
     sizes = {file.name: file.size for file in planned.outline.files}

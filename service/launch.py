@@ -48,7 +48,7 @@ def _run_flow(job: Job, say: Callable[[str], None], api: str | None) -> Result:
     except TerminationSignal as signal:
         raise KeyboardInterrupt from signal
     where = f"{ui_address(api)}/runs/flow-run/" if api else ""
-    say(f"Prefect flow run {state.name}: {where}{state.state_details.flow_run_id}")
+    say(f"Prefect flow run: {where}{state.state_details.flow_run_id}")
     return state.result()
 
 

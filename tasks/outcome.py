@@ -30,7 +30,7 @@ def failures_announced(source: str) -> Iterator[None]:
     """Around the whole body of a flow that exports."""
     forward_logs()
     with get_client(sync_client=True) as client:  # so that a later run can tell if this one died
-        labels = {MACHINE_LABEL: this_machine(), PID_LABEL: os.getpid()}
+        labels: dict[str, Any] = {MACHINE_LABEL: this_machine(), PID_LABEL: os.getpid()}
         client.update_flow_run_labels(flow_run.id, labels)
     try:
         yield

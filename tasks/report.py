@@ -58,7 +58,8 @@ def report(result: Result) -> None:
         *(("Warning", literal(warning, True)) for warning in result.warnings),
         (
             "Dedup",
-            f"saved {format_size(saved.replica_bytes)} of replicas and {format_size(saved.tied_bytes)} of tied weights",
+            f"saved {format_size(saved.replica_bytes)} of replicas and "
+            f"{format_size(saved.tied_bytes)} of tied weights",
         ),
         ("Resumed", f"{result.kept} of {len(result.weight_files)} weight files kept"),
         ("Verified", _LEVELS[str(result.verified)]),

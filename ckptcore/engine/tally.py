@@ -30,7 +30,7 @@ class Tally:
         self._hash = xxh3_128()
 
     def add(self, slab: Slab, digests: list[Digest | None], buffer: memoryview) -> None:
-        """Also puts into `buffer` the CRCs that literals leave room for, now that they are known."""
+        """Also puts the literals into `buffer`, now that their CRCs are known."""
         for segment, digest in zip(slab.segments, digests, strict=True):
             if isinstance(segment.part, Literal):
                 crc = self._add_literal(segment, segment.part, buffer)

@@ -1,4 +1,4 @@
-"""The deeper verification levels. They use torch's own loaders, and none of the engine's reading."""
+"""The deeper verification levels. They use torch's loaders, and none of the engine's reading."""
 
 from ckptcore.reference.files import local_copy
 from ckptcore.reference.model import run_model

@@ -9,14 +9,14 @@ from typing import Any
 
 import safetensors.torch
 import torch
-import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import metadata as meta
-from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.filesystem import FileSystemReader, _StorageInfo
+from torch.distributed.checkpoint.state_dict_loader import load
 
 from ckptcore.reference.files import Fetchers, Unpickler, numbered
 
 
-class _Reader(dcp.FileSystemReader):
+class _Reader(FileSystemReader):
     """torch would unpickle the metadata without restriction."""
 
     def __init__(self, folder: Path, metadata: meta.Metadata) -> None:
@@ -78,7 +78,7 @@ def _load(
         return tensor
     reader = _Reader(folder, meta.Metadata({name: item}, storage_data=places))
     with warnings.catch_warnings(action="ignore"):
-        dcp.load({name: tensor}, storage_reader=reader, no_dist=True)
+        load({name: tensor}, storage_reader=reader, no_dist=True)
     return tensor
 
 

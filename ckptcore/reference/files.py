@@ -82,9 +82,7 @@ _ALLOWED: dict[str, Callable[..., Any]] = {
     "torch.Size": tuple,
     "torch._utils._rebuild_tensor": torch._utils._rebuild_tensor,
     "torch._utils._rebuild_tensor_v2": lambda *args: torch._utils._rebuild_tensor(*args[:4]),
-    "torch._utils._rebuild_tensor_v3": lambda *args: torch._utils._rebuild_tensor_v3(
-        *args[:4], False, collections.OrderedDict(), args[6]
-    ),
+    "torch._utils._rebuild_tensor_v3": torch._utils._rebuild_tensor_v3,
     "torch._utils._rebuild_parameter": lambda data, *_: data,
     "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
     "torch._tensor._rebuild_from_type_v2": _from_type,

@@ -53,8 +53,8 @@ def _load(folder: Path) -> Any:
     if not (folder / "config.json").exists():
         raise OptionError("--verify model needs a config.json: pass --assets.")
     names = json.loads((folder / "config.json").read_bytes()).get("architectures") or [""]
-    kind = getattr(transformers, names[0], None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
+    kind: Any = getattr(transformers, names[0], None)
+    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         kind = transformers.AutoModelForCausalLM
     model, info = kind.from_pretrained(
         folder, dtype=torch.float32, output_loading_info=True, trust_remote_code=False

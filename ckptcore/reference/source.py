@@ -84,11 +84,12 @@ def _work_out(node: Node) -> torch.Tensor:
         case Compute():
             working = torch.float64 if dtype == torch.float64 else torch.float32
             first, *rest = (_work_out(term).to(working) * weight for weight, term in node.terms)
-            return (sum(rest, first) / node.divisor).to(dtype)
+            total: torch.Tensor = sum(rest, first) / node.divisor
+            return total.to(dtype)
         case Product():
             return (_work_out(node.left).double() @ _work_out(node.right).double()).float()
         case Shuffle():
-            groups = _work_out(node.inner).unflatten(0, (-1, len(node.order)))
+            groups: torch.Tensor = _work_out(node.inner).unflatten(0, (-1, len(node.order)))
             return groups[:, list(node.order)].flatten(0, 1)
         case Window():
             box = tuple(slice(a, a + n) for a, n in zip(node.start, node.shape, strict=True))

@@ -64,7 +64,8 @@ def locate(url: str, inputs: Inputs) -> tuple[Format, Folder]:
         raise OptionError(f"{url} holds {len(found)} checkpoints. Give one of them: {choices}.")
     if not found:
         raise (SourceError if top.entries else IncompleteError)(
-            f"{url} holds no checkpoint in a known format. It has: {some(top.entries) or 'nothing'}."
+            f"{url} holds no checkpoint in a known format. "
+            f"It has: {some(top.entries) or 'nothing'}."
         )
     return found[0]
 

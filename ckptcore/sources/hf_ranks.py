@@ -44,8 +44,5 @@ def describe(folder: Folder) -> Checkpoint:
         stops = (Box(start, node.shape).stop for start, node in tiles)
         with concerning(f"Tensor {name}"):
             checkpoint.tensors[name] = assemble(tuple(map(max, zip(*stops, strict=True))), tiles)
-    checkpoint.warnings.append(
-        "This format records no shapes and no rank count: only a config.json can reveal that the "
-        "last rank's files are missing."
-    )
+    checkpoint.notes.append("This format has no rank count: only a config reveals a lost last rank")
     return checkpoint

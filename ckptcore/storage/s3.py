@@ -139,7 +139,8 @@ class S3Store(RemoteStore):
                 self.call("abort_multipart_upload", url, UploadId=upload["UploadId"])
 
     def _uploads(self, folder: str) -> Iterator[dict[str, Any]]:
-        address, markers = _address(folder), {}
+        address = _address(folder)
+        markers: dict[str, str] = {}
         while True:
             page = self._on_bucket(
                 "list_multipart_uploads", address["Bucket"], Prefix=f"{address['Key']}/", **markers

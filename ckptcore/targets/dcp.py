@@ -31,7 +31,7 @@ def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[Fi
             files.add_value(name, value)
         described[name] = _instance("BytesStorageMetadata", None)
     for name, node in checkpoint.tensors.items():
-        boxes = []
+        boxes: list[Box] = []
         for box, holders in _chunks(shards[name]).items():
             files.add_chunk(name, crop(node, box), box, len(boxes), holders)
             boxes.append(box)

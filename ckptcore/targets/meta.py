@@ -25,10 +25,11 @@ def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[Fi
     ]
     common = gcd(params["n_heads"], params.get("n_kv_heads", 0), *extents)
     if common % ranks:
+        sizes = (size for size in range(1, common + 1) if not common % size)
         raise OptionError(
             f"--ranks {ranks} does not divide the {params['n_heads']} heads, the "
             f"{params.get('n_kv_heads', params['n_heads'])} key-value heads and every split "
-            f"weight. These sizes do: {some((n for n in range(1, common + 1) if not common % n), 99)}."
+            f"weight. These sizes do: {some(sizes, 99)}."
         )
     files = []
     for rank in range(ranks):

@@ -93,4 +93,4 @@ def _float8_table(name: str) -> Array:
         table[magnitude == 0x7F] = np.nan
     else:
         table[exponent == 31] = np.where(fraction[exponent == 31] == 0, np.inf, np.nan)
-    return np.where(bits > 0x7F, -table, table).astype(np.float32)
+    return np.asarray(np.where(bits > 0x7F, -table, table), np.float32)

@@ -31,7 +31,8 @@ def split_experts(tensors: Mapping[str, Node], config: Mapping[str, Any] | None)
     # Other families fuse in another order or transposed, with the same names.
     if not config or config.get("model_type") not in _FAMILIES:
         raise OptionError(f"--split-experts needs the config.json of one of {some(_FAMILIES)}.")
-    names, result = _FAMILIES[config["model_type"]], {}
+    names = _FAMILIES[config["model_type"]]
+    result: dict[str, Node] = {}
     for name, node in tensors.items():
         if match := _FUSED.fullmatch(name):
             parts = (names.down,) if match[2] == "down_proj" else (names.gate, names.up)
