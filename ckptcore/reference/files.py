@@ -95,6 +95,8 @@ class Unpickler(pickle.Unpickler):
             return lambda *args: allowed(
                 *args
             )  # a copy, so that a pickle cannot alter the original
+        if (module, name) == ("torch.storage", "UntypedStorage"):  # only its dtype is asked for
+            return SimpleNamespace(dtype=torch.uint8)
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
         return type(name, (Inert,), {})

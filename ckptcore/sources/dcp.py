@@ -94,6 +94,9 @@ class _Scan:
     def add(self, metadata: dict[str, Any]) -> None:
         places = _places(metadata["storage_data"])
         items = metadata["state_dict_metadata"]
+        self._chunks += sum(len(item.fields.get("chunks", ())) for item in items.values())
+        if self._chunks > MAX_CHUNKS:
+            raise SourceError(f"{self._folder.url} is past the limit of {MAX_CHUNKS:,} chunks.")
         for name in list(items):
             item = items.pop(name)  # freed as we go
             with concerning(f"Tensor {name}"):
@@ -130,9 +133,6 @@ class _Scan:
         tensor = self._tensors.setdefault(name, _Tensor(dtype, as_shape(fields["size"])))
         if (tensor.dtype, tensor.shape) != (dtype, fields["size"]):
             raise SourceError("the ranks' metadata disagree on its shape or dtype.")
-        self._chunks += len(fields["chunks"])
-        if self._chunks > MAX_CHUNKS:
-            raise SourceError(f"{self._folder.url} is past the limit of {MAX_CHUNKS:,} chunks.")
         for chunk in fields["chunks"]:
             start, shape = map(as_shape, chunk.state)
             if 0 in shape:

@@ -25,7 +25,8 @@ class LocalFile(File):
             try:
                 count = os.preadv(self._descriptor, [buffer[done:]], offset + done)
             except OSError as error:
-                raise OSError(error.errno, error.strerror, self.url) from error
+                error.filename = self.url
+                raise
             if not count:
                 raise self.cut_short(offset + len(buffer))
             done += count

@@ -60,6 +60,7 @@ class Ledger:
         self._lock = threading.Lock()
 
     def note(self, blob: Blob, start: int, data: memoryview, tensor: str) -> None:
+        """Without `data`, this only says that the blob was used, and so has to be checked."""
         if blob.crc is None:
             return
         stretch = Stretch(start, start + len(data), crc32(data))
@@ -68,7 +69,7 @@ class Ledger:
             return
         with self._lock:
             account = self._accounts.setdefault(blob, _Account(tensor))
-            account.stretches.append(stretch)
+            account.stretches += [stretch] if len(data) else []
             account.seen += len(data)
             if account.seen == blob.size:
                 first = joined(account.stretches)[0]

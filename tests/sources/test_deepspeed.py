@@ -18,6 +18,7 @@ def train(rank, folder, stages, plain):
     import deepspeed
     from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for a minute
     for stage in stages:
         model = training.llama(tie_word_embeddings=not plain)
         want = {}

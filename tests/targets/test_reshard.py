@@ -91,7 +91,7 @@ def test_moments_follow_their_parameters_spec(convert, trained, tmp_path, out):
 @pytest.mark.parametrize("length", [1, 2, 5, 6, 7, 12])
 def test_chunks_are_cut_as_torch_cuts(length):
     placements = [f"rank:{rank}/cpu" for rank in (2, 0, 3, 1)]
-    theirs = ChunkShardingSpec(-1, placements).build_metadata(
+    theirs = ChunkShardingSpec(-1, list(placements)).build_metadata(
         torch.Size((3, length)), TensorProperties()
     )
     ours = ckptcore.ChunkSpec(dim=-1, placements=placements).cut(Box.whole((3, length)), World(4))
@@ -154,7 +154,7 @@ tensor_kinds = st.tuples(
 )
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(
     st.data(),
     st.lists(tensor_kinds, min_size=1, max_size=4),

@@ -118,12 +118,12 @@ def test_accelerates_folder_is_one_checkpoint(convert, tmp_path, out):
         (MixtralConfig, {"num_local_experts": 3}),
         (
             Qwen2MoeConfig,
-            {"num_experts": 3, "moe_intermediate_size": 6, "shared_expert_intermediate_size": 8},
+            {"num_experts": 3, "moe_intermediate_size": 4, "shared_expert_intermediate_size": 8},
         ),
     ],
 )
 def test_split_experts_equal_what_transformers_saves(convert, tmp_path, out, kind, sizes):
-    common = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 10, "num_hidden_layers": 1}
+    common = {"vocab_size": 37, "hidden_size": 16, "intermediate_size": 12, "num_hidden_layers": 1}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts_per_tok": 2}
     model = AutoModelForCausalLM.from_config(kind(**common, **heads, **sizes))
     model.save_pretrained(tmp_path / "saved")

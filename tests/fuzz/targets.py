@@ -1,0 +1,123 @@
+"""What is fuzzed: each parser of ours on arbitrary bytes. Only our own errors may come out."""
+
+import json
+import pickle
+import shutil
+from contextlib import suppress
+from functools import cache
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from ckptcore import CkptError, Job
+from ckptcore.boxes import Box, slab_boxes
+from ckptcore.containers import zipwrite
+from ckptcore.containers.zipread import Zip
+from ckptcore.errors import storage_faults
+from ckptcore.pipeline import convert
+from ckptcore.sharding import Placement, Sharding
+from ckptcore.stages.plan import draft
+from ckptcore.storage.base import MemoryFile
+from ckptcore.tensors.reader import Reader
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+FINDINGS = Path(__file__).parent / "findings"
+COLOSSAL = FIXTURES / "colossal-tp2-zero2" / "checkpoint"
+SPEC = {
+    "workers": ["a", "b"],
+    "tensors": {
+        "x*": {"dim": 0, "placements": ["rank:1/cuda:0", ["a/cpu", "b"]]},
+        "y": {
+            "dims": [0, 1],
+            "parts": [1, 2],
+            "placements": ["a", {"flat": ["a", "b"], "offsets": [0, 1]}],
+        },
+    },
+}
+
+
+def plan_and_read(source, to="hf"):
+    job = Job(source=source, dest=f"{source}.out", select="all", to=to)
+    with suppress(CkptError), storage_faults():
+        for node in draft(job).prepared.export.tensors.values():
+            for box in islice(slab_boxes(node.shape, 4096), 2):
+                node.read(box, np.empty(box.shape, node.dtype.carrier), Reader())
+
+
+def members(path):
+    data = path.read_bytes()
+    archive = Zip(MemoryFile("", data), 0, len(data))
+    return {name: archive.read(name, len(data)) for name in archive.members}
+
+
+def repacked(contents, pickled):
+    """A sound zip around another pickle, so that the pickle is reached despite the CRC."""
+    listed = [(f"archive/{name}", data) for name, data in {**contents, "data.pkl": pickled}.items()]
+    return b"".join(part.data for part in zipwrite.zip_parts(listed))
+
+
+class Targets:
+    """Each target is a method. `seeds` has a sound input for each."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        shutil.copytree(COLOSSAL, folder / "colossal")
+        convert(
+            {
+                "source": FIXTURES / "colossal-global" / "checkpoint",
+                "dest": folder / "dcp",
+                "to": "dcp",
+                "ranks": 2,
+                "include": ["model.[hn]*", "epoch"],
+            }
+        )
+        self._members = cache(members)
+        optimizer = COLOSSAL / "optim-rank0-shard0.bin"
+        self.seeds = {
+            "zip": (COLOSSAL / "model-rank0-shard0.bin").read_bytes(),
+            "pickle": self._members(optimizer)["data.pkl"],
+            "values": pickle.dumps({"a": [1, 2.5, {3}, b"x", (None, True)], "b": Path("c")}, 4),
+            "colossal": self._members(COLOSSAL / "meta-rank1.bin")["data.pkl"],
+            "dcp": (folder / "dcp" / ".metadata").read_bytes(),
+            "safetensors": (COLOSSAL.parent / "expected.safetensors").read_bytes(),
+            "placement": b"rank:12/cuda:3",
+            "spec": json.dumps(SPEC).encode(),
+        }
+
+    def _file(self, name, data, source=None, to="hf"):
+        (self.folder / name).write_bytes(data)
+        plan_and_read(self.folder / (source or name), to)
+
+    def zip(self, data):
+        self._file("a.pt", data)
+
+    def pickle(self, data):
+        self._file(
+            "a.pt", repacked(self._members(COLOSSAL / "optim-rank0-shard0.bin"), data), to="dcp"
+        )
+
+    values = pickle
+
+    def colossal(self, data):
+        self._file("colossal/meta-rank1.bin", repacked({}, data), "colossal")
+
+    def dcp(self, data):
+        self._file("dcp/.metadata", data, "dcp")
+
+    def safetensors(self, data):
+        self._file("a.safetensors", data)
+
+    def placement(self, data):
+        with suppress(CkptError):
+            Placement.parse(data.decode(errors="replace")).rank(["a"])
+
+    def spec(self, data):
+        try:
+            document = json.loads(data)
+        except (ValueError, RecursionError):
+            return
+        with suppress(CkptError):
+            sharding = Sharding.parse(document)
+            for spec in sharding.tensors.values():
+                spec.cut(Box.whole((5, 4)), sharding.world())
