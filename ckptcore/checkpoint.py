@@ -26,6 +26,7 @@ class Checkpoint:
     paths: dict[str, Path] = field(default_factory=dict)  # of the names that were nested
     ranks: dict[str, int] = field(default_factory=dict)  # who wrote each file, where that is known
     is_diff: bool = False
+    shapes_inferred: bool = False  # so that a lost last rank looks like smaller tensors
     params: dict[str, Any] | None = None  # Meta's params.json
     config: dict[str, Any] | None = None  # Hugging Face's config.json
     assets: dict[str, Entry] = field(default_factory=dict)

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from ckptcore.boxes import Box, slab_boxes
+from ckptcore.checkpoint import Checkpoint
 from ckptcore.engine.crew import Crew
 from ckptcore.engine.stream import settle
-from ckptcore.errors import concerning, storage_faults
+from ckptcore.errors import concerning, redact, storage_faults
 from ckptcore.models import hf_config, llama
 from ckptcore.models.naming import natural_key
 from ckptcore.prepare import open_model
@@ -25,7 +26,8 @@ def compare(first: str, second: str, selection: str = "model") -> dict[str, Any]
     """Names on one side only, and for each tensor that differs, how."""
     remote = any(urls.protocol(urls.normalize(url)) for url in (first, second))
     with storage_faults(), Crew(remote=remote) as crew:
-        a, b = _aligned(first, second, selection)
+        models = open_model(first, selection), open_model(second, selection)
+        a, b = _aligned(*models, selection)
         shared = sorted(a.keys() & b.keys(), key=natural_key)
         gaps = _largest_gaps({n: (a[n], b[n]) for n in shared if a[n].shape == b[n].shape}, crew)
     different = {
@@ -40,6 +42,11 @@ def compare(first: str, second: str, selection: str = "model") -> dict[str, Any]
     only_a, only_b = (sorted(x.keys() - y.keys(), key=natural_key) for x, y in ((a, b), (b, a)))
     return {
         "equal": not (different or only_a or only_b),
+        "notes": [
+            f"{side}: {redact(note)}"
+            for side, m in zip("AB", models, strict=True)
+            for note in m.notes
+        ],
         "identical": len(shared) - len(different),
         "only_in_a": only_a,
         "only_in_b": only_b,
@@ -47,9 +54,10 @@ def compare(first: str, second: str, selection: str = "model") -> dict[str, Any]
     }
 
 
-def _aligned(first: str, second: str, selection: str) -> tuple[dict[str, Node], dict[str, Node]]:
+def _aligned(
+    a: Checkpoint, b: Checkpoint, selection: str
+) -> tuple[dict[str, Node], dict[str, Node]]:
     """A source and its export compare equal: in one naming, and with a tied head on both sides."""
-    a, b = open_model(first, selection), open_model(second, selection)
     sides = [a.tensors, b.tensors]
     if selection != "all":
         config, metas = a.config or b.config, [llama.has_meta_names(side) for side in sides]

@@ -61,7 +61,7 @@ def split_rename(text: str) -> tuple[re.Pattern[str], str]:
     try:
         compiled = re.compile(pattern)
         compiled.sub(new, "")
-    except (re.error, IndexError) as error:
+    except (re.error, IndexError, OverflowError, RecursionError) as error:
         raise ValueError(f"{text!r} is no valid REGEX=NEW: {error}") from None
     return compiled, new
 

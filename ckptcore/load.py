@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from ckptcore.checkpoint import Checkpoint, Path, flat_name
+from ckptcore.containers.records import Global, Record
 from ckptcore.errors import CkptError, OptionError, SourceError, concerning, some
 from ckptcore.lazy import materialized
 from ckptcore.live import Fill, fill, torch_dtype
@@ -74,6 +75,12 @@ def load_into(
     result = _compare_names(source, slots, strict)
     fills, resized = _plan(source, slots, resize, sharding, rank)
     values = {n: source.value(n) for n in slots.keys() & source.values.keys() if mode == "set"}
+    for name, value in values.items():
+        if _holds_record(value):
+            raise SourceError(
+                f"The value {name} holds an object whose class is never run here. Leave it out "
+                "of the state dict."
+            )
     for name, shape in resized.items():
         slots[name].value.data = slots[name].value.new_empty(shape)
     if resized:
@@ -139,6 +146,12 @@ def _as_model(
         tensors = llama.translate(tensors, model.config, as_meta)
     renamed = {names.get(own, prefix + own): node for own, node in tensors.items()}
     return replace(model, tensors=renamed)
+
+
+def _holds_record(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_record, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Record | Global)
 
 
 def _identity(tensor: Any) -> object:

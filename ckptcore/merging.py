@@ -6,6 +6,7 @@ from dataclasses import replace
 from ckptcore.checkpoint import Checkpoint
 from ckptcore.config import Job, split_weight
 from ckptcore.documents import read_json
+from ckptcore.errors import some
 from ckptcore.models import hf_config, llama
 from ckptcore.models.naming import model_names
 from ckptcore.sharding import matches
@@ -22,7 +23,10 @@ def merged(state: Checkpoint, job: Job, inputs: Inputs, open_source: Open) -> Ch
     """`state` with the job's merges, in the naming of its target."""
     if job.selection != "all":
         model = _merged_model(state, job, inputs, open_source)
-        return _spelled(model, job, as_meta=job.to == "meta")
+        if job.to != "meta":
+            return _spelled(model, job, as_meta=False)
+        model = _spelled(model, job, as_meta=True)
+        return model.renamed({name: llama.meta_spelling(name) for name in model.tensors})
     if not (job.diff or job.lora or job.average):
         return state
     model = with_config(select(state, "model"))
@@ -30,7 +34,12 @@ def merged(state: Checkpoint, job: Job, inputs: Inputs, open_source: Open) -> Ch
     prefix, own_names = model_names(state)
     stored = {own: name for name, own in own_names.items()}
     weights = {stored.get(own, prefix + own): node for own, node in result.tensors.items()}
-    return replace(state, tensors=state.tensors | weights, config=state.config and result.config)
+    return replace(
+        state,
+        tensors=state.tensors | weights,
+        config=state.config and result.config,
+        notes=[*state.notes, *result.notes[len(model.notes) :]],
+    )
 
 
 def _merged_model(model: Checkpoint, job: Job, inputs: Inputs, open_source: Open) -> Checkpoint:
@@ -39,9 +48,7 @@ def _merged_model(model: Checkpoint, job: Job, inputs: Inputs, open_source: Open
         return _spelled(replace(other, config=model.config), job, _is_meta(model))
 
     for url in job.diff:
-        diff = alike(url, "model")
-        adds = diff.is_diff or diff.format != "meta"  # Accessory's full checkpoints set their keys
-        model = replace(model, tensors=merge.apply_diff(model.tensors, diff.tensors, url, adds))
+        model = _with_diff(model, alike(url, "model"))
     if job.lora:
         model = _with_lora(
             _spelled(model, job, as_meta=False), open_source(job.lora, inputs), inputs
@@ -52,8 +59,25 @@ def _merged_model(model: Checkpoint, job: Job, inputs: Inputs, open_source: Open
             (url, weight, _comparable(alike(url, selection)))
             for url, weight in map(split_weight, job.average)
         ]
-        model = replace(model, tensors=merge.average(_comparable(model), others))
+        notes = [*model.notes, f"Averaged with {some(job.average)}"]
+        model = replace(model, tensors=merge.average(_comparable(model), others), notes=notes)
     return model
+
+
+def _with_diff(model: Checkpoint, diff: Checkpoint) -> Checkpoint:
+    adds = diff.is_diff or diff.format != "meta"  # Accessory's full checkpoints set their keys
+    base, changes = model.tensors, diff.tensors
+    if hf_config.HEAD in base.keys() | changes.keys():  # either side may store a tied head once
+        base, changes = (hf_config.untied(side, model.config) for side in (base, changes))
+    shared = len(base.keys() & changes.keys())
+    note = f"{diff.url}: {'added to' if adds else 'replaced'} {shared} tensors, and brought {len(changes) - shared} new"
+    if not shared:
+        model.warnings.append(
+            f"{diff.url} shares no name with the source, so it changes no weight."
+        )
+    return replace(
+        model, tensors=merge.apply_diff(base, changes, diff.url, adds), notes=[*model.notes, note]
+    )
 
 
 def _comparable(model: Checkpoint) -> dict[str, Node]:
@@ -76,6 +100,8 @@ def _spelled(model: Checkpoint, job: Job, as_meta: bool) -> Checkpoint:
     tensors = model.tensors
     if as_meta:
         hf_config.check_shapes(model.config or {}, tensors)
+        if not job.include:
+            hf_config.check_complete(model.config or {}, tensors)
         tensors = hf_config.untied(tensors, model.config)
     doomed = {
         name: node
@@ -92,7 +118,10 @@ def _with_lora(model: Checkpoint, adapter: Checkpoint, inputs: Inputs) -> Checkp
     settings = read_json(Folder(adapter.url, inputs).file("adapter_config.json"))
     base = hf_config.untied(model.tensors, model.config)
     folded = lora.fold(base, select(adapter, "model").tensors, settings, adapter.url)
-    model = replace(model, tensors=folded)
+    model = replace(model, tensors=folded, notes=[*model.notes, f"Folded in {adapter.url}"])
+    for name in (hf_config.HEAD, "model.embed_tokens.weight"):
+        if model.config and name in base and folded[name].shape != base[name].shape:
+            model.config = {**model.config, "vocab_size": folded[name].shape[0]}  # new tokens
     embedding = hf_config.tied_embedding(model.config or {}, base)
     if embedding and any(folded[name] is not base[name] for name in (embedding, hf_config.HEAD)):
         model.config = {**(model.config or {}), "tie_word_embeddings": False}

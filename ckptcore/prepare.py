@@ -36,8 +36,10 @@ def prepare(job: Job, inputs: Inputs, open_source: Open = sources.open_source) -
         )
     with parsing(f"The config or the names of {job.source}"):
         state = _selected(
-            source, job.selection, _asset_folders(source, job.source, job.assets, inputs)
+            source, job.selection, _asset_folders(source, job.source, job.assets, inputs, job.lora)
         )
+        if job.to == "dcp":  # it has no params.json to keep the head counts in
+            state = with_config(state)
         stored_names = list(state.tensors)
         state = merged(state, job, inputs, open_source)
         _check_against_config(state, job)
@@ -66,13 +68,15 @@ def open_model(url: str, selection: str, assets: str | None = None) -> Checkpoin
 
 
 def _asset_folders(
-    source: Checkpoint, given: str, assets: str | None, inputs: Inputs
+    source: Checkpoint, given: str, assets: str | None, inputs: Inputs, lora: str | None = None
 ) -> list[Folder]:
-    """--assets, then the checkpoint's folder, and up from there as far as the `given` one."""
+    """--assets, the adapter's folder, the checkpoint's, and up from there to the `given` one."""
     found = [source.url, urls.join(source.url, "huggingface"), sources.outer_folder(source.url)]
     while found[-1].startswith(urls.join(given, "")) and found[-1] != given:
         found.append(urls.parent(found[-1]))
-    folders = [Folder(url, inputs) for url in dict.fromkeys(found) if inputs.allows(url)]
+    folders = [
+        Folder(url, inputs) for url in dict.fromkeys([lora, *found]) if url and inputs.allows(url)
+    ]
     if assets:
         folders.insert(0, Folder(urls.normalize(assets), inputs))
         if not folders[0].entries:
@@ -86,14 +90,20 @@ def _selected(source: Checkpoint, selection: str, asset_folders: list[Folder]) -
 
 
 def _check_against_config(state: Checkpoint, job: Job) -> None:
-    if state.config and job.selection != "all" and job.to != "meta":
+    is_checked = state.config and job.selection != "all"
+    if state.config and is_checked and job.to != "meta":
         hf_config.check_shapes(state.config, state.tensors)
-        if not (job.include or job.rename):
+        if not job.include:
             state.warnings += hf_config.check_complete(state.config, state.tensors)
     elif not state.config and job.to == "hf":
         state.warnings.append(
             "No config.json was found beside the checkpoint, so from_pretrained cannot load the "
             "export yet and its shapes are unchecked. Pass --assets with a folder that has one."
+        )
+    if state.shapes_inferred and not (is_checked and hf_config.knows_shapes(state.config)):
+        state.warnings.append(
+            "This format records neither shapes nor a rank count, and no known config confirms "
+            "them. Check that the last rank's files are there."
         )
 
 

@@ -165,6 +165,7 @@ def verification(found: dict[str, Any]) -> Iterator[str]:
 
 
 def comparison(found: dict[str, Any]) -> Iterator[str]:
+    yield from found["notes"]
     yield from (f"only in A  {name}" for name in found["only_in_a"])
     yield from (f"only in B  {name}" for name in found["only_in_b"])
     for name, how in found["different"].items():

@@ -2,7 +2,10 @@
 
 import errno
 import os
+from argparse import Namespace
+from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -145,3 +148,15 @@ def test_slices_equal_torchs(trained, index):
     assert (lazy.shape, lazy.dtype) == (want.shape, want.dtype)
     assert torch.equal(lazy[index], want[index])
     assert [(part.rank, part.start) for part in lazy.parts] == [(r, (13 * r, 0)) for r in range(3)]
+
+
+def test_values_arrive_as_plain_data_or_not_at_all(tmp_path):
+    values = {"lr": np.float64(0.1), "milestones": Counter([3]), "args": Namespace()}
+    torch.save({"model": weights(), **values}, tmp_path / "a.pt")
+    state = {"model": zeros(weights()), "lr": 0, "milestones": Counter({3: 0}), "args": None}
+    with pytest.raises(SourceError, match="args"):
+        load_into(state, tmp_path / "a.pt")
+    assert state["lr"] == 0
+    del state["args"]
+    load_into(state, tmp_path / "a.pt")
+    assert (state["lr"], state["milestones"]) == (0.1, {3: 1})

@@ -1,6 +1,7 @@
 """Writes plain data and records as a pickle, in the opcodes that `weights_only=True` accepts."""
 
 import struct
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -34,6 +35,8 @@ class _Writer:
                 self.marked(value, b"t")
             case Record():
                 self.record(value)
+            case Counter():
+                self.record(Record(Global("collections", "Counter"), (dict(value),)))
             case dict():
                 self.out += b"}"
                 self.marked((half for pair in value.items() for half in pair), b"u")

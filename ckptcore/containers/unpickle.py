@@ -8,11 +8,13 @@ import gc
 import re
 import struct
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from ckptcore.containers.records import Global, Record
+from ckptcore.errors import expect
 from ckptcore.sizes import GiB
 
 MAX_PICKLE = 2 * GiB  # DCP metadata for a million chunks is about 0.15 GB
@@ -73,11 +75,24 @@ def _encoded(text: str, encoding: str) -> bytes:
     return text.encode("latin1")
 
 
+def _numpy_scalar(dtype: Record, data: bytes) -> Any:
+    """A learning rate or a loss is often one."""
+    code = {"f8": "<d", "f4": "<f", "i8": "<q", "i4": "<i", "b1": "?"}.get(
+        expect(dtype.args[0], str)
+    )
+    if code is None or dtype.state[1] == ">":
+        return Record(Global("numpy.core.multiarray", "scalar"), (dtype, data))
+    return struct.unpack(code, data)[0]
+
+
 # What a pickle says with these is plain data, and is built by our own functions.
 _PLAIN: dict[tuple[str, str], Callable[..., Any]] = {
     ("collections", "OrderedDict"): _dict,
     ("collections", "defaultdict"): lambda factory=None: {},
+    ("collections", "Counter"): lambda counts=(): Counter(_dict(counts)),
     ("_codecs", "encode"): _encoded,
+    ("numpy.core.multiarray", "scalar"): _numpy_scalar,
+    ("numpy._core.multiarray", "scalar"): _numpy_scalar,
 }
 for _module in ("builtins", "__builtin__"):
     _PLAIN[_module, "set"] = lambda items=(): set(_keys(items))

@@ -12,14 +12,29 @@ from ckptcore.tensors.stored import files_of
 
 HEAD = "lm_head.weight"
 _EMBEDDING = re.compile(
-    r"((model|transformer|backbone)\.)?((language_model|decoder)\.)?"
-    r"(embed_tokens|wte|word_embeddings|embeddings|shared)\.weight"
+    r"((model|transformer|backbone|gpt_neox|bert\.embeddings|roberta\.embeddings)\.)?((language_model|decoder)\.)?"
+    r"(embed_tokens|embed_in|wte|word_embeddings|embeddings|shared)\.weight"
 )
 _LAYER = re.compile(r"(?:model\.)?layers\.([0-9]{1,9})\.(.+)")
 
 # Families whose layers are known to be Llama's. Others reuse the names with other shapes.
 _DENSE = {"llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "granite", "olmo2", "smollm3"}
 _SPARSE = {"mixtral", "qwen2_moe", "qwen3_moe", "olmoe"}
+# These have rotary settings per layer type, and take the older keys as the full layers'.
+_FLAT_IN_VERSION_4 = {"gemma3_text", "gemma3n_text", "olmo3"}
+# transformers 4 left the key out of config.json where it was true.
+_TIED_BY_DEFAULT = {
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "gpt2",
+    "bloom",
+    "opt",
+    "cohere",
+    "starcoder2",
+    "smollm3",
+}
+_WITH_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _OWN_HEAD_DIM = {"qwen3", "gemma", "gemma2"}  # their default is not hidden_size / heads
 
 
@@ -42,7 +57,14 @@ def _restated(config: Mapping[str, Any], dtype: str | None, top: bool) -> dict[s
     }
     if dtype and (top or result.keys() & {"dtype", "torch_dtype"}):
         result["dtype"] = result["torch_dtype"] = dtype
-    return result | _older_rotary_keys(result.get("rope_parameters"))
+    if result.get("model_type") in _TIED_BY_DEFAULT:
+        result.setdefault("tie_word_embeddings", True)
+    rope = result.get("rope_parameters")
+    if isinstance(rope, dict) and result.get("model_type") in _FLAT_IN_VERSION_4:
+        local = (rope.get("sliding_attention") or {}).get("rope_theta")
+        result |= {"rope_local_base_freq": local} if local else {}
+        rope = rope.get("full_attention", rope)
+    return result | _older_rotary_keys(rope)
 
 
 def _is_sub_config(key: str, value: Any) -> bool:
@@ -51,13 +73,8 @@ def _is_sub_config(key: str, value: Any) -> bool:
 
 def _older_rotary_keys(rope: Any) -> dict[str, Any]:
     """transformers 4 ignores `rope_parameters`, and would use its default base in silence."""
-    if not isinstance(rope, dict) or not rope:
+    if not isinstance(rope, dict):
         return {}
-    if "full_attention" in rope:
-        # Version 5 would read a flat `rope_scaling` as the settings of the full layers, as 4 does.
-        local = (rope.get("sliding_attention") or {}).get("rope_theta")
-        keys = _older_rotary_keys(rope["full_attention"])
-        return keys | ({"rope_local_base_freq": local} if local else {})
     keys = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     if rope.get("rope_type", "default") != "default" or "mrope_section" in rope:
         keys["rope_scaling"] = {key: value for key, value in rope.items() if key not in keys}
@@ -69,14 +86,25 @@ def tied_embedding(config: Mapping[str, Any], names: Iterable[str]) -> str | Non
     text = config.get("text_config") or {}
     if config.get("tie_word_embeddings", text.get("tie_word_embeddings")) is not True:
         return None
+    if config.get("scale_decoder_outputs") is False:  # how transformers 5 marks an untied T5
+        return None
     found = [name for name in names if _EMBEDDING.fullmatch(name)]
     return "shared.weight" if "shared.weight" in found else found[0] if len(found) == 1 else None
 
 
 def untied(tensors: Mapping[str, Node], config: Mapping[str, Any] | None) -> dict[str, Node]:
     """With a tied head under its own name too, as some formats store it and others do not."""
-    embedding = tied_embedding(config or {}, tensors)
+    embedding = _has_head(config or {}) is not False and tied_embedding(config or {}, tensors)
     return {**tensors, HEAD: tensors.get(HEAD, tensors[embedding])} if embedding else dict(tensors)
+
+
+def _has_head(config: Mapping[str, Any]) -> bool | None:
+    names = config.get("architectures")
+    return any(name.endswith(_WITH_HEAD) for name in names) if names else None
+
+
+def knows_shapes(config: Mapping[str, Any] | None) -> bool:
+    return bool(_layer_shapes(config or {}))
 
 
 def check_shapes(config: Mapping[str, Any], tensors: Mapping[str, Node]) -> None:
@@ -97,10 +125,13 @@ def check_shapes(config: Mapping[str, Any], tensors: Mapping[str, Node]) -> None
 def check_complete(config: Mapping[str, Any], names: Iterable[str]) -> list[str]:
     """Refuse a model that transformers would fill up with random weights. Returns warnings."""
     required, count = _layer_shapes(config), config.get("num_hidden_layers")
-    if not required or not isinstance(count, int) or "quantization_config" in config:
+    if not isinstance(count, int):
         return []
     present = {name.removeprefix("model.") for name in names}
     layers = {int(match[1]) for name in present if (match := _LAYER.fullmatch(name))}
+    if not required or "quantization_config" in config:
+        is_short = 0 < len(layers) < count
+        return [f"The weights have {len(layers)} of config.json's {count} layers."] * is_short
     if not layers:
         return [f"The names are not those of a {config['model_type']}, so it will not load as one."]
     if max(layers) >= count:
@@ -112,14 +143,14 @@ def check_complete(config: Mapping[str, Any], names: Iterable[str]) -> list[str]
     needed += [f"layers.{i}.{n}" for i in range(min(count, max(layers) + 2)) for n in required]
     if config.get("tie_word_embeddings") is True and HEAD in present:
         needed.remove("embed_tokens.weight")
-    is_lm = any(name.endswith("ForCausalLM") for name in config.get("architectures") or ())
-    if is_lm and config.get("tie_word_embeddings") is False:
+    if _has_head(config) and not config.get("tie_word_embeddings"):
         needed.append(HEAD)
     if missing := [name for name in needed if name not in present]:
         raise IncompleteError(
             f"config.json calls for {some(missing, 4)}, which the checkpoint lacks, and "
             "transformers would make them random. A rank's file is missing, or the config is "
-            "another model's. To export a part on purpose, name it with --include."
+            "another model's. If the names have a prefix, give it to --select. To export a "
+            "part on purpose, name it with --include."
         )
     return []
 
@@ -129,10 +160,15 @@ def _outer_shape(config: Mapping[str, Any], name: str, actual: Shape) -> Shape |
     known = config.get("model_type") in _DENSE | _SPARSE and isinstance(hidden, int)
     if name == "model.norm.weight" and known:
         return (config["hidden_size"],)
-    embeds = name in (HEAD, "model.embed_tokens.weight", "transformer.wte.weight")
-    if not embeds or not isinstance(vocabulary, int) or (name == HEAD and not known):
+    if not isinstance(vocabulary, int) or (len(actual) != 2 and not known):
         return None
-    return (vocabulary, config["hidden_size"]) if known else (vocabulary, *actual[1:])
+    if known and name in (HEAD, "model.embed_tokens.weight"):
+        return (vocabulary, config["hidden_size"])
+    # Other families may add rows to the vocabulary, but none has fewer.
+    is_short = (
+        _EMBEDDING.fullmatch(name) and "decoder_vocab_size" not in config and actual < (vocabulary,)
+    )
+    return (vocabulary, *actual[1:]) if is_short else None
 
 
 def _layer_shapes(config: Mapping[str, Any]) -> dict[str, Shape]:

@@ -64,6 +64,12 @@ def identify(name: str, meta: bool = True) -> Weight | None:
     return Weight(module, layer[0] if layer else "", match[2]) if match and module else None
 
 
+def meta_spelling(name: str) -> str:
+    """Meta's own spelling of a name that torchtitan may spell otherwise."""
+    weight = identify(name)
+    return f"{weight.module.meta.replace('#', weight.layer)}.{weight.leaf}" if weight else name
+
+
 def is_derived(name: str) -> bool:
     return bool(_DERIVED.fullmatch(name))
 

@@ -51,6 +51,7 @@ def is_llama3(params: Mapping[str, Any]) -> bool:
 
 def to_config(params: Mapping[str, Any], tensors: Mapping[str, Node]) -> dict[str, Any]:
     """`tensors`, under Meta's names, give the sizes that params.json leaves open."""
+    tensors = {name.removeprefix("llma."): node for name, node in tensors.items()}
     params = {"n_kv_heads": params["n_heads"], "norm_eps": 1e-5, "rope_theta": 1e4, **params}
     if "tok_embeddings.weight" in tensors and params.get("vocab_size", -1) < 1:
         params["vocab_size"] = tensors["tok_embeddings.weight"].shape[0]

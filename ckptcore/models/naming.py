@@ -84,7 +84,8 @@ def _prefix(path: Path) -> str | None:
             return f"{outer}{first}.model."
         if is_training_state(rest.partition(".")[0]):
             return None
-    if is_training_state(first) and not in_model:
+    is_layer = key.endswith((".weight", ".bias")) and not first.startswith("optim")
+    if is_training_state(first) and not in_model and not is_layer:
         return None
     return f"{outer}{first}." if dot and _AVERAGED.fullmatch(first) else outer
 

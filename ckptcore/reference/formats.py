@@ -137,7 +137,11 @@ def _dtensor(folder: Path, files: list[Path]) -> Fetchers:
     for kind, prefix in (("model", "model."), ("optim", "optimizer.")):
         ranks = [flat(load(path), prefix) for path in numbered(folder, f"{kind}_world_size_*.pt")]
         for name in {name for rank in ranks for name in rank}:
-            fetchers[name] = partial(_dtensor_join, [rank[name] for rank in ranks if name in rank])
+            values = [rank[name] for rank in ranks if name in rank]
+            if len({getattr(value, "shape", None) for value in values}) > 1:
+                fetchers |= ready({f"{name}.rank_{r}": value for r, value in enumerate(values)})
+            else:
+                fetchers[name] = partial(_dtensor_join, values)
     for path in numbered(folder, "extra_state_world_size_*.pt"):
         fetchers |= ready(flat(load(path), f"extra_state.rank_{path.stem.rpartition('_')[2]}."))
     return fetchers

@@ -19,7 +19,7 @@ def tensors(folder: Path) -> Fetchers:
     own.pop("frozen_param_fragments", None)
     result = ready(flat(own) | flat(first["module"], "model."))
     if not optims:
-        return result
+        return result | ready(flat(first.get("optimizer"), "optimizer."))
     stage_3 = "fp32_flat_groups" in optims[0]
     masters = [
         o["fp32_flat_groups" if stage_3 else "single_partition_of_fp32_groups"] for o in optims

@@ -33,7 +33,24 @@ FORMATS: tuple[Format, ...] = (dcp, colossal, deepspeed, dtensor, hf_ranks, hf, 
 
 
 def open_source(url: str, inputs: Inputs) -> Checkpoint:
-    return describe(*locate(url, inputs))
+    form, folder = locate(url, inputs)
+    checkpoint = describe(form, folder)
+    if not folder.focus and (others := _passed_over(folder)):
+        checkpoint.notes.append(f"Not read, though they may hold weights: {some(others, 4)}")
+    return checkpoint
+
+
+def _passed_over(folder: Folder) -> list[str]:
+    return [
+        name
+        for name, entry in folder.entries.items()
+        if entry.url not in folder.inputs.used
+        and (
+            _INNER.fullmatch(name)
+            if entry.is_folder
+            else hf.detect([name]) or torch_save.has_named_weights([name])
+        )
+    ]
 
 
 def describe(form: Format, folder: Folder) -> Checkpoint:
@@ -88,7 +105,8 @@ def find_all(
     ]
     yield from inner
     # A loose .pt beside a sharded checkpoint is the trainer's own state, unless named as weights.
-    if form and (not inner or torch_save.has_named_weights(folder.names)):
+    is_sharded = any(found is not torch_save for found, _ in inner)
+    if form and (not is_sharded or torch_save.has_named_weights(folder.names)):
         yield form, folder
 
 

@@ -65,7 +65,7 @@ def describe(folder: Folder) -> Checkpoint:
         checkpoint.put(("model", name), weight)
     zero.add_optimizer(checkpoint)
     for key, value in models[0].items():
-        if key not in _CONSUMED:
+        if key not in _CONSUMED or (key == "optimizer" and value and not optims):
             checkpoint.put((str(key),), value)
     return checkpoint
 

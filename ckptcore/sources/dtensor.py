@@ -52,6 +52,11 @@ def _add(checkpoint: Checkpoint, folder: Folder, key: str, names: list[str]) -> 
         for path, value in flatten(saved, (key,)):
             held.setdefault(path, []).append((url, value))
     for path, values in held.items():
+        if key == "optimizer" and len({getattr(value, "shape", None) for _, value in values}) > 1:
+            # FSDP1's flat shards, which do not say what they are of: each stays its rank's.
+            for rank, (_, value) in enumerate(values):
+                checkpoint.put((*path, f"rank_{rank}"), value)
+            continue
         with concerning(f"Tensor {flat_name(path)}"):
             checkpoint.put(path, _join(values))
 

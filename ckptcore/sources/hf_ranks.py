@@ -6,7 +6,7 @@ import re
 from ckptcore.boxes import Box, as_shape
 from ckptcore.checkpoint import Checkpoint
 from ckptcore.containers import safetensors
-from ckptcore.errors import IncompleteError, concerning, parsing
+from ckptcore.errors import IncompleteError, SourceError, concerning, parsing
 from ckptcore.storage.folder import Folder
 from ckptcore.tensors.assembly import assemble
 from ckptcore.tensors.views import Tile
@@ -21,13 +21,13 @@ def detect(names: list[str]) -> bool:
 
 
 def describe(folder: Folder) -> Checkpoint:
-    checkpoint, files = Checkpoint(NAME, folder.url), folder.matches(_FILE)
-    groups = {int(match[2]) for match in files}
-    # The writer numbers its groups as its caller does, from 0 or 1; the last is always there.
-    if len({match[3] for match in files}) > 1 or max(groups) != int(files[0][3]):
+    checkpoint, files = Checkpoint(NAME, folder.url, shapes_inferred=True), folder.matches(_FILE)
+    if len(counts := {int(match[3]) for match in files}) > 1:
+        raise SourceError(f"{folder.url} mixes the files of two saves.")
+    (count,), groups = counts, {int(match[2]) for match in files}
+    for group in set(range(1, count + 1)) - groups:
         raise IncompleteError(
-            f"{folder.url} lacks the files *-model-{files[0][3]}-of-{files[0][3]}.safetensors, "
-            "or mixes the files of two saves."
+            f"{folder.url} lacks shard-*-model-{group:05}-of-{count:05}.safetensors."
         )
     pieces: dict[str, list[Tile]] = {}
     headers = folder.each(safetensors.load, (match[0] for match in files))
@@ -44,5 +44,4 @@ def describe(folder: Folder) -> Checkpoint:
         stops = (Box(start, node.shape).stop for start, node in tiles)
         with concerning(f"Tensor {name}"):
             checkpoint.tensors[name] = assemble(tuple(map(max, zip(*stops, strict=True))), tiles)
-    checkpoint.notes.append("This format has no rank count: only a config reveals a lost last rank")
     return checkpoint

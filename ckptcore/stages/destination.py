@@ -1,6 +1,7 @@
 """Whether a destination may be written, or replaced."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,6 +14,11 @@ from ckptcore.storage import store, urls
 from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.transforms.assets import TEMPLATES
 
+_USUAL_WEIGHTS = re.compile(r"(pytorch_)?model([-.].*)?\.(safetensors|bin|json)")
+_CHECKPOINT_FILE = re.compile(
+    r".*\.(safetensors|bin|pth?|distcp|metadata|json|model|tiktoken|jinja|txt|md|gitattributes|chk)"
+    r"|(configuration|modeling|tokenization)_\w+\.py|LICENSE|latest|\.DS_Store"
+)
 _OWN_FOLDERS = {TEMPLATES, ".cache"}  # the second is the Hugging Face client's
 
 
@@ -27,7 +33,8 @@ def check_free(job: Job, weight_files: Iterable[str] = ()) -> None:
     """Raise unless the destination is absent, empty, or a checkpoint that the job may replace."""
     dest, place = job.dest, store(job.dest)
     entry = place.stat(dest)
-    if entry and not entry.is_folder:
+    # Some object stores show an empty folder as an empty object.
+    if entry and not entry.is_folder and (place.is_local or entry.size):
         raise StorageError(f"{dest} is a file. Give the name of a folder to create.")
     folder = Folder(dest, Inputs())
     if not (os.listdir(dest) if entry and place.is_local else folder.entries):
@@ -41,9 +48,7 @@ def check_free(job: Job, weight_files: Iterable[str] = ()) -> None:
         raise StorageError(
             f"{dest} already holds {other}. Choose another destination, or pass --overwrite."
         )
-    form = sources.detect(folder)
-    is_loose = form is sources.torch_save and not any("pytorch_model" in n for n in folder.names)
-    if manifest.NAME not in folder.names and (form is None or is_loose):
+    if manifest.NAME not in folder.names and not _is_checkpoint(folder):
         raise StorageError(
             f"{dest} is no checkpoint, so --overwrite will not replace it. It has: "
             f"{some(folder.entries)}."
@@ -53,6 +58,15 @@ def check_free(job: Job, weight_files: Iterable[str] = ()) -> None:
             f"{dest} also holds the folders {some(inner)}, which --overwrite would delete. "
             "Move them away, or choose another destination."
         )
+
+
+def _is_checkpoint(folder: Folder) -> bool:
+    """A project's folder may well have a stray tensor file among its scripts and results."""
+    form = sources.detect(folder)
+    is_loose = form in (sources.hf, sources.torch_save)
+    if form is None or (is_loose and not folder.matches(_USUAL_WEIGHTS)):
+        return False
+    return all(_CHECKPOINT_FILE.fullmatch(name) for name in folder.names)
 
 
 def check_space(folder: str, needed: int) -> None:

@@ -18,7 +18,7 @@ from ckptcore.prepare import Prepared, prepare
 from ckptcore.stages import destination
 from ckptcore.stages.run import Run
 from ckptcore.stages.work import Model, Outline, Plan, PlannedFile, Work
-from ckptcore.storage import urls
+from ckptcore.storage import store, urls
 from ckptcore.storage.folder import Inputs
 from ckptcore.targets import TARGETS
 from ckptcore.tensors.checksums import Blob
@@ -86,12 +86,21 @@ def _write_down(drafted: Draft, run: Run, work: Work) -> None:
     for folder in (work.in_plan(), work.receipts, work.drafts, *folders):
         place.make_folder(folder)
     if not drafted.is_published:
-        staged = sum(entry.size for entry in place.walk(work.export))
+        staged = _keep_only({urls.join(work.export, file.name) for file in drafted.layouts}, work)
         destination.check_space(run.staging.url, drafted.plan.outline.size - staged)
         run.crew.each(lambda file: _write_layout(file, work, run), drafted.layouts)
         place.write_bytes(work.duplicates, b"".join(_duplicates(drafted.prepared)))
     place.write_bytes(work.in_plan("plan.json"), layout_codec.line(drafted.plan.model_dump()))
     place.write_bytes(work.running, b"on")
+
+
+def _keep_only(wanted: set[str], work: Work) -> int:
+    """The bytes already staged. A run that died after publishing left the old export here."""
+    entries = list(store(work.export).walk(work.export))
+    for entry in entries:
+        if entry.url not in wanted:
+            store(work.export).remove(entry.url)
+    return sum(entry.size for entry in entries if entry.url in wanted)
 
 
 def _write_layout(file: FileLayout, work: Work, run: Run) -> None:

@@ -139,6 +139,6 @@ def _entry(url: str, info: dict[str, Any]) -> Entry:
     moment = next((info[key] for key in _TIME_KEYS if info.get(key)), 0)
     seconds = moment.timestamp() if isinstance(moment, datetime) else moment
     modified = float(seconds) if isinstance(seconds, int | float) else 0.0
-    stamp = next((info[key] for key in _STAMP_KEYS if info.get(key)), moment)
+    stamp = next((info[key] for key in _STAMP_KEYS if info.get(key)), modified or moment)
     is_folder = info["type"] == "directory"
     return Entry(url, info.get("size") or 0, str(stamp).strip('"'), modified, is_folder)

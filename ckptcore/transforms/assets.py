@@ -24,6 +24,7 @@ _GROUPS = (
     ),
     re.compile(r"chat_template\.(jinja|json)"),
     re.compile(r"(video_)?(pre)?processor_config\.json"),
+    re.compile(r"hf_quant_config\.json|quantize_config\.json"),
     re.compile(r"(configuration|modeling|tokenization|(image_)?processing)_\w+\.py"),
 )
 
@@ -44,6 +45,8 @@ def with_assets(checkpoint: Checkpoint, folders: Sequence[Folder]) -> Checkpoint
         # Accessory and trainers keep their own settings under the same name.
         if config.keys() & {"model_type", "architectures", "hidden_size", "tie_word_embeddings"}:
             hf_config.check_types(config, entry.url)
+            if "auto_map" in config:  # its code may be in any module beside it
+                assets |= {name: folder.file(name) for name in folder.names if name.endswith(".py")}
             return replace(
                 checkpoint, config=config, notes=[*checkpoint.notes, f"Config: {entry.url}"]
             )

@@ -9,17 +9,18 @@ from ckptcore.models.naming import parameter_of
 from ckptcore.tensors.compute import cast
 from ckptcore.tensors.node import Node
 
-_SCALE = re.compile(r"[._]scales?(_inv|_weight|_[0-9])?$")
+_WEIGHT = re.compile(r"[^.]*weight[^.]*(\.[^.]*)?$|[^.]*$")
 
 
 def cast_all(tensors: Mapping[str, Node], dtype: DType, stored: Collection[str]) -> dict[str, Node]:
     """`stored` are the names before any were filtered out: dropping a scale does not apply it."""
-    scales = {_module(name): name for name in stored if _SCALE.search(name)}
+    scales = {_module(name): name for name in stored if "scale" in name.rpartition(".")[2]}
     for name, node in tensors.items():
-        if node.dtype.floating and node.dtype.size == 1 and _module(name) in scales:
+        scale = scales.get(_module(name)) or scales.get(f"{name}.")
+        if scale and node.dtype.floating and node.dtype.size == 1:
             raise OptionError(
-                f"Tensor {name} is {node.dtype}, scaled by {scales[_module(name)]}. A bare cast "
-                "would give wrong weights: export it without --dtype, or dequantise it first."
+                f"Tensor {name} is {node.dtype}, scaled by {scale}. A bare cast would give wrong "
+                "weights: export it without --dtype, or dequantise it first."
             )
     return {
         name: cast(node, dtype) if node.dtype.floating and not _counts_steps(name) else node
@@ -28,7 +29,8 @@ def cast_all(tensors: Mapping[str, Node], dtype: DType, stored: Collection[str])
 
 
 def _module(name: str) -> str:
-    return _SCALE.sub("", name).removesuffix(".weight").removesuffix(".")
+    """`l.` for `l.weight`, `l.weight_scale_inv`, `l.weight._scale` and `l.scale` alike."""
+    return _WEIGHT.sub("", name, count=1)
 
 
 def _counts_steps(name: str) -> bool:

@@ -45,7 +45,9 @@ def fold(
                 raise SourceError(f"{url} holds more than one adapter for {match[1]}.")
             if match[2]:
                 transposed.add(match[1])
-        else:  # modules_to_save, trained biases and resized embeddings replace the base's
+        elif (
+            ".original_module." not in key
+        ):  # modules_to_save, trained biases and resized embeddings replace the base's
             name = _find(_SAVED_COPY.sub("", key), base, url)
             same_kind = can_compute(base[name]) and can_compute(node)
             result[name] = cast(node, base[name].dtype) if same_kind else node
@@ -77,7 +79,10 @@ def _find(name: str, base: Mapping[str, Node], url: str) -> str:
     for candidate in (name, name.partition(".")[2]):
         if candidate in base:
             return candidate
-    raise SourceError(f"The adapter {url} has {name}, which matches no weight of the source.")
+    raise SourceError(
+        f"The adapter {url} has {name}, which matches no weight of the source. "
+        f"Its names are like {some(base, 2)}."
+    )
 
 
 def _delta(name: str, up: Node, down: Node, weight: Node, flipped: bool) -> Node:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from ckptcore.checkpoint import Checkpoint, flat_name
 from ckptcore.config import split_rename
+from ckptcore.containers.records import Record
 from ckptcore.containers.torchzip import holds_tensors
 from ckptcore.errors import OptionError, SourceError, some
 from ckptcore.models.naming import model_names
@@ -18,12 +19,13 @@ def select(checkpoint: Checkpoint, selection: str) -> Checkpoint:
     if selection == "all":
         return replace(checkpoint, notes=[*checkpoint.notes, "Selected everything."])
     prefix, names = model_names(checkpoint, selection)
+    dicts = {checkpoint.path(name)[:-1] for name in names}
     for name, value in checkpoint.values.items():
-        beside = name.startswith(prefix) and (prefix or len(checkpoint.path(name)) == 1)
-        if beside and name.endswith(("weight", "bias")) and holds_tensors(value):
+        is_weight = name.endswith(("weight", "bias")) or (prefix and holds_tensors(value))
+        if isinstance(value, Record) and is_weight and checkpoint.path(name)[:-1] in dicts:
             raise SourceError(
-                f"{name} in {checkpoint.url} is a {value!r}, not a plain tensor (sparse, quantised "
-                "or sharded), so the model cannot be exported whole."
+                f"{name} in {checkpoint.url} is a {value!r}, not a plain tensor (it may be sparse, "
+                "quantised or sharded), so the model cannot be exported whole."
             )
     place = f"under {prefix}" if prefix else "at the top level"
     notes = [f"Selected {len(names)} tensors {place}", *_left(checkpoint, names)]

@@ -137,7 +137,8 @@ def test_metadata_of_older_torch(convert, trained, tmp_path, out, protocol):
     if protocol == 2:  # where torch 2.1 kept these
         old = b"torch.distributed._shard.sharded_tensor.metadata\n"
         for name in (b"TensorProperties", b"_MEM_FORMAT_ENCODING"):
-            assert (new := b"torch.distributed.checkpoint.metadata\n" + name) in data
+            new = b"torch.distributed.checkpoint.metadata\n" + name
+            assert new in data
             data = data.replace(new, old + name.lstrip(b"_"))
     (source / ".metadata").write_bytes(data)
     convert(source, "--verify", "source")

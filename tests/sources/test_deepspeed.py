@@ -43,6 +43,9 @@ def train(rank, folder, stages, plain):
         for _ in range(2):
             engine.backward(engine(training.IDS, labels=training.IDS).loss)
             engine.step()
+        if stage < 3:  # DeepSpeed's accessors know only the first group's moments otherwise
+            engine.optimizer._hp_optimizer_states_linked = False
+            engine.optimizer._lazy_init_hp_params_optimizer_state()
         engine.save_checkpoint(folder / str(stage), client_state={"epoch": 1})
         for name, parameter in trained.items():
             want[f"model.{name}"] = safe_get_full_fp32_param(parameter)

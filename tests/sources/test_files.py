@@ -149,3 +149,12 @@ def test_archives_past_4_gb_are_read_and_written(tmp_path):
     assert loaded["huge"].shape == huge.shape
     assert loaded["huge"][-3:].tolist() == loaded["after"].tolist() == [1, 2, 3]
     assert ckptcore.open_checkpoint(tmp_path / "b.pt").tensors["huge"][-3:].tolist() == [1, 2, 3]
+
+
+def test_other_weights_nearby_are_listed_or_named(convert, tmp_path):
+    (tmp_path / "run" / "step_100").mkdir(parents=True)
+    for path in ("final.pt", "step_100/ckpt.pt"):
+        torch.save(weights(), tmp_path / "run" / path)
+    assert "2 checkpoints" in convert(tmp_path / "run", code=2).err
+    save_file(weights(), save_hf(weights(), tmp_path / "two") / "model_1.safetensors")
+    assert "model_1.safetensors" in convert(tmp_path / "two").out

@@ -194,3 +194,11 @@ def test_a_store_that_only_streams(cli, tmp_path, out):
     cli("convert", source, "memory://exports/a", "--direct", "--to", "dcp", "--ranks", 2)
     cli("convert", "memory://exports/a", out, "--direct", "--verify", "source")
     assert_same(exported(out), tensors)
+
+
+@pytest.mark.parametrize("tensors", ["embeddings.safetensors", "model.safetensors"])
+def test_a_project_folder_with_a_tensor_file_is_no_checkpoint(convert, source, out, tensors):
+    out.mkdir()
+    for name in (tensors, "train.py"):
+        (out / name).write_text("mine")
+    assert "no checkpoint" in convert(source, "--overwrite", code=5).err

@@ -145,7 +145,7 @@ def test_a_signal_stops_the_writers_and_the_same_command_resumes(cli, large, tmp
     assert later_writes <= 1 and not out.exists()
     assert "Traceback" not in (tmp_path / "log").read_text()
     (staged,) = tmp_path.glob(".out*/*/export/model-00002*")
-    staged.write_bytes(staged.read_bytes()[:-1] + b"?")
+    staged.write_bytes(staged.read_bytes()[:-4] + bytes(4))
     assert "kept 2 of 4 files" in cli("convert", source, out, *OPTIONS).out
     assert_same(exported(out), tensors)
 

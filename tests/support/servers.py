@@ -59,9 +59,11 @@ class Api:
     def __init__(self, url):
         self.url = url
 
-    def post(self, path, body):
+    def post(self, path, body, method="POST"):
         headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
+        request = urllib.request.Request(
+            self.url + path, json.dumps(body).encode(), headers, method=method
+        )
         with urllib.request.urlopen(request, timeout=30) as response:
             return json.loads(response.read() or "null")
 

@@ -44,10 +44,12 @@ def test_the_config_suits_transformers_4_and_5(convert, tmp_path, out):
     assert AutoConfig.from_pretrained(out).rope_parameters == rope
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "qwen3", "gpt_neox", "phi3", "olmo3"])
+@pytest.mark.parametrize(
+    "family", ["gemma3_text", "qwen3", "gpt_neox", "phi3", "olmo3", "gemma4_text", "modernbert"]
+)
 def test_other_families_keep_their_rotary_settings(convert, tmp_path, out, family):
     config = AutoConfig.for_model(family)
-    if "full_attention" in config.rope_parameters:
+    if "full_attention" in config.rope_parameters and family != "gemma4_text":
         config.rope_parameters["full_attention"] |= {"rope_type": "linear", "factor": 8.0}
     config.save_pretrained(tmp_path / "assets")
     convert(save_dcp(weights(), tmp_path / "in"), "--assets", tmp_path / "assets")

@@ -58,7 +58,9 @@ def test_an_overflow_is_refused(convert, tmp_path, option, value):
     assert "big" in error and "overflows" in error
 
 
-@pytest.mark.parametrize("scale", ["up.weight_scale_inv", "up.weight_scale", "up.scale"])
+@pytest.mark.parametrize(
+    "scale", ["up.weight_scale_inv", "up.weight_scale", "up.scale", "up.weight._scale"]
+)
 @pytest.mark.parametrize("options", [(), ("--exclude", "*scale*")])
 def test_scaled_fp8_is_not_cast(convert, tmp_path, scale, options):
     tensors = {"up.weight": torch.ones(2, 2).to(torch.float8_e4m3fn), scale: torch.ones(1)}

@@ -116,3 +116,36 @@ def test_lora_refuses_variants_and_stray_keys(convert, tmp_path):
     settings = json.loads((lora / "adapter_config.json").read_text())
     (lora / "adapter_config.json").write_text(json.dumps(settings | {"init_lora_weights": "pissa"}))
     assert "pissa" in convert(tmp_path / "base", "--lora", lora, code=3).err
+
+
+@pytest.mark.parametrize("in_base", [False, True])
+@pytest.mark.parametrize("in_diff", [False, True])
+def test_a_tied_head_gets_its_diff_whichever_side_stores_it(
+    convert, tmp_path, out, in_base, in_diff
+):
+    model, name = training.llama(tie_word_embeddings=True), "model.embed_tokens.weight"
+    base = {n: t for n, t in model.state_dict().items() if in_base or n != "lm_head.weight"}
+    diff = dict.fromkeys([name, "lm_head.weight"][: 1 + in_diff], torch.ones(37, 32))
+    source = save_hf(base, tmp_path / "base", model.config.to_dict())
+    convert(source, "--diff", save_hf(diff, tmp_path / "diff"), "--to", "meta")
+    assert torch.equal(torch.load(out / "consolidated.00.pth")["output.weight"], base[name] + 1)
+
+
+def test_a_diff_that_matches_nothing_is_warned_of(convert, tmp_path):
+    diff = save_hf({"other": torch.ones(1)}, tmp_path / "diff")
+    assert "shares no name" in convert(save_hf(weights(), tmp_path / "base"), "--diff", diff).err
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_brings_its_new_tokens_and_its_template(convert, tmp_path, out):
+    base = training.llama()
+    base.save_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(40, mean_resizing=False)
+    settings = {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}
+    model = adapted(base, tmp_path / "lora", **settings)
+    model.save_pretrained(tmp_path / "lora", save_embedding_layers=True)
+    for folder in ("base", "lora"):
+        (tmp_path / folder / "chat_template.jinja").write_text(folder)
+    convert(tmp_path / "base", "--lora", tmp_path / "lora", "--verify", "model")
+    torch.testing.assert_close(exported(out), dict(model.merge_and_unload().state_dict()))
+    assert (out / "chat_template.jinja").read_text() == "lora"

@@ -1,0 +1,349 @@
+"""One real `ckptflow serve`, driven from outside. The last test stops it."""
+
+import base64
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+
+from ckptflow.client import NotifyError, notify
+from ckptflow.service.servers import free_port
+from tests.support import stalling, training
+from tests.support.servers import BIN, CKPTFLOW, Api, Proxy, is_listening, process, wait_for
+from tests.support.tensors import (
+    assert_same,
+    digests,
+    exported,
+    flip_bit,
+    require,
+    save_dcp,
+    under,
+    weights,
+)
+
+ROOT = Path(__file__).parents[2]
+ODD = "layers.*.__x__.<unk>|`"
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder, port = tmp_path_factory.mktemp("site"), free_port()
+    (folder / "runs").mkdir()
+    (folder / "defaults.yaml").write_text("max_shard_size: 20kB\n")
+    command = [CKPTFLOW, "serve", "--source-root", "runs", "--dest-root", "models", "--port", port]
+    command += ["--config", "defaults.yaml", "--settle", 0.5, "--sweep", "off", "--limit", 3]
+    with process(command, folder / "log", cwd=folder, PREFECT_HOME=str(folder / "home")) as serve:
+        wait_for(lambda: f"UI: http://127.0.0.1:{port}" in (folder / "log").read_text())
+        api = Api(f"http://127.0.0.1:{port}/api")
+        yield SimpleNamespace(
+            folder=folder,
+            runs=folder / "runs",
+            models=folder / "models",
+            api=api,
+            port=port,
+            serve=serve,
+        )
+
+
+@pytest.fixture
+def configured(site, monkeypatch):
+    monkeypatch.setenv("PREFECT_API_URL", site.api.url)
+
+
+def deployment(site, flow):
+    return site.api.post("/deployments/filter", {"flows": {"name": {"any_": [flow]}}})[0]
+
+
+@pytest.fixture(scope="module")
+def first_export(site, trained):
+    """The same event twice, for a checkpoint whose save has not finished yet."""
+    source = site.runs / "llama" / "step-2"
+    shutil.copytree(trained / "checkpoint", source, ignore=shutil.ignore_patterns(".metadata"))
+    for _ in range(2):
+        site.api.send({"source": str(source)})
+    (waiting, *_) = wait_for(lambda: site.api.runs("llama/step-2", "RUNNING"))
+    wait_for(lambda: any("Waiting" in log["message"] for log in site.api.of_run("logs", waiting)))
+    shutil.copy(trained / "checkpoint" / ".metadata", source)
+    return site.api.ended("llama/step-2", count=2)
+
+
+def test_a_plain_http_event_ends_in_one_verified_export(cli, site, trained, first_export):
+    assert [run["state_type"] for run in first_export] == ["COMPLETED"] * 2
+    cli("verify", export := site.models / "llama" / "step-2")
+    assert_same(exported(export), under("model.", training.expected(trained)["tensors"]))
+    events = wait_for(
+        lambda: len(found := site.api.events("checkpoint.published", "step-2")) == 2 and found
+    )
+    assert sorted(event["status"] for event in events) == ["published", "unchanged"]
+    tasks = {task["name"] for run in first_export for task in site.api.of_run("task_runs", run)}
+    assert {"plan", "dedup", "write model-00001-of-00003.safetensors", "verify", "publish"} <= tasks
+    logs = [log["message"] for run in first_export for log in site.api.of_run("logs", run)]
+    assert "Selected 21 tensors under model." in logs
+
+
+def test_a_malformed_payload_and_nan_fail_and_say_why(cli, site, configured):
+    save_dcp({"fine": torch.ones(1), ODD: torch.tensor([float("nan")])}, site.runs / "diverged")
+    site.api.send({"sorce": {"__prefect_kind": "workspace_variable", "variable_name": "x"}})
+    cli("notify", site.runs / "diverged")
+    for name, cause in (("malformed", "Did you mean source?"), ("diverged", f"NaN or Inf: {ODD}.")):
+        (run,) = site.api.ended(name)
+        assert run["state_type"] == "FAILED" and cause in run["state"]["message"]
+        assert (
+            cause
+            in wait_for(lambda name=name: site.api.events("checkpoint.failed", name))[0]["error"]
+        )
+    assert not (site.models / "diverged").exists()
+
+
+def test_the_ui_shows_the_report_and_literal_names(site, first_export):
+    from playwright.sync_api import expect, sync_playwright
+
+    chromium = require(shutil.which("chromium"), "needs chromium on PATH")
+    artifacts = site.api.post("/artifacts/filter", {})
+    (report,) = [
+        a for a in artifacts if a["key"] == "export-report" and "Published" in a["description"]
+    ]
+    failure = next(a for a in artifacts if a["key"] == "export-failure" and "NaN" in a["data"])
+    ui = f"http://127.0.0.1:{site.port}"
+    with sync_playwright() as playwright:
+        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+        page = playwright.chromium.launch(executable_path=chromium, args=quiet).new_page()
+        page.route(re.compile(r"^https?://(?!127\.0\.0\.1)"), lambda route: route.abort())
+        expect.set_options(timeout=60_000)
+        page.goto(f"{ui}/artifacts/artifact/{report['id']}")
+        expect(page.get_by_text("Selected 21 tensors under model.").first).to_be_visible()
+        picture = page.get_by_alt_text("Source ranks and output files")
+        assert picture.evaluate("image => image.decode().then(() => image.naturalWidth)") == 800
+        page.goto(f"{ui}/artifacts/artifact/{failure['id']}")
+        expect(page.get_by_text(f"These tensors hold NaN or Inf: {ODD}.").first).to_be_visible()
+    schema = json.dumps(deployment(site, "convert")["parameter_openapi_schema"])
+    assert "Cast floating weights" in schema
+
+
+def test_notify_retries_sends_credentials_and_fails_loudly(cli, site, monkeypatch):
+    with Proxy(site.api.url) as proxy:
+        faults = iter([503, "drop"])
+        proxy.fault = lambda *_: next(faults, None)
+        monkeypatch.setenv("PREFECT_API_URL", f"{proxy.url}/api")
+        monkeypatch.setenv("PREFECT_API_KEY", "key")
+        notify("../outside")
+        assert proxy.log[-1][3]["Authorization"] == "Bearer key"
+        proxy.fault = lambda *_: 401
+        assert "PREFECT_API_AUTH_STRING" in cli("notify", "x", code=5).err
+        monkeypatch.setenv("PREFECT_API_AUTH_STRING", "me:pw")
+        monkeypatch.setenv("PREFECT_API_URL", f"{proxy.url}/api/nowhere")
+        proxy.fault = lambda *_: None
+        assert "HTTP 404" in cli("notify", "x", code=5).err
+        assert proxy.log[-1][3]["Authorization"] == f"Basic {base64.b64encode(b'me:pw').decode()}"
+    with pytest.raises(NotifyError, match="did not reach"):
+        notify("x", timeout=0.5)
+    assert "outside the source root" in site.api.ended("outside")[0]["state"]["message"]
+
+
+def test_a_schedule_fires_the_sweep_and_the_audit_finds_damage(cli, site):
+    runs, models = site.folder / "swept", site.folder / "swept-models"
+    for name in ("a/step-9", "a/step-10", "bad/step-1", "c/step-1", "c/step-2"):
+        save_dcp(weights(), runs / name)
+    flip_bit(runs / "bad/step-1/__0_0.distcp", weights()["layer0.weight"])
+    (runs / "c/step-2/.metadata").unlink()
+    other = {
+        "source_root": str(runs),
+        "dest_root": str(models),
+        "settle_seconds": 0,
+        "newest_only": True,
+    }
+    sweep = deployment(site, "sweep")["id"]
+    once = {
+        "rrule": time.strftime(
+            "DTSTART:%Y%m%dT%H%M%SZ\nRRULE:FREQ=DAILY", time.gmtime(time.time() + 18)
+        )
+    }
+    site.api.post(
+        f"/deployments/{sweep}/schedules", [{"schedule": once, "parameters": {"site": other}}]
+    )
+    (run,) = site.api.ended("sweep ")
+    assert run["auto_scheduled"] and run["state_type"] == "COMPLETED"
+    found = sorted(str(path.parent.relative_to(models)) for path in models.rglob("ckptflow.json"))
+    assert found == ["a/step-10", "c/step-1"]
+    cli("verify", models / "a/step-10")
+
+    flip_bit(models / "c/step-1/model.safetensors", weights()["layer1.weight"])
+    for flow in ("sweep", "audit"):
+        parameters = {"site": other | {"newest_only": False}}
+        site.api.post(
+            f"/deployments/{deployment(site, flow)['id']}/create_flow_run",
+            {"parameters": parameters},
+        )
+    site.api.ended("sweep ", count=2)
+    assert (models / "a/step-9/ckptflow.json").exists()
+    assert len(site.api.ended("convert bad/step-1")) == 1
+    (audit,) = site.api.ended("audit ")
+    assert (
+        audit["state_type"] == "FAILED"
+        and "Damaged exports: c/step-1." in audit["state"]["message"]
+    )
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    return save_dcp(weights(count=4, shape=(4096, 1024)), tmp_path_factory.mktemp("large"))
+
+
+SMALL_SLABS = ("--max-shard-size", "20MB", "--workers", "1", "--memory", "3MiB")
+
+
+def test_dask_with_a_worker_killed_mid_write(cli, configured, site, large, tmp_path, out):
+    address, mark = f"tcp://127.0.0.1:{(port := free_port())}", tmp_path / "mark"
+    quiet = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    worker = ["worker", address, "--nthreads", 1, "--no-nanny", *quiet]
+    with contextlib.ExitStack() as stack:
+
+        def start(command, log):
+            return stack.enter_context(process(command, tmp_path / log))
+
+        start([BIN / "dask", "scheduler", "--port", port, *quiet], "scheduler")
+        doomed = start(stalling.command(mark, 2**22, "dask", *worker), "workers")
+        start([BIN / "dask", *worker], "workers")
+        wait_for(lambda: (tmp_path / "workers").read_text().count("Registered to") == 2)
+        flow = start([CKPTFLOW, "convert", large, out, "--dask", address, *SMALL_SLABS], "flow")
+        wait_for(mark.exists)
+        doomed.kill()
+        assert flow.wait(180) == 0, (tmp_path / "flow").read_text()
+    cli("convert", large, tmp_path / "local", "--direct", *SMALL_SLABS)
+    assert len(digests(out)) == 4 and digests(out, "*") == digests(tmp_path / "local", "*")
+
+
+def test_sigterm_stops_a_flows_writers_and_a_killed_run_does_not_stay_running(
+    configured, site, large, tmp_path, out
+):
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        (source := tmp_path / number.name).symlink_to(large)
+        mark = tmp_path / f"{number.name}.mark"
+        command = stalling.command(
+            mark, 2**22, "ckptflow.cli", "convert", source, out, *SMALL_SLABS
+        )
+        with process(command, tmp_path / "log") as child:
+            wait_for(mark.exists)
+            writes = len(mark.read_text().split())
+            child.send_signal(number)
+            assert child.wait(60) in (-signal.SIGKILL, 128 + signal.SIGTERM)
+        assert len(mark.read_text().split()) <= writes + 1 and not out.exists()
+    assert "Traceback" not in (tmp_path / "log").read_text()
+    assert site.api.runs("SIGTERM", "CRASHED") and site.api.runs("SIGKILL", "RUNNING")
+    subprocess.run([CKPTFLOW, "convert", large, out], check=True)
+    assert site.api.runs("SIGKILL", "CRASHED")
+
+
+def test_the_server_crashes_a_run_whose_heartbeat_stops(configured, site):
+    script = """
+import os, time
+from prefect import flow, tags
+from ckptflow.service import watchdog
+
+watchdog.AUTOMATION = "the same, but impatient"
+watchdog.watch_heartbeats(silence_seconds=10)
+time.sleep(3)
+with tags(watchdog.TAG):
+    flow(lambda: (time.sleep(3), os._exit(0)), name="zombie", flow_run_name="zombie")()
+"""
+    subprocess.run([sys.executable, "-P", "-c", script], check=True)
+    try:
+        assert site.api.ended("zombie")[0]["state_type"] == "CRASHED"
+    finally:
+        (impatient,) = [
+            a for a in site.api.post("/automations/filter", {}) if "impatient" in a["name"]
+        ]
+        site.api.post(f"/automations/{impatient['id']}", None, "DELETE")
+
+
+def test_cancel_in_the_ui_stops_the_writers(site):
+    (source := site.runs / "endless").mkdir()
+    size = 2**33  # a sparse file, and a slow cast: it is still at work when the cancel comes
+    header = json.dumps({"w": {"dtype": "F32", "shape": [size // 4], "data_offsets": [0, size]}})
+    with (source / "model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header.encode())
+        file.truncate(8 + len(header) + size)
+    job = {
+        "source": str(source),
+        "dest": str(site.models / "endless"),
+        "dtype": "fp16",
+        "workers": 1,
+    }
+    job["average"] = [str(source)] * 20
+    created = f"/deployments/{deployment(site, 'convert')['id']}/create_flow_run"
+    run = site.api.post(created, {"parameters": {"job": job}})
+
+    def progress():
+        shown = [a for a in site.api.of_run("artifacts", run) if a["key"] == "export-progress"]
+        return shown and "write" in shown[0]["description"] and shown[0]["data"]
+
+    assert wait_for(progress) < 80
+    site.api.post(f"/flow_runs/{run['id']}/set_state", {"state": {"type": "CANCELLING"}})
+    assert site.api.ended("runs/endless")[0]["state_type"] == "CANCELLED"
+    wait_for(lambda: not list(site.models.glob("*endless*")))  # the process tidied up itself
+
+
+def test_sigterm_stops_all_that_serve_started(site):
+    children = psutil.Process(site.serve.pid).children(recursive=True)
+    site.serve.terminate()
+    assert site.serve.wait(90) == 0
+    assert children and not psutil.wait_procs(children, 10)[1] and not is_listening(site.port)
+
+
+def test_the_work_pool_deployments(cli, site, tmp_path, monkeypatch):
+    """On the stopped service's database, which spares the migrations."""
+    port = free_port()
+    api = Api(f"http://127.0.0.1:{port}/api")
+    monkeypatch.setenv("PREFECT_HOME", str(site.folder / "home"))
+    monkeypatch.setenv("PREFECT_API_URL", api.url)
+    roots = {
+        "CKPTFLOW_SOURCE_ROOT": str(tmp_path / "runs"),
+        "CKPTFLOW_DEST_ROOT": str(tmp_path / "models"),
+    }
+    from ckptflow.service.servers import own_server
+
+    worker = [
+        BIN / "prefect",
+        "worker",
+        "start",
+        "--pool",
+        "ckptflow",
+        "--type",
+        "process",
+        "--install-policy",
+        "never",
+    ]
+    with (
+        own_server(port),
+        process(worker, tmp_path / "log", cwd=tmp_path, PREFECT_WORKER_QUERY_SECONDS="1"),
+    ):
+        served = {d["entrypoint"].replace(":", "."): d for d in api.post("/deployments/filter", {})}
+        for old in served.values():
+            api.post(f"/deployments/{old['id']}", None, "DELETE")
+        wait_for(lambda: api.post("/work_pools/filter", {}))
+        deploy = [
+            BIN / "prefect",
+            "--no-prompt",
+            "deploy",
+            "--all",
+            "--prefect-file",
+            ROOT / "deployments/prefect.yaml",
+        ]
+        subprocess.run(deploy, check=True, cwd=tmp_path, env={**os.environ, **roots})
+        pooled = {d["entrypoint"].replace(":", "."): d for d in api.post("/deployments/filter", {})}
+        assert pooled.keys() == served.keys() and all(d["work_pool_name"] for d in pooled.values())
+        save_dcp(weights(), tmp_path / "runs" / "pooled")
+        notify(tmp_path / "runs" / "pooled", name="named", options={"dtype": "bf16"})
+        assert api.ended("runs/pooled")[0]["state_type"] == "COMPLETED"
+    assert_same(exported(tmp_path / "models" / "named"), weights(dtype=torch.bfloat16))
