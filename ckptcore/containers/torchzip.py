@@ -1,7 +1,8 @@
 """`torch.save` archives, read into recipes and laid out from them, without torch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from ckptcore.boxes import Box, Shape, as_shape, reach, row_major_strides
@@ -20,6 +21,7 @@ from ckptcore.tensors.stored import Stored
 
 MAX_NESTING = 64
 MAX_OBJECTS = 20_000_000
+_ONE_TENSOR = 256  # bytes: the pickle of one tensor is shorter
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
 
@@ -55,22 +57,35 @@ def load(file: File, offset: int, size: int) -> Any:
             raise SourceError(f"{file.url} was saved big-endian, which is not supported.")
         has_crcs = archive.members["data.pkl"].crc != 0  # see `set_crc32_options`
 
-        @cache
         def blob(key: str) -> Blob:
             found = archive.blob(f"data/{key}")
             return found if has_crcs else found._replace(crc=None)
 
-        def storage(key: tuple[Any, ...]) -> _Storage:
-            name = key[1].name
-            if name != "UntypedStorage" and name not in BY_STORAGE:
-                raise SourceError(f"{file.url} holds a torch.{name}, which is not supported.")
-            return _Storage(BY_STORAGE.get(name, U8), blob(expect(key[2], str)))
-
         pickle = archive.read("data.pkl", unpickle.MAX_PICKLE)
-        value = unpickle.loads(pickle, _MAKERS, storage)
-        if type(value) is not Stored:
-            _refuse_sprawl(value, budget=min(MAX_OBJECTS, 100_000 + 64 * len(pickle)))
+        if len(pickle) <= _ONE_TENSOR and "data/0" in archive.members:
+            first = blob("0")
+            if lone := _lone_tensor(pickle, first.size):
+                return Stored(lone.dtype, lone.shape, first, lone.first, lone.strides)
+        value = _unpickle(pickle, cache(blob))
+        _refuse_sprawl(value, budget=min(MAX_OBJECTS, 100_000 + 64 * len(pickle)))
         return value
+
+
+def _unpickle(pickle: bytes, blob: Callable[[str], Blob]) -> Any:
+    def storage(key: tuple[Any, ...]) -> _Storage:
+        name = key[1].name
+        if name != "UntypedStorage" and name not in BY_STORAGE:
+            raise ValueError(f"it holds a torch.{name}, which is not supported")
+        return _Storage(BY_STORAGE.get(name, U8), blob(expect(key[2], str)))
+
+    return unpickle.loads(pickle, _MAKERS, storage)
+
+
+@lru_cache(1024)
+def _lone_tensor(pickle: bytes, size: int) -> Stored | None:
+    """The view, if the pickle is one tensor over storage 0. A million chunks repeat a few."""
+    value = _unpickle(pickle, lambda key: Blob(key, 0, size if key == "0" else 2**62))
+    return value if type(value) is Stored and value.blob.url == "0" else None
 
 
 def state_dict(saved: Any, url: str) -> dict[str, Node]:

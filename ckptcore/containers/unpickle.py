@@ -13,9 +13,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from ckptcore.containers.records import Global, Record
 from ckptcore.errors import expect
-from ckptcore.sizes import GiB
+from ckptcore.sizes import GiB, MiB
 
 MAX_PICKLE = 2 * GiB  # DCP metadata for a million chunks is about 0.15 GB
 _MAX_KEY_ITEMS = 256  # hashing a tuple visits all of it, however often its parts are shared
@@ -23,7 +25,14 @@ _MAX_KEY_ITEMS = 256  # hashing a tuple visits all of it, however often its part
 Makers = Mapping[tuple[str, str], Callable[..., Any]]
 
 _BYTE, _I32, _U32, _U64, _F64 = map(struct.Struct, ("B", "<i", "<I", "<Q", ">d"))
-_LONG_BINGET = re.compile(rb"j(?=(....))", re.DOTALL)
+# Two runs of opcodes that are most of DCP's metadata, and are taken in one step each:
+# calling a class with a tuple of small integers, as for torch.Size,
+_NUMBER = rb"(?:K.|M..|J....)"
+_SIZE_CALL = re.compile(
+    rb"(?:%b\x85|%b{2}\x86|%b{3}\x87)\x94\x85\x94R\x94" % (_NUMBER, _NUMBER, _NUMBER), re.DOTALL
+).match
+# and making an empty object and beginning its attributes.
+_NEW_OBJECT = b"\x81\x94}\x94("
 
 
 def _text(data: bytes) -> str:
@@ -129,6 +138,18 @@ def loads(
         return machine.run()
 
 
+def _fetched(data: bytes) -> set[int]:
+    """The memo's indices that some opcode may fetch, so that no other object has to be kept.
+
+    Any `j` may be a LONG_BINGET, so this finds a few too many.
+    """
+    found, octets = set(range(256)), np.frombuffer(data, np.uint8)
+    for start in range(0, len(data) - 4, MiB):
+        at = start + np.flatnonzero(octets[start : min(start + MiB, len(data) - 4)] == 0x6A)
+        found.update(np.unique(octets[at[:, None] + np.arange(1, 5)].view("<u4")).tolist())
+    return found
+
+
 class _Machine:
     def __init__(
         self,
@@ -140,66 +161,81 @@ class _Machine:
         self.data, self.makers, self.persistent, self.compact = data, makers, persistent, compact
         self.stack: list[Any] = []
         self.marks: list[int] = []
+        self.memo: dict[int, Any] = {}
+        self.sizes: dict[tuple[str, str, bytes], tuple[Any, Any, Any]] = {}
+        self.wanted = _fetched(data)
 
     def run(self) -> Any:
-        """The opcodes that make up nearly all of a large pickle, commonest first."""
-        data, stack, marks = self.data, self.stack, self.marks
+        """The opcodes that make up nearly all of a large pickle, commonest first and inline."""
+        data, stack, marks, memo = self.data, self.stack, self.marks, self.memo
         push, pop, u32 = stack.append, stack.pop, _U32.unpack_from
-        # Only what some later opcode may fetch is kept. The search finds a few too many.
-        fetched = {m[1] for m in _LONG_BINGET.finditer(data)}
-        wanted = {*range(256), *(u32(index)[0] for index in fetched)}
-        memo: dict[int, Any] = {}
-        at = memoized = 0
+        wanted, at, memoized = self.wanted, 0, 0
         while True:
             op = data[at]
             at += 1
-            if op == 0x94:  # MEMOIZE
+            if op == 0x68 or op == 0x6A:  # BINGET, LONG_BINGET
+                value = memo[data[at] if op == 0x68 else u32(data, at)[0]]
+                at += 1 if op == 0x68 else 4
+                if type(value) is Global and data[at] != 0x29 and (call := _SIZE_CALL(data, at)):
+                    value, at, memoized = (
+                        self.size(value, call[0], memoized),
+                        call.end(),
+                        memoized + 3,
+                    )
+                push(value)
+            elif op == 0x94:  # MEMOIZE
                 if memoized in wanted:
                     memo[memoized] = stack[-1]
                 memoized += 1
-            elif op == 0x68:  # BINGET
-                push(memo[data[at]])
-                at += 1
-            elif op == 0x6A:  # LONG_BINGET
-                push(memo[u32(data, at)[0]])
-                at += 4
-            elif op == 0x4B:  # BININT1
-                push(data[at])
-                at += 1
-            elif op == 0x28:  # MARK
-                marks.append(len(stack))
             elif op == 0x29:  # EMPTY_TUPLE
-                push(())
-            elif op == 0x7D:  # EMPTY_DICT
-                push({})
+                if data[at : at + 5] == _NEW_OBJECT and type(stack[-1]) is Global:
+                    stack[-1:] = Record(stack[-1], (), None, False), {}
+                    if memoized in wanted or memoized + 1 in wanted:
+                        memo[memoized], memo[memoized + 1] = stack[-2:]
+                    marks.append(len(stack))
+                    at, memoized = at + 5, memoized + 2
+                else:
+                    push(())
             elif op == 0x75:  # SETITEMS
                 self.set_items(self.since_mark())
             elif op == 0x62:  # BUILD
                 self.build(pop())
-            elif op == 0x81 or op == 0x52:  # NEWOBJ, REDUCE
-                args = pop()
-                stack[-1] = self.make(stack[-1], args, called=op == 0x52)
-            elif op == 0x85:  # TUPLE1
-                stack[-1] = (stack[-1],)
-            elif op == 0x86:  # TUPLE2
-                second = pop()
-                stack[-1] = (stack[-1], second)
             elif op == 0x4D:  # BININT2
                 push(data[at] | data[at + 1] << 8)
                 at += 2
             elif op == 0x4A:  # BININT
                 push(_I32.unpack_from(data, at)[0])
                 at += 4
+            elif op == 0x4B:  # BININT1
+                push(data[at])
+                at += 1
             elif op == 0x72 or op == 0x71:  # LONG_BINPUT, BINPUT
                 index = u32(data, at)[0] if op == 0x72 else data[at]
                 if index in wanted:
                     memo[index] = stack[-1]
                 at += 4 if op == 0x72 else 1
                 memoized += 1
+            elif op == 0x28:  # MARK
+                marks.append(len(stack))
+            elif op == 0x81 or op == 0x52:  # NEWOBJ, REDUCE
+                args = pop()
+                stack[-1] = self.make(stack[-1], args, called=op == 0x52)
             elif op == 0x2E:  # STOP
                 return pop()
             else:
                 at = self.with_argument(op, at)
+
+    def size(self, maker: Global, call: bytes, memoized: int) -> Any:
+        """The result of a `_SIZE_CALL`. A million chunks have only a few thousand of them."""
+        key = (maker.module, maker.name, call)
+        if (steps := self.sizes.get(key)) is None:
+            numbers = _Machine(call[:-5] + b".", {}, None, {}).run()
+            steps = numbers, (numbers,), self.make(maker, (numbers,), called=True)
+            if type(steps[2]) is tuple:  # so immutable, and safe to share
+                self.sizes[key] = steps
+        if not self.wanted.isdisjoint((memoized, memoized + 1, memoized + 2)):
+            self.memo.update(enumerate(steps, memoized))
+        return steps[2]
 
     def with_argument(self, op: int, at: int) -> int:
         """Run an opcode, and return where the next one is."""
@@ -232,6 +268,12 @@ class _Machine:
                 stack.append(_CONSTANTS[op])
             case "]":  # EMPTY_LIST
                 stack.append([])
+            case "}":  # EMPTY_DICT
+                stack.append({})
+            case "\x85":  # TUPLE1
+                stack[-1] = (stack[-1],)
+            case "\x86":  # TUPLE2
+                stack[-2:] = [(stack[-2], stack[-1])]
             case "\x8f":  # EMPTY_SET
                 stack.append(set())
             case "t":  # TUPLE
@@ -281,7 +323,7 @@ class _Machine:
     def build(self, state: Any) -> None:
         target = self.stack[-1]
         if type(target) is Record:  # of the others only a state dict has state: its `_metadata`
-            fields = self.compact.get(target.kind)
+            fields = self.compact.get(getattr(target.maker, "name", ""))
             target.state = tuple(map(state.get, fields)) if fields else state
 
     def append(self, items: list[Any]) -> None:

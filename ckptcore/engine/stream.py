@@ -7,6 +7,7 @@ no sink. Memory is one slab and some scratch per thread, whatever the size of fi
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -18,12 +19,16 @@ from ckptcore.engine.tally import Digest, Tally
 from ckptcore.errors import Stopped, concerning
 from ckptcore.layout import Part, Payload
 from ckptcore.manifest import FileRecord
+from ckptcore.sizes import KiB
 from ckptcore.storage import store
 from ckptcore.storage.base import Sink
 from ckptcore.tensors.checksums import Unsettled, check_rest, pooled
 from ckptcore.tensors.cutting import flat_range, reshape
 from ckptcore.tensors.reader import Array, Reader, scratch
 from ckptcore.tensors.stored import leaves
+
+_CRUMB = 8 * KiB
+_crumbs = threading.Lock()
 
 Look = Callable[[Payload, Array], None]
 
@@ -42,7 +47,7 @@ def stream(
 
     def move(slab: Slab) -> None:
         with turns.failing_together(), scratch((size + BLOCK,), np.uint8) as buffer:
-            with _prefetch(slab, reader) if crew.remote else nullcontext():
+            with _prefetch(slab, reader) if crew.remote else _alone_if_crumbs(slab):
                 digests = [_fill(segment, buffer, reader, look) for segment in slab.segments]
             data = buffer[: slab.size].data
             with turns.take(slab.number):
@@ -88,6 +93,16 @@ def _fill(segment: Segment, buffer: Array, reader: Reader, look: Look | None) ->
         if look:
             look(payload, out)
     return Digest.of(target.data)
+
+
+def _alone_if_crumbs(slab: Slab) -> AbstractContextManager[object]:
+    """Threads that read tiny pieces side by side only hand each other the interpreter's lock."""
+    payloads = (
+        s.part for s in slab.segments if isinstance(s.part, Payload) and s.size == s.part.nbytes
+    )
+    nodes = (node for payload in payloads for node in payload.node.walk())
+    is_crumbs = next(islice(nodes, slab.size // _CRUMB, None), None) is not None
+    return _crumbs if is_crumbs else nullcontext()
 
 
 def _prefetch(slab: Slab, reader: Reader) -> AbstractContextManager[None]:

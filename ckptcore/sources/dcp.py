@@ -64,14 +64,8 @@ def _metadata_files(folder: Folder) -> list[str]:
 
 
 def _unpickle(entry: Entry) -> dict[str, Any]:
-    shapes: dict[Shape, Shape] = {}  # a million chunks have a few thousand shapes between them
-
-    def size(sizes: Any) -> Shape:
-        shape = as_shape(sizes)
-        return shapes.setdefault(shape, shape)
-
     data = read_bytes(entry.url, unpickle.MAX_PICKLE) or b""
-    return dict(unpickle.loads(data, {("torch", "Size"): size}, compact=_COMPACT).fields)
+    return dict(unpickle.loads(data, {("torch", "Size"): as_shape}, compact=_COMPACT).fields)
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """From the pieces that ranks saved to a whole tensor, and back."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from ckptcore.boxes import Box, Region, Shape, first_miscovered, with_item
 from ckptcore.errors import IncompleteError, SourceError, some
@@ -20,23 +21,25 @@ def replicated(copies: Sequence[Node]) -> Node:
 
 def assemble(shape: Shape, pieces: Sequence[Tile]) -> Node:
     """The tensor that `pieces` cover exactly once. Pieces with one box are replicas."""
-    by_box: dict[Box, list[Node]] = {}
+    by_box: dict[tuple[Shape, Shape], list[Node]] = {}
     for start, node in pieces:
-        if node.numel:
-            by_box.setdefault(Box(start, node.shape), []).append(node)
-    tiles = [(box.start, replicated(copies)) for box, copies in by_box.items()]
-    for box, (_, node) in zip(by_box, tiles, strict=True):
-        if not box.fits(shape):
-            raise SourceError(
-                f"{_describe(node)} at {list(box.start)} lies outside the shape {list(shape)}."
-            )
+        if 0 not in node.shape:
+            by_box.setdefault((start, node.shape), []).append(node)
+    tiles = [(box[0], c[0] if len(c) == 1 else replicated(c)) for box, c in by_box.items()]
+    for _, node in tiles:
         if node.dtype is not tiles[0][1].dtype:
             raise SourceError(f"its pieces disagree: {_describe(tiles[0][1])}, {_describe(node)}.")
-    if fault := first_miscovered(shape, by_box):
-        raise _coverage_error(shape, tiles, *fault)
+    if not _is_exact_cover(shape, tuple(by_box)):
+        raise _coverage_error(shape, tiles)
     if len(tiles) == 1:
         return tiles[0][1]
     return Tiled.of(tiles[0][1].dtype, shape, tiles) if tiles else empty(pieces[0][1], shape)
+
+
+@lru_cache(32)  # a model's layers are all cut alike
+def _is_exact_cover(shape: Shape, pairs: tuple[tuple[Shape, Shape], ...]) -> bool:
+    boxes = [Box(*pair) for pair in pairs]
+    return all(box.fits(shape) for box in boxes) and not first_miscovered(shape, boxes)
 
 
 def concatenate(nodes: Sequence[Node], axis: int = 0) -> Node:
@@ -79,7 +82,13 @@ def _describe(node: Node) -> str:
     return f"{node.dtype} {list(node.shape)} in {some(files_of(node), 2)}"
 
 
-def _coverage_error(shape: Shape, tiles: Iterable[Tile], point: Shape, count: int) -> SourceError:
+def _coverage_error(shape: Shape, tiles: Sequence[Tile]) -> SourceError:
+    for start, node in tiles:
+        if not Box(start, node.shape).fits(shape):
+            return SourceError(f"{_describe(node)} at {list(start)} lies outside {list(shape)}.")
+    fault = first_miscovered(shape, (Box(start, node.shape) for start, node in tiles))
+    assert fault is not None
+    point, count = fault
     spot = Box(point, (1,) * len(point))
     files = {
         url: None

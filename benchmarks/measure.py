@@ -1,0 +1,61 @@
+"""Times whole processes, alternating between them."""
+
+import os
+import re
+import resource
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+
+
+def cool(folder):
+    """Drop a folder's files from the page cache."""
+    for path in filter(os.path.isfile, folder.rglob("*")):
+        with open(path) as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def warm(folder):
+    buffer = bytearray(2**22)
+    for path in filter(os.path.isfile, folder.rglob("*")):
+        with open(path, "rb", buffering=0) as file:
+            while file.readinto(buffer):
+                pass
+
+
+def once(command, environment):
+    """Seconds and peak resident MB, under `ulimit -n 256`. A command may print its own seconds."""
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+
+    with tempfile.TemporaryFile("w+") as log:
+        started = time.perf_counter()
+        words, variables = list(map(str, command)), os.environ | environment
+        child = subprocess.Popen(words, stdout=log, stderr=log, env=variables, preexec_fn=limit)
+        _, status, usage = os.wait4(child.pid, 0)
+        seconds = time.perf_counter() - started
+        log.seek(0)
+        text = log.read()
+    if status:
+        sys.exit(f"{words} failed:\n{text[-2000:]}")
+    own = re.search(r"^seconds=(.*)$", text, re.MULTILINE)
+    return float(own[1]) if own else seconds, usage.ru_maxrss * 1024 / 1e6
+
+
+def race(commands, out, rounds, before=lambda: None, environment=None):
+    """Each command once per round. Its predecessor's output is removed just before it starts."""
+    rows = {name: {"seconds": [], "mb": 0} for name in commands}
+    for _ in range(rounds):
+        for name, command in commands.items():
+            before()
+            shutil.rmtree(out, ignore_errors=True)
+            os.sync()
+            seconds, megabytes = once(command, environment or {})
+            rows[name]["seconds"].append(round(seconds, 2))
+            rows[name]["mb"] = max(rows[name]["mb"], round(megabytes))
+    shutil.rmtree(out, ignore_errors=True)
+    return rows

@@ -1,0 +1,171 @@
+"""`python -m benchmarks.run [GROUP ...]` measures, and updates results.json and the docs' tables."""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from benchmarks.measure import cool, race, warm
+
+RESULTS = Path(__file__).with_name("results.json")
+CKPTFLOW = Path(sys.executable).with_name("ckptflow")
+DCP_PEERS = ("dcp.load + save_file", "torchtitan's route", "accelerate merge-weights")
+PEERS = {
+    "dcp-train": DCP_PEERS,
+    "dcp-tp": DCP_PEERS,
+    "hf-ranks": ("torch's consolidation",),
+    "meta-tp": ("torch.load + cat",),
+    "zero-3": ("zero_to_fp32",),
+}
+
+
+class Bench:
+    def __init__(self, folder, rounds, only):
+        self.folder, self.out, self.only = folder, folder / "out", only
+        self.race = partial(race, out=self.out, rounds=rounds)
+
+    def chosen(self, names):
+        return [name for name in names if not self.only or name in self.only]
+
+    def source(self, name):
+        if not (path := self.folder / name).exists():
+            subprocess.run([sys.executable, "-m", "benchmarks.workloads", name, path], check=True)
+        return path
+
+    def ours(self, name, *options):
+        cast = ("--dtype", "bf16") if name == "dcp-train" else ()  # as its peers do
+        return [CKPTFLOW, "convert", self.source(name), self.out, *cast, *options]
+
+    def peer(self, peer, name):
+        return [sys.executable, "-m", "benchmarks.peers", peer, self.source(name), self.out]
+
+    def _against(self, name, peers, before):
+        commands = {peer: self.peer(peer, name) for peer in (*peers, "kernel copy")}
+        commands["ckptflow --direct"] = self.ours(name, "--direct")
+        rows = self.race(commands, before=partial(before, self.source(name)))
+        cool(self.source(name))  # room for the next workload
+        return name, rows
+
+    def warm(self):
+        return (self._against(name, PEERS[name], warm) for name in self.chosen(PEERS))
+
+    def cold(self):
+        return (self._against(name, PEERS[name][:1], cool) for name in self.chosen(PEERS))
+
+    def reshard(self):
+        jobs = {
+            "dcp-train": ("--to", "dcp", "--ranks", 3),
+            "meta-tp": ("--to", "meta", "--ranks", 8),
+            "zero-3": ("--to", "colossal", "--ranks", 2),
+        }
+        for name in self.chosen(jobs):
+            command = [CKPTFLOW, "convert", self.source(name), self.out, "--direct", *jobs[name]]
+            warm(self.source(name))
+            yield name, self.race({" ".join(map(str, jobs[name])): command})
+            cool(self.source(name))
+
+    def load(self):
+        loaders = {"dcp-tp": ["dcp.load"], "hf-ranks": [f"hf-reader-{n}" for n in (1, 2, 4)]}
+        for name in self.chosen(loaders):
+            warm(self.source(name))
+            yield (
+                name,
+                self.race({how: self.peer(how, name) for how in (*loaders[name], "load_into")}),
+            )
+
+    def bytes(self):
+        """From a cold cache, since the largest cannot have any other."""
+        for name in self.chosen(("1.1-GB", "11-GB", "27-GB", "one-4.3-GB-tensor")):
+            commands = {"ckptflow --direct": self.ours(name, "--direct")}
+            yield name, self.race(commands, before=partial(cool, self.source(name)))
+            shutil.rmtree(self.source(name))
+
+    def pieces(self):
+        for name in self.chosen(("256k-chunks", "1M-chunks", "100k-tensors")):
+            warm(self.source(name))
+            commands = {
+                "--dry-run": self.ours(name, "--dry-run"),
+                "--direct": self.ours(name, "--direct"),
+            }
+            yield name, self.race(commands)
+
+    def flow(self):
+        from ckptflow.service import servers
+
+        servers.quiet_defaults()
+        warm(self.source("dcp-tp"))
+        with tempfile.TemporaryDirectory() as home:
+            os.environ["PREFECT_HOME"] = f"{home}/server"
+            with servers.own_server(servers.free_port()) as api:
+
+                def flow(*settings):
+                    return ["env", *settings, *self.ours("dcp-tp")]
+
+                commands = {
+                    "embedded server": flow("PREFECT_API_URL=", f"PREFECT_HOME={home}/embedded"),
+                    "running server": flow(f"PREFECT_API_URL={api}"),
+                    "ckptflow --direct": self.ours("dcp-tp", "--direct"),
+                }
+                yield "dcp-tp", self.race(commands)
+
+    def s3(self):
+        import s3fs
+
+        from tests.support.servers import seaweed
+
+        for name in self.chosen(("dcp-train", "dcp-tp")):
+            (data := self.folder / "seaweed").mkdir()
+            with seaweed(data, shutil.which("weed")) as environment:
+                fs = s3fs.S3FileSystem(
+                    key="KEY",
+                    secret="SECRET",
+                    endpoint_url=environment["AWS_ENDPOINT_URL"],
+                    use_listings_cache=False,
+                )
+                upload = f"import s3fs; s3fs.S3FileSystem().put('{self.source(name)}', 'bucket/{name}', True)"
+                subprocess.run(
+                    [sys.executable, "-c", upload], env=os.environ | environment, check=True
+                )
+                cool(self.source(name))
+                peers = ("download, dcp.load + save_file, upload", "download, ckptflow, upload")
+                commands = {peer: self.peer(peer, name) for peer in peers}
+                ends = (f"s3://bucket/{name}", "s3://bucket/out")
+                commands["ckptflow, S3 to S3"] = [
+                    CKPTFLOW,
+                    "convert",
+                    *ends,
+                    *self.ours(name, "--direct")[4:],
+                ]
+
+                def clear(fs=fs):
+                    for key in fs.find("bucket/out"):
+                        fs.rm_file(key)
+
+                yield name, self.race(commands, before=clear, environment=environment)
+
+
+GROUPS = ("warm", "cold", "reshard", "load", "bytes", "pieces", "flow", "s3")
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", default=GROUPS, help=" ".join(GROUPS))
+    parser.add_argument(
+        "--folder", type=Path, default=Path(tempfile.gettempdir(), "ckptflow-bench")
+    )
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="*", metavar="WORKLOAD")
+    args = parser.parse_args()
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    bench = Bench(args.folder.absolute(), args.rounds, args.only)
+    for group in args.groups:
+        for workload, rows in getattr(bench, group)():
+            print(group, workload, json.dumps(rows), flush=True)
+            results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+            results.setdefault(group, {})[workload] = rows
+            RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+    subprocess.run([sys.executable, "-m", "benchmarks.report"], check=True)
