@@ -1,5 +1,6 @@
 """The entry point: run a command, and turn its end into an exit code."""
 
+import gc
 import json
 import os
 import signal
@@ -44,6 +45,9 @@ def _fail(message: str, code: int, argv: list[str]) -> int:
 def run() -> None:
     # We run our own threads. BLAS would start one more per core, at a cost to every start.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(50_000)  # imports and plans make many objects, and next to no garbage
     signal.signal(signal.SIGTERM, _terminate)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` leaves it ignored
-    sys.exit(main(sys.argv[1:]))
+    code = main(sys.argv[1:])
+    gc.freeze()  # spares the interpreter's exit a walk over all of them
+    sys.exit(code)

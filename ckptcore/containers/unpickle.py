@@ -146,7 +146,7 @@ def _fetched(data: bytes) -> set[int]:
     found, octets = set(range(256)), np.frombuffer(data, np.uint8)
     for start in range(0, len(data) - 4, MiB):
         at = start + np.flatnonzero(octets[start : min(start + MiB, len(data) - 4)] == 0x6A)
-        found.update(np.unique(octets[at[:, None] + np.arange(1, 5)].view("<u4")).tolist())
+        found.update(octets[at[:, None] + np.arange(1, 5)].view("<u4").ravel().tolist())
     return found
 
 

@@ -43,7 +43,7 @@ def stream(
 ) -> Streamed:
     """Send `parts` to `sink`, on all threads. `look` sees the elements of every payload."""
     size = max(crew.slab, sink.least_write if sink else 0)
-    reader, tally, turns = Reader(crew.slab, crew.stop), Tally(), _Turns()
+    reader, tally, turns = Reader(crew.slab, crew.stop, once=sink is None), Tally(), _Turns()
 
     def move(slab: Slab) -> None:
         with turns.failing_together(), scratch((size + BLOCK,), np.uint8) as buffer:

@@ -94,7 +94,8 @@ class Store(ABC):
         """A folder's files and folders by name; nothing if it is not there."""
 
     @abstractmethod
-    def open(self, url: str) -> File: ...
+    def open(self, url: str, once: bool = False) -> File:
+        """`once` says that caching what is read would gain nothing."""
 
     @abstractmethod
     def create(self, url: str, size: int, scratch: str) -> Sink:

@@ -1,12 +1,27 @@
-"""Three system calls that Python lacks. Each is only a gain, so elsewhere it does nothing."""
+"""System calls and flags that Python lacks. Each is only a gain, so elsewhere it does nothing."""
 
 import ctypes
 import errno
 import os
+import sys
+from collections.abc import Callable
 from ctypes import c_int64
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _AT_FDCWD, _RENAME_EXCHANGE, _SYNC_FILE_RANGE_WRITE = -100, 2, 2
+_RWF_DONTCACHE = 0x80 if sys.platform == "linux" else 0
+
+
+def uncached(call: Callable[..., int], descriptor: int, buffer: memoryview, offset: int) -> int:
+    """`os.preadv` or `os.pwritev`, taking no new page of the cache for longer than the IO lasts."""
+    try:
+        return call(descriptor, [buffer], offset, _RWF_DONTCACHE)
+    except OSError as error:
+        if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):  # before Linux 6.14, and on NFS
+            raise
+    except NotImplementedError:
+        pass
+    return call(descriptor, [buffer], offset)
 
 
 def reserve(descriptor: int, size: int) -> None:

@@ -4,17 +4,21 @@ import errno
 import os
 import shutil
 import stat
+import time
 from contextlib import suppress
 
 from ckptcore.storage import linux, urls
 from ckptcore.storage.base import Entry, File, Sink, Store
 
+_CACHE_RATE = 1e9  # bytes per CPU second; with pages at hand, the cache takes several times this
+_PATIENCE_SECONDS = 0.5
+
 
 class LocalFile(File):
     """Closes itself with its last user, so a cache may drop it while a thread still reads."""
 
-    def __init__(self, url: str, descriptor: int) -> None:
-        self.url, self._descriptor = url, descriptor
+    def __init__(self, url: str, descriptor: int, once: bool = False) -> None:
+        self.url, self._descriptor, self._once = url, descriptor, once
 
     def __del__(self) -> None:
         os.close(self._descriptor)
@@ -23,7 +27,12 @@ class LocalFile(File):
         done = 0
         while done < len(buffer):
             try:
-                count = os.preadv(self._descriptor, [buffer[done:]], offset + done)
+                if self._once:
+                    count = linux.uncached(
+                        os.preadv, self._descriptor, buffer[done:], offset + done
+                    )
+                else:
+                    count = os.preadv(self._descriptor, [buffer[done:]], offset + done)
             except OSError as error:
                 error.filename = self.url
                 raise
@@ -37,9 +46,16 @@ class LocalFile(File):
 
 
 class LocalSink(Sink):
+    """Writes through the page cache, which also makes reading back cheap.
+
+    Where new pages are dear, as in a VM that gets its memory on demand or a full container, that
+    is several times slower than the disk. So once it has fallen behind, it recycles its pages.
+    """
+
     def __init__(self, url: str, size: int, scratch: str) -> None:
         # A name of its own, since a cluster may run one task twice at the same time.
         self._url, self._draft = url, urls.join(scratch, f"{os.urandom(8).hex()}.part")
+        self._behind = 0.0  # seconds
         self._descriptor = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         try:
             linux.reserve(self._descriptor, size)
@@ -48,9 +64,14 @@ class LocalSink(Sink):
             raise
 
     def write(self, number: int, offset: int, data: memoryview) -> None:
-        done = 0
+        done, started, recycling = 0, time.thread_time(), self._behind > _PATIENCE_SECONDS
         while done < len(data):
-            done += os.pwrite(self._descriptor, data[done:], offset + done)
+            if recycling:
+                done += linux.uncached(os.pwritev, self._descriptor, data[done:], offset + done)
+            else:
+                done += os.pwrite(self._descriptor, data[done:], offset + done)
+        if not recycling:
+            self._behind = max(0, self._behind + time.thread_time() - started - done / _CACHE_RATE)
         linux.start_flush(self._descriptor, offset, done)
 
     def commit(self) -> None:
@@ -93,8 +114,8 @@ class LocalStore(Store):
             return {}
         return {name: entry for name in names if (entry := self.stat(urls.join(url, name)))}
 
-    def open(self, url: str) -> File:
-        return LocalFile(url, os.open(url, os.O_RDONLY))
+    def open(self, url: str, once: bool = False) -> File:
+        return LocalFile(url, os.open(url, os.O_RDONLY), once)
 
     def create(self, url: str, size: int, scratch: str) -> Sink:
         return LocalSink(url, size, scratch)

@@ -88,7 +88,7 @@ class RemoteStore(Store):
         named = {urls.name(i["name"].rstrip("/")): i for i in listed if i["name"].strip("/") != own}
         return {name: _entry(urls.join(url, name), named[name]) for name in sorted(named)}
 
-    def open(self, url: str) -> File:
+    def open(self, url: str, once: bool = False) -> File:
         return RemoteFile(url, self._fetch)
 
     def _fetch(self, url: str, start: int, stop: int) -> bytes:

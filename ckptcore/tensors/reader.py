@@ -51,15 +51,20 @@ class Reader:
 
     `slab` bounds any single scratch buffer. Between the rows of a box, a gap of `skip` bytes or
     more on a local disk is skipped, and a smaller one is read and dropped, which is faster.
+    `once` says that nothing will be read again.
     """
 
     def __init__(
-        self, slab: int = 4 * MiB, stop: threading.Event | None = None, skip: int = 32 * KiB
+        self,
+        slab: int = 4 * MiB,
+        stop: threading.Event | None = None,
+        skip: int = 32 * KiB,
+        once: bool = False,
     ) -> None:
         self.slab, self._skip = slab, skip
         self.ledger = Ledger()
         self._stop = stop or threading.Event()
-        self._open = lru_cache(_OPEN_FILES)(lambda url: store(url).open(url))
+        self._open = lru_cache(_OPEN_FILES)(lambda url: store(url).open(url, once))
         self._pieces: dict[Hashable, _Opened] = {}
         self._lock = threading.Lock()
 

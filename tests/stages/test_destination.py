@@ -202,3 +202,9 @@ def test_a_project_folder_with_a_tensor_file_is_no_checkpoint(convert, source, o
     for name in (tensors, "train.py"):
         (out / name).write_text("mine")
     assert "no checkpoint" in convert(source, "--overwrite", code=5).err
+
+
+def test_a_sink_that_recycles_its_pages_writes_the_same(convert, tmp_path, out, monkeypatch):
+    monkeypatch.setattr("ckptcore.storage.local._PATIENCE_SECONDS", -1)
+    convert(save_dcp(tensors := weights(shape=(1531, 1009)), tmp_path / "in"))
+    assert_same(exported(out), tensors)

@@ -1,0 +1,63 @@
+"""`python -m benchmarks.report` draws the plot, and fills the tables of docs/performance.md."""
+
+import json
+import re
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from benchmarks.run import RESULTS
+
+DOCS = Path(__file__).parents[1] / "docs"
+OURS = ("ckptflow --direct", "load_into", "ckptflow, S3 to S3")
+
+
+def table(workloads):
+    lines = [
+        "| Workload | Command | Best | Worst | Peak memory | Best, over ours |",
+        "|---|---|--:|--:|--:|--:|",
+    ]
+    for workload, rows in workloads.items():
+        ours = next((min(row["seconds"]) for name, row in rows.items() if name in OURS), None)
+        for number, (name, row) in enumerate(rows.items()):
+            best, worst = min(row["seconds"]), max(row["seconds"])
+            ratio = f"{best / ours:.2f}x" if ours and name not in OURS else ""
+            cells = [workload * (number == 0), f"**{name}**" if name in OURS else name]
+            cells += [
+                f"{best:.2f} s",
+                f"{worst:.2f} s" * (len(row["seconds"]) > 1),
+                f"{row['mb']:,} MB",
+                ratio,
+            ]
+            lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def plot(workloads):
+    figure = Figure((9, 5.5), layout="constrained")
+    times, memory = figure.subplots(1, 2, sharey=True)
+    rows = [
+        (f"{w}: {name}", name, row) for w, rows in workloads.items() for name, row in rows.items()
+    ]
+    colours = [{OURS[0]: "#2a7f62", "kernel copy": "#ccc"}.get(name, "#778") for _, name, _ in rows]
+    for axes, title, values in (
+        (times, "Seconds, best of three, warm cache", [min(row["seconds"]) for *_, row in rows]),
+        (memory, "Peak memory, MB", [row["mb"] for *_, row in rows]),
+    ):
+        axes.bar_label(axes.barh([label for label, *_ in rows], values, color=colours), padding=2)
+        axes.set_title(title, fontsize=10)
+        axes.margins(x=0.18, y=0.01)
+        axes.spines[["top", "right"]].set_visible(False)
+    times.invert_yaxis()
+    figure.savefig(DOCS / "performance.png", dpi=100)
+
+
+if __name__ == "__main__":
+    results, page = json.loads(RESULTS.read_text()), DOCS / "performance.md"
+    text = page.read_text()
+    for group, workloads in results.items():
+        block = rf"(?<=<!-- {group} -->\n).*?(?=<!-- end -->)"
+        text = re.sub(block, table(workloads) + "\n", text, count=1, flags=re.DOTALL)
+    page.write_text(text)
+    if "warm" in results:
+        plot(results["warm"])
