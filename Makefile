@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+SOURCES := ckptcore cli client flows service tasks
 
 .PHONY: demo test lint bench fuzz
 
@@ -28,8 +29,10 @@ $(BIN)/python:
 
 .venv/.demo: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) --editable ".[hf]"
+	$(BIN)/python -m compileall -q $(SOURCES)
 	touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(PIP) --editable ".[dev]"
+	$(BIN)/python -m compileall -q $(SOURCES)
 	touch $@

@@ -47,14 +47,19 @@ def once(command, environment):
 
 
 def race(commands, out, rounds, before=lambda: None, environment=None):
-    """Each command once per round. Its predecessor's output is removed just before it starts."""
+    """Each command once per round. Its predecessor's output is removed just before it starts.
+
+    Whoever follows a command that has freed much memory gains from it, so the last two take turns.
+    """
     rows = {name: {"seconds": [], "mb": 0} for name in commands}
+    names = list(commands)
     for _ in range(rounds):
-        for name, command in commands.items():
+        names[-2:] = reversed(names[-2:])
+        for name in names:
             before()
             shutil.rmtree(out, ignore_errors=True)
             os.sync()
-            seconds, megabytes = once(command, environment or {})
+            seconds, megabytes = once(commands[name], environment or {})
             rows[name]["seconds"].append(round(seconds, 2))
             rows[name]["mb"] = max(rows[name]["mb"], round(megabytes))
     shutil.rmtree(out, ignore_errors=True)

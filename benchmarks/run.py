@@ -1,6 +1,7 @@
-"""`python -m benchmarks.run [GROUP ...]` measures, and updates results.json and the docs' tables."""
+"""`python -m benchmarks.run [GROUP ...]` measures, and updates results.json and the docs."""
 
 import argparse
+import compileall
 import json
 import os
 import shutil
@@ -16,7 +17,7 @@ RESULTS = Path(__file__).with_name("results.json")
 CKPTFLOW = Path(sys.executable).with_name("ckptflow")
 DCP_PEERS = ("dcp.load + save_file", "torchtitan's route", "accelerate merge-weights")
 PEERS = {
-    "dcp-train": DCP_PEERS,
+    "dcp-train": DCP_PEERS[:2],  # accelerate fails on a checkpoint with an optimizer
     "dcp-tp": DCP_PEERS,
     "hf-ranks": ("torch's consolidation",),
     "meta-tp": ("torch.load + cat",),
@@ -127,7 +128,8 @@ class Bench:
                     endpoint_url=environment["AWS_ENDPOINT_URL"],
                     use_listings_cache=False,
                 )
-                upload = f"import s3fs; s3fs.S3FileSystem().put('{self.source(name)}', 'bucket/{name}', True)"
+                put = f"put('{self.source(name)}', 'bucket/{name}', True)"
+                upload = f"import s3fs; s3fs.S3FileSystem().{put}"
                 subprocess.run(
                     [sys.executable, "-c", upload], env=os.environ | environment, check=True
                 )
@@ -161,6 +163,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="*", metavar="WORKLOAD")
     args = parser.parse_args()
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    compileall.compile_dir(Path(__file__).parents[1] / "ckptcore", quiet=1)  # as pip would have
     bench = Bench(args.folder.absolute(), args.rounds, args.only)
     for group in args.groups:
         for workload, rows in getattr(bench, group)():

@@ -58,11 +58,17 @@ def _read(entry: Entry, kind: str) -> dict[str, Any]:
     if entry.size > limit:
         raise ValueError(f"it is {format_size(entry.size)}, past the limit of {format_size(limit)}")
     text = _decode(store(entry.url).open(entry.url).read(0, entry.size))
+    if not text.strip():
+        raise ValueError("it is empty")
     try:
         if kind == "json":
             value = json.loads(text, object_pairs_hook=unique)
         else:
             value = tomllib.loads(text) if kind == "toml" else _parse_yaml(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"it is no valid JSON, which has no comments or last commas: {error}"
+        ) from None
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     if not isinstance(value, dict):

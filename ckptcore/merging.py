@@ -70,7 +70,8 @@ def _with_diff(model: Checkpoint, diff: Checkpoint) -> Checkpoint:
     if hf_config.HEAD in base.keys() | changes.keys():  # either side may store a tied head once
         base, changes = (hf_config.untied(side, model.config) for side in (base, changes))
     shared = len(base.keys() & changes.keys())
-    note = f"{diff.url}: {'added to' if adds else 'replaced'} {shared} tensors, and brought {len(changes) - shared} new"
+    verb, new = "added to" if adds else "replaced", len(changes) - shared
+    note = f"{diff.url}: {verb} {shared} tensors, and brought {new} new ones"
     if not shared:
         model.warnings.append(
             f"{diff.url} shares no name with the source, so it changes no weight."

@@ -22,7 +22,7 @@ class Settings(BaseModel):
             key = cls.key(typed)
             if key not in cls.model_fields:
                 raise ValueError(f"{typed!r} is no option.{suggestion(key, cls.model_fields)}")
-            if tidy.get(key, value) != value:
+            if key in tidy and tidy[key] != value:
                 raise ValueError(f"{key} is given twice, with different values")
             if value is not None:
                 tidy[key] = value

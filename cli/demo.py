@@ -63,7 +63,7 @@ def demo(where: str) -> None:
         [
             "To see that run in the Prefect UI, start the service again and open the address:",
             f"   PREFECT_HOME={shlex.quote(home)} {shlex.join([sys.argv[0], *serve])}",
-            f"   http://{servers.HOST}:4200/runs/flow-run/{run['id']}",
+            f"   http://{servers.HOST}:4200/v2/runs/flow-run/{run['id']}",
         ]
     )
 

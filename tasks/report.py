@@ -54,14 +54,14 @@ def report(result: Result) -> None:
     facts = [
         ("Source", f"{literal(result.source, True)} ({result.format}, {result.ranks} ranks)"),
         ("Export", f"{literal(result.dest, True)} ({result.to}, {format_size(result.size)})"),
-        *(("Selection", literal(note, True)) for note in result.notes),
+        *(("Plan", literal(note, True)) for note in result.notes),
         *(("Warning", literal(warning, True)) for warning in result.warnings),
         (
             "Dedup",
             f"saved {format_size(saved.replica_bytes)} of replicas and "
             f"{format_size(saved.tied_bytes)} of tied weights",
         ),
-        ("Resumed", f"{result.kept} of {len(result.weight_files)} weight files kept"),
+        *([("Resumed", f"{result.kept} files kept from an earlier run")] if result.kept else []),
         ("Verified", _LEVELS[str(result.verified)]),
     ]
     stages = [
@@ -80,7 +80,7 @@ def report(result: Result) -> None:
         "export-report",
         f"{title}: {result.tensors} tensors, {format_size(result.size)}, verified",
         f"# {title} and verified",
-        table(("", ""), facts),
+        table(("What", "Result"), facts),
         f"![Source ranks and output files](data:image/svg+xml;base64,{svg})",
         table(("Stage", "Time", "Rate"), stages),
         table(("File", "Size", "Tensors"), files),

@@ -87,6 +87,7 @@ def test_job_files_as_people_save_them_and_flags_win(cli, tmp_path, out, monkeyp
         ("dtype: bf16\ndtype: fp16", "twice"),
         ("include: *.weight", "needs quotes"),
         ("- a", "keys with values"),
+        ("\n", "it is empty"),
         ("to: hf\nranks: 2", "ranks needs --to"),
         (
             "a: &a [1,1,1,1,1,1,1,1,1]\n"
@@ -168,7 +169,8 @@ def test_a_tensor_far_larger_than_memory_and_more_files_than_descriptors(tmp_pat
         file.truncate(8 + len(header) + size)
     limit = lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))  # noqa: E731
     peak = "import re; print(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])"
-    script = f"import ckptcore; ckptcore.convert(dict(source='{source}', dest='{out}', to='dcp', dtype='bf16', memory='16MB')); {peak}"
+    job = {"source": str(source), "dest": str(out), "to": "dcp", "dtype": "bf16", "memory": "16MB"}
+    script = f"import ckptcore; ckptcore.convert({job}); {peak}"
     assert int(subprocess.check_output([sys.executable, "-c", script])) < 120_000
     save_hf(weights(shape=(300, 4)), tmp_path / "small")
     for arguments in (("small", "many", "--to", "dcp", "--ranks", "300"), ("many", "back")):

@@ -11,7 +11,7 @@ from ckptcore.storage import linux, urls
 from ckptcore.storage.base import Entry, File, Sink, Store
 
 _CACHE_RATE = 1e9  # bytes per CPU second; with pages at hand, the cache takes several times this
-_PATIENCE_SECONDS = 0.5
+_PATIENCE_SECONDS = 1.0
 
 
 class LocalFile(File):
@@ -52,10 +52,11 @@ class LocalSink(Sink):
     is several times slower than the disk. So once it has fallen behind, it recycles its pages.
     """
 
+    _behind = 0.0  # seconds; shared by all files, as the memory is
+
     def __init__(self, url: str, size: int, scratch: str) -> None:
         # A name of its own, since a cluster may run one task twice at the same time.
         self._url, self._draft = url, urls.join(scratch, f"{os.urandom(8).hex()}.part")
-        self._behind = 0.0  # seconds
         self._descriptor = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         try:
             linux.reserve(self._descriptor, size)
@@ -64,14 +65,16 @@ class LocalSink(Sink):
             raise
 
     def write(self, number: int, offset: int, data: memoryview) -> None:
-        done, started, recycling = 0, time.thread_time(), self._behind > _PATIENCE_SECONDS
+        done, started, recycling = 0, time.thread_time(), LocalSink._behind > _PATIENCE_SECONDS
         while done < len(data):
             if recycling:
                 done += linux.uncached(os.pwritev, self._descriptor, data[done:], offset + done)
             else:
                 done += os.pwrite(self._descriptor, data[done:], offset + done)
         if not recycling:
-            self._behind = max(0, self._behind + time.thread_time() - started - done / _CACHE_RATE)
+            LocalSink._behind = max(
+                0, LocalSink._behind + time.thread_time() - started - done / _CACHE_RATE
+            )
         linux.start_flush(self._descriptor, offset, done)
 
     def commit(self) -> None:

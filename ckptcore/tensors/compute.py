@@ -28,8 +28,8 @@ class Compute(Node):
 
     def read(self, box: Box, out: Array, reader: Reader) -> None:
         working = np.float64 if self.dtype is F64 else np.float32
-        # Several fp32 arrays of a part's size are alive at once.
-        for part in slab_boxes(box.shape, reader.slab // 8):
+        # Several fp32 arrays of a part's size are alive at once, and should fit the CPU's cache.
+        for part in slab_boxes(box.shape, reader.slab // 16):
             with scratch(part.shape, working) as total, np.errstate(all="ignore"):
                 self._sum(part.moved(box.start), total, reader)
                 floats.narrow(total, self.dtype, out[part.slices])

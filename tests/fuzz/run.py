@@ -18,6 +18,7 @@ def fuzz(name, seconds, folder):
         from tests.fuzz.targets import FINDINGS, Targets
 
     targets = Targets(folder)
+    FINDINGS.mkdir(exist_ok=True)
     (corpus := folder / "corpus").mkdir()
     (corpus / "seed").write_bytes(targets.seeds[name])
     limits = [f"-max_total_time={seconds}", "-timeout=5", "-rss_limit_mb=1024", "-max_len=16384"]

@@ -33,10 +33,5 @@ def test_only_our_own_errors_come_out(targets, name):
     chance = random.Random(name)
     for _ in range(400):
         getattr(targets, name)(mutated(targets.seeds[name], chance))
-
-
-def test_what_the_fuzzer_has_found(targets):
-    findings = sorted(FINDINGS.iterdir())
-    assert findings
-    for path in findings:
-        getattr(targets, path.name.partition("-")[0])(path.read_bytes())
+    for finding in FINDINGS.glob(f"{name}-*"):
+        getattr(targets, name)(finding.read_bytes())

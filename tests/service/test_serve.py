@@ -115,7 +115,7 @@ def test_the_ui_shows_the_report_and_literal_names(site, first_export):
         a for a in artifacts if a["key"] == "export-report" and "Published" in a["description"]
     ]
     failure = next(a for a in artifacts if a["key"] == "export-failure" and "NaN" in a["data"])
-    ui = f"http://127.0.0.1:{site.port}"
+    ui = f"http://127.0.0.1:{site.port}/v2"
     with sync_playwright() as playwright:
         quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
         page = playwright.chromium.launch(executable_path=chromium, args=quiet).new_page()

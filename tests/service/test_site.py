@@ -1,4 +1,4 @@
-"""An event cannot read outside the source root, write outside the destination root, or overwrite."""
+"""An event cannot read or write outside the site's two roots, or overwrite."""
 
 import json
 

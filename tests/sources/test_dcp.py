@@ -68,10 +68,10 @@ def saved(tmp_path_factory):
     return folder
 
 
-KINDS = "threads file-per-item safetensors zstd per-rank replicas hf-ranks pipeline hsdp fsdp-tp sharded-tensor"
+KINDS = "threads file-per-item safetensors zstd per-rank replicas hf-ranks pipeline hsdp fsdp-tp"
 
 
-@pytest.mark.parametrize("kind", KINDS.split())
+@pytest.mark.parametrize("kind", [*KINDS.split(), "sharded-tensor"])
 def test_every_topology_gives_the_same_file(convert, saved, tmp_path, out, kind):
     convert(saved / kind, "--verify", "source", "--assets", saved / "assets")
     assert_same(exported(out), WHOLE)

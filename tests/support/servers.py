@@ -131,7 +131,7 @@ def seaweed(folder, weed):
 
 
 class Proxy(http.server.ThreadingHTTPServer):
-    """Relays to a local server. `fault(method, path)` may give a status, "drop", "cut" or "lose"."""
+    """Relays to a local server. `fault(method, path)` may give a status, drop, cut or lose."""
 
     def __init__(self, target):
         super().__init__(("127.0.0.1", free_port()), _Relay)

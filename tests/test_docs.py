@@ -1,0 +1,62 @@
+"""The docs' examples run as they are printed."""
+
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from peft import LoraConfig, get_peft_model
+
+from ckptcore import Job
+from tests.sources.test_deepspeed import train
+from tests.support import ranks, training
+from tests.support.servers import BIN
+from tests.support.tensors import FIXTURES
+
+ROOT = Path(__file__).parents[1]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, trained):
+    folder = tmp_path_factory.mktemp("recipes")
+    shutil.copytree(trained / "checkpoint", folder / "step-5000")
+    shutil.copytree(FIXTURES / "colossal-tp2-dp2/checkpoint", folder / "colossal-run")
+    shutil.copytree(FIXTURES / "accessory-diff-tp4/checkpoint/base", folder / "llama-2")
+    shutil.copytree(FIXTURES / "accessory-diff-tp4/checkpoint/diff", folder / "weight-diff")
+    training.llama().save_pretrained(folder / "base")
+    adapter = get_peft_model(training.llama(), LoraConfig(target_modules=["q_proj"]))
+    adapter.save_pretrained(folder / "adapter")
+    ranks.run(train, 2, folder, (2,), True)
+    (folder / "2").rename(folder / "deepspeed-run")
+    return folder
+
+
+@pytest.mark.parametrize("script", blocks("recipes.md", "sh"), ids=lambda text: text.split()[3])
+def test_shell_recipes(folder, script):
+    path = f"{BIN}:{os.environ['PATH']}"
+    subprocess.run(["sh", "-ec", script], cwd=folder, env=os.environ | {"PATH": path}, check=True)
+
+
+@pytest.mark.parametrize("code", blocks("recipes.md", "python"), ids=["load", "look"])
+def test_python_recipes(folder, code, monkeypatch):
+    monkeypatch.chdir(folder)
+    exec(code, {})
+
+
+def test_the_example_files(convert, folder, tmp_path):
+    convert(folder / "step-5000", "--config", ROOT / "deployments" / "job.yaml")
+    (tmp_path / "spec.yaml").write_text(blocks("formats.md", "yaml")[0])
+    options = ("--to", "dcp", "--sharding", tmp_path / "spec.yaml", "--verify", "source")
+    convert(folder / "step-5000", *options, "--overwrite")
+
+
+def test_every_option_is_in_the_reference():
+    page = (ROOT / "docs" / "reference.md").read_text()
+    flags = {f"--{name.replace('_', '-')}" for name in Job.model_fields} - {"--source", "--dest"}
+    assert flags <= set(re.findall(r"--[a-z-]+", page))
