@@ -46,7 +46,7 @@ def once(command, environment):
     return float(own[1]) if own else seconds, usage.ru_maxrss * 1024 / 1e6
 
 
-def race(commands, out, rounds, before=lambda: None, environment=None):
+def race(commands, out, rounds, before=lambda: None, environment=None, just_once=()):
     """Each command once per round. Its predecessor's output is removed just before it starts.
 
     Whoever follows a command that has freed much memory gains from it, so the last two take turns.
@@ -55,7 +55,7 @@ def race(commands, out, rounds, before=lambda: None, environment=None):
     names = list(commands)
     for _ in range(rounds):
         names[-2:] = reversed(names[-2:])
-        for name in names:
+        for name in (n for n in names if not (n in just_once and rows[n]["seconds"])):
             before()
             shutil.rmtree(out, ignore_errors=True)
             os.sync()

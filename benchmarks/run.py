@@ -48,7 +48,10 @@ class Bench:
     def _against(self, name, peers, before):
         commands = {peer: self.peer(peer, name) for peer in (*peers, "kernel copy")}
         commands["ckptflow --direct"] = self.ours(name, "--direct")
-        rows = self.race(commands, before=partial(before, self.source(name)))
+        # torchtitan's route begins with another peer's whole work, so it cannot be the fastest.
+        rows = self.race(
+            commands, before=partial(before, self.source(name)), just_once=DCP_PEERS[1:2]
+        )
         cool(self.source(name))  # room for the next workload
         return name, rows
 

@@ -8,6 +8,7 @@ import sys
 import time
 import urllib.request
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
@@ -82,8 +83,9 @@ def _ended_run(api: str) -> dict[str, Any] | None:
     ended = {"flow_runs": {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}}}}
     headers = {"Content-Type": "application/json"}
     request = urllib.request.Request(f"{api}/flow_runs/filter", json.dumps(ended).encode(), headers)
-    with urllib.request.urlopen(request, timeout=30) as response:
+    with suppress(OSError), urllib.request.urlopen(request, timeout=30) as response:
         return next(iter(json.load(response)), None)
+    return None  # the server is busy
 
 
 def _compare(export: Path, logits: Path) -> str:

@@ -30,6 +30,7 @@ def folder(tmp_path_factory, trained):
     shutil.copytree(FIXTURES / "accessory-diff-tp4/checkpoint/base", folder / "llama-2")
     shutil.copytree(FIXTURES / "accessory-diff-tp4/checkpoint/diff", folder / "weight-diff")
     training.llama().save_pretrained(folder / "base")
+    training.llama(vocab_size=40).save_pretrained(folder / "llama")
     adapter = get_peft_model(training.llama(), LoraConfig(target_modules=["q_proj"]))
     adapter.save_pretrained(folder / "adapter")
     ranks.run(train, 2, folder, (2,), True)

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+import urllib.error
 import urllib.request
 import uuid
 from contextlib import contextmanager, suppress
@@ -64,8 +65,15 @@ class Api:
         request = urllib.request.Request(
             self.url + path, json.dumps(body).encode(), headers, method=method
         )
-        with urllib.request.urlopen(request, timeout=30) as response:
-            return json.loads(response.read() or "null")
+        for _ in range(50):
+            try:
+                with urllib.request.urlopen(request, timeout=60) as response:
+                    return json.loads(response.read() or "null")
+            except urllib.error.HTTPError as error:
+                if error.code != 503:  # which says that SQLite is busy
+                    raise
+            time.sleep(0.2)
+        raise TimeoutError(f"{path} stays unavailable")
 
     def send(self, payload):
         event = {"id": str(uuid.uuid4()), "occurred": datetime.now(UTC).isoformat()}
