@@ -11,9 +11,9 @@ from ckptcore.checkpoint import Checkpoint
 from ckptcore.engine.crew import Crew
 from ckptcore.engine.stream import settle
 from ckptcore.errors import concerning, redact, storage_faults
-from ckptcore.models import hf_config, llama
+from ckptcore.models import llama, tying
 from ckptcore.models.naming import natural_key
-from ckptcore.prepare import open_model
+from ckptcore.opening import open_model
 from ckptcore.storage import urls
 from ckptcore.tensors.floats import widen
 from ckptcore.tensors.node import Node
@@ -58,15 +58,14 @@ def _aligned(
     a: Checkpoint, b: Checkpoint, selection: str
 ) -> tuple[dict[str, Node], dict[str, Node]]:
     """A source and its export compare equal: in one naming, and with a tied head on both sides."""
+    if selection == "all":
+        return a.tensors, b.tensors
     sides = [a.tensors, b.tensors]
-    if selection != "all":
-        config, metas = a.config or b.config, [llama.has_meta_names(side) for side in sides]
-        if metas[0] != metas[1]:
-            side = metas.index(True)
-            sides[side] = llama.translate(sides[side], config, to_meta=False)
-        if any(hf_config.HEAD in side for side in sides):
-            sides = [hf_config.untied(side, config) for side in sides]
-    return sides[0], sides[1]
+    config, metas = a.config or b.config, [llama.has_meta_names(side) for side in sides]
+    if metas[0] != metas[1]:
+        side = metas.index(True)
+        sides[side] = llama.translate(sides[side], config, to_meta=False)
+    return tying.alike(sides[0], sides[1], config)
 
 
 def _largest_gaps(pairs: dict[str, tuple[Node, Node]], crew: Crew) -> dict[str, float]:

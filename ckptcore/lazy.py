@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from ckptcore.boxes import Box, Shape
 from ckptcore.checkpoint import Checkpoint
 from ckptcore.errors import storage_faults
-from ckptcore.prepare import open_model
+from ckptcore.opening import open_model
 from ckptcore.storage import urls
 from ckptcore.tensors.assembly import parts
 from ckptcore.tensors.cutting import crop
@@ -65,7 +65,7 @@ class LazyTensor:
     def parts(self) -> list[Part]:
         """Which rank and file holds which part, replicas included and empty ones left out."""
         return [
-            Part(self.name, self._ranks.get(leaf.extent.url, 0), leaf.extent.url, *box, flat, leaf)
+            Part(self.name, self._ranks.get(leaf.file, 0), leaf.extent.url, *box, flat, leaf)
             for (box, flat), leaf in parts(self._node)
         ]
 

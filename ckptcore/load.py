@@ -13,9 +13,9 @@ from ckptcore.errors import CkptError, OptionError, SourceError, concerning, som
 from ckptcore.lazy import materialized
 from ckptcore.live import Fill, fill, torch_dtype
 from ckptcore.live_shards import Specs, fills_for
-from ckptcore.models import hf_config, llama
+from ckptcore.models import llama, tying
 from ckptcore.models.naming import model_names
-from ckptcore.prepare import open_model
+from ckptcore.opening import open_model
 from ckptcore.storage import urls
 from ckptcore.tensors.compute import can_compute
 from ckptcore.tensors.node import Node
@@ -140,8 +140,8 @@ def _as_model(
     names = {own: name for name, own in own_names.items()}
     model = with_config(selected(stored, select))
     tensors, as_meta = model.tensors, llama.has_meta_names(names)
-    if as_meta or hf_config.HEAD in names:
-        tensors = hf_config.untied(tensors, model.config)
+    if as_meta or tying.HEAD in names:
+        tensors = tying.with_head(tensors, model.config)
     if llama.has_meta_names(tensors) != as_meta and any(llama.identify(n, as_meta) for n in names):
         tensors = llama.translate(tensors, model.config, as_meta)
     renamed = {names.get(own, prefix + own): node for own, node in tensors.items()}

@@ -7,7 +7,7 @@ from ckptcore.checkpoint import Checkpoint
 from ckptcore.config import Job, split_weight
 from ckptcore.documents import read_json
 from ckptcore.errors import some
-from ckptcore.models import hf_config, llama
+from ckptcore.models import hf_checks, llama, tying
 from ckptcore.models.naming import model_names
 from ckptcore.sharding import matches
 from ckptcore.storage.folder import Folder, Inputs
@@ -66,9 +66,7 @@ def _merged_model(model: Checkpoint, job: Job, inputs: Inputs, open_source: Open
 
 def _with_diff(model: Checkpoint, diff: Checkpoint) -> Checkpoint:
     adds = diff.is_diff or diff.format != "meta"  # Accessory's full checkpoints set their keys
-    base, changes = model.tensors, diff.tensors
-    if hf_config.HEAD in base.keys() | changes.keys():  # either side may store a tied head once
-        base, changes = (hf_config.untied(side, model.config) for side in (base, changes))
+    base, changes = tying.alike(model.tensors, diff.tensors, model.config)
     shared = len(base.keys() & changes.keys())
     verb, new = "added to" if adds else "replaced", len(changes) - shared
     note = f"{diff.url}: {verb} {shared} tensors, and brought {new} new ones"
@@ -83,7 +81,7 @@ def _with_diff(model: Checkpoint, diff: Checkpoint) -> Checkpoint:
 
 def _comparable(model: Checkpoint) -> dict[str, Node]:
     """Formats differ in whether they store a tied head, and Meta's rotary table."""
-    weights = hf_config.untied(model.tensors, model.config)
+    weights = tying.with_head(model.tensors, model.config)
     return {n: w for n, w in weights.items() if not (_is_meta(model) and llama.is_derived(n))}
 
 
@@ -100,10 +98,10 @@ def _spelled(model: Checkpoint, job: Job, as_meta: bool) -> Checkpoint:
         return model
     tensors = model.tensors
     if as_meta:
-        hf_config.check_shapes(model.config or {}, tensors)
+        hf_checks.check_shapes(model.config or {}, tensors)
         if not job.include:
-            hf_config.check_complete(model.config or {}, tensors)
-        tensors = hf_config.untied(tensors, model.config)
+            hf_checks.check_complete(model.config or {}, tensors)
+        tensors = tying.with_head(tensors, model.config)
     doomed = {
         name: node
         for name, node in tensors.items()
@@ -117,14 +115,13 @@ def _spelled(model: Checkpoint, job: Job, as_meta: bool) -> Checkpoint:
 
 def _with_lora(model: Checkpoint, adapter: Checkpoint, inputs: Inputs) -> Checkpoint:
     settings = read_json(Folder(adapter.url, inputs).file("adapter_config.json"))
-    base = hf_config.untied(model.tensors, model.config)
+    base = tying.with_head(model.tensors, model.config)
     folded = lora.fold(base, select(adapter, "model").tensors, settings, adapter.url)
     model = replace(model, tensors=folded, notes=[*model.notes, f"Folded in {adapter.url}"])
-    for name in (hf_config.HEAD, "model.embed_tokens.weight"):
+    for name in (tying.HEAD, "model.embed_tokens.weight"):
         if model.config and name in base and folded[name].shape != base[name].shape:
             model.config = {**model.config, "vocab_size": folded[name].shape[0]}  # new tokens
-    embedding = hf_config.tied_embedding(model.config or {}, base)
-    if embedding and any(folded[name] is not base[name] for name in (embedding, hf_config.HEAD)):
+    if tying.is_broken(base, folded, model.config):
         model.config = {**(model.config or {}), "tie_word_embeddings": False}
         model.warnings.append("The adapter changes the embedding or the head, so they are untied.")
     return model

@@ -44,16 +44,17 @@ def _job(args: Namespace) -> Job:
 def _convert(args: Namespace) -> None:
     job = _job(args)
     from ckptcore import pipeline
+    from ckptflow.cli.progress import progress
 
     if args.dry_run:
         result = pipeline.dry_run(job)
     elif args.direct:
-        with output.progress(job.dest):
+        with progress(job.dest):
             result = pipeline.convert(job)
     else:
         from ckptflow.service.launch import convert_through_prefect
 
-        with output.progress(job.dest):
+        with progress(job.dest):
             result = convert_through_prefect(job, output.say)
     if args.json:
         output.show([json.dumps(result.public())])

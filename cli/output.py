@@ -1,13 +1,10 @@
-"""What people read: results on standard output, progress and warnings on standard error."""
+"""What people read: results on standard output, warnings on standard error."""
 
 import logging
 import os
 import re
 import sys
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +14,6 @@ if TYPE_CHECKING:
     from ckptcore.stages.result import Result
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_LOG_EVERY = 10  # seconds between progress lines, where there is no terminal for a bar
 _LISTED = 40  # tensors that `inspect` shows without --json
 
 
@@ -47,73 +43,6 @@ def show_warnings() -> None:
     logger = logging.getLogger("ckptcore")
     logger.addHandler(_Warnings(logging.WARNING))
     logger.propagate = False
-
-
-@contextmanager
-def progress(dest: str) -> Iterator[None]:
-    """Follow the run that this process makes on `dest`."""
-    from ckptcore.stages.run import Run
-
-    ended = threading.Event()
-
-    def follow(draw: Callable[[str, int, int], None], pause: float) -> None:
-        while not ended.wait(pause):
-            if run := Run.on(dest):
-                draw(run.stage, min(run.crew.done, run.total), run.total)
-
-    with _bar() if sys.stderr.isatty() else _lines() as drawing:
-        follower = threading.Thread(target=follow, args=drawing, daemon=True)
-        follower.start()
-        try:
-            yield
-        finally:
-            ended.set()
-            follower.join()
-
-
-Drawing = tuple[Callable[[str, int, int], None], float]  # how, and how often
-
-
-@contextmanager
-def _bar() -> Iterator[Drawing]:
-    from rich import progress as rich
-    from rich.console import Console
-
-    columns = (rich.DownloadColumn(), rich.TransferSpeedColumn(), rich.TimeRemainingColumn())
-    with rich.Progress(
-        "{task.description}",
-        rich.BarColumn(),
-        *columns,
-        console=Console(stderr=True),
-        transient=True,
-    ) as bar:
-        tasks = {"": bar.add_task("starting", total=None)}
-
-        def draw(stage: str, done: int, total: int) -> None:
-            if stage not in tasks:
-                bar.remove_task(tasks.popitem()[1])
-                tasks[stage] = bar.add_task(stage, total=total or None)
-            bar.update(tasks[stage], completed=done)
-
-        yield draw, 0.1
-
-
-@contextmanager
-def _lines() -> Iterator[Drawing]:
-    last = {"": (0, time.monotonic())}
-
-    def draw(stage: str, done: int, total: int) -> None:
-        before, then = last.get(stage, (done, 0.0))
-        last[stage] = done, time.monotonic()
-        rate = (done - before) / (time.monotonic() - then)
-        pace = f", {format_size(rate)}/s, {(total - done) / rate:.0f} s left" if rate > 0 else ""
-        say(
-            f"{stage}: {format_size(done)} of {format_size(total)}{pace}"
-            if total
-            else f"{stage} ..."
-        )
-
-    yield draw, _LOG_EVERY
 
 
 def _count(number: int, noun: str) -> str:

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ckptcore.containers.unpickle import without_gc
 from ckptcore.errors import OptionError, StorageError
+from ckptcore.garbage import without_gc
 from ckptflow.client.settings import api_setting, prefect_home
 
 HOST = "127.0.0.1"

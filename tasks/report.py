@@ -1,9 +1,7 @@
 """The artifacts of a run: live progress, and a report of how it ended."""
 
 import base64
-import contextvars
 import re
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, cast
@@ -18,6 +16,7 @@ from prefect.artifacts import (
 from ckptcore.sizes import format_size
 from ckptcore.stages.result import Result
 from ckptcore.stages.run import Run
+from ckptcore.ticking import every
 from ckptflow.tasks.picture import ranks_to_files
 
 _MAX_ROWS = 64
@@ -96,23 +95,17 @@ def report_failure(source: str, cause: str) -> None:
 def live_progress(run: Run) -> Iterator[None]:
     """A progress artifact that follows `run`, once a second."""
     artifact = cast(UUID, create_progress_artifact(0, key="export-progress", description="plan"))
-    ended = threading.Event()
 
     def update(percent: float, text: str) -> None:
         with suppress(Exception):  # a busy server must not fail the export
             cast(Any, update_progress_artifact)(artifact, percent, text, _sync=True)
 
     def follow() -> None:
-        while not ended.wait(1):
-            done, (base, share) = min(run.crew.done, run.total), _SHARE.get(run.stage, (1, 0))
-            amount = f": {format_size(done)} of {format_size(run.total)}" if run.total else ""
-            update(base + share * done / max(run.total, 1), run.stage + amount)
+        stage, done, total = run.progress()
+        base, share = _SHARE.get(stage, (1, 0))
+        amount = f": {format_size(done)} of {format_size(total)}" if total else ""
+        update(base + share * done / max(total, 1), stage + amount)
 
-    follower = threading.Thread(target=contextvars.copy_context().run, args=(follow,), daemon=True)
-    follower.start()
-    try:
+    with every(1, follow):
         yield
-    finally:
-        ended.set()
-    follower.join()
     update(100, "done")

@@ -8,17 +8,21 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch.distributed._shard import sharded_tensor
 from torch.distributed._shard.sharding_spec import ChunkShardingSpec
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import ckptcore
-from ckptcore import ChunkSpec, SourceError, load_into
+from ckptcore import ChunkSpec, SourceError, live, load_into
 from tests.support import ranks, training
 from tests.support.tensors import (
     FIXTURES,
     assert_same,
     bytes_read,
+    exported,
     flip_bit,
     save_dcp,
     save_hf,
@@ -160,3 +164,28 @@ def test_values_arrive_as_plain_data_or_not_at_all(tmp_path):
     del state["args"]
     load_into(state, tmp_path / "a.pt")
     assert (state["lr"], state["milestones"]) == (0.1, {3: 1})
+
+
+def save_column_shards(rank, folder):
+    mesh = init_device_mesh("cpu", (2,))
+    wide = distribute_tensor(weights(count=1, shape=(2500, 601))["layer0.weight"], mesh, [Shard(1)])
+    writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+    dcp.save({"layer0.weight": wide}, storage_writer=writer)
+
+
+def test_column_shards_go_straight_into_their_rows(convert, tmp_path, out, monkeypatch):
+    ranks.run(save_column_shards, 2, source := tmp_path / "in")
+    want = weights(count=1, shape=(2500, 601))
+    convert(source)
+    assert_same(exported(out), want)
+    padded = torch.zeros(2500, 700)
+    load_into({"layer0.weight": padded[:, 50:651]}, source)
+    assert torch.equal(padded, torch.nn.functional.pad(want["layer0.weight"], (50, 49)))
+
+    def fill_after_damage(*arguments, **keywords):
+        os.truncate(min(source.rglob("*.safetensors")), 2_000_000)
+        live.fill(*arguments, **keywords)
+
+    monkeypatch.setattr("ckptcore.load.fill", fill_after_damage)
+    with pytest.raises(SourceError, match="cut short"):
+        load_into(zeros(want), source)

@@ -18,6 +18,7 @@ from ckptcore.storage import store
 from ckptcore.storage.base import File, MemoryFile
 from ckptcore.storage.local import LocalFile
 from ckptcore.tensors.checksums import Blob, Unsettled, check_rest
+from ckptcore.tensors.node import immutable
 from ckptcore.tensors.reader import SMALL, Array, Reader
 from ckptcore.tensors.stored import Leaf, Stored
 
@@ -25,12 +26,16 @@ MAX_INFLATED_VALUE = GiB
 _FRAMING = 64 * 1024  # far more than the 1.5 kB of zip around a tensor
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Archived(Leaf):
     url: str
     offset: int
     length: int
     zstd: bool
+
+    @property
+    def file(self) -> str:
+        return self.url
 
     @property
     def extent(self) -> Blob:

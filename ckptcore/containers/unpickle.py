@@ -4,35 +4,24 @@ Python's own unpickler, even with `find_class` restricted, lets a file allocate 
 bytes, and keeps every object it has seen, which doubles the memory of large DCP metadata.
 """
 
-import gc
-import re
 import struct
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from ckptcore.containers.flat_objects import FlatObjects
+from ckptcore.containers.plain_data import MAKERS, checked_keys, plain_dict
 from ckptcore.containers.records import Global, Record
-from ckptcore.errors import expect
+from ckptcore.garbage import without_gc
 from ckptcore.sizes import GiB, MiB
 
 MAX_PICKLE = 2 * GiB  # DCP metadata for a million chunks is about 0.15 GB
-_MAX_KEY_ITEMS = 256  # hashing a tuple visits all of it, however often its parts are shared
 
 Makers = Mapping[tuple[str, str], Callable[..., Any]]
 
 _BYTE, _I32, _U32, _U64, _F64 = map(struct.Struct, ("B", "<i", "<I", "<Q", ">d"))
-# Two runs of opcodes that are most of DCP's metadata, and are taken in one step each:
-# calling a class with a tuple of small integers, as for torch.Size,
-_NUMBER = rb"(?:K.|M..|J....)"
-_SIZE_CALL = re.compile(
-    rb"(?:%b\x85|%b{2}\x86|%b{3}\x87)\x94\x85\x94R\x94" % (_NUMBER, _NUMBER, _NUMBER), re.DOTALL
-).match
-# and making an empty object and beginning its attributes.
-_NEW_OBJECT = b"\x81\x94}\x94("
 
 
 def _text(data: bytes) -> str:
@@ -60,68 +49,6 @@ _COUNTED: dict[int, tuple[struct.Struct, Callable[[bytes], Any]]] = {
 _CONSTANTS = {0x4E: None, 0x88: True, 0x89: False}
 
 
-def _keys(keys: Any) -> Any:
-    for key in keys:
-        pending, seen = [key], 0
-        while pending:
-            item, seen = pending.pop(), seen + 1
-            if isinstance(item, tuple | frozenset):
-                pending.extend(item)
-            if seen + len(pending) > _MAX_KEY_ITEMS:
-                raise ValueError("a key is nested too deeply")
-    return keys
-
-
-def _dict(pairs: Any = ()) -> dict[Any, Any]:
-    listed = list(pairs.items() if isinstance(pairs, dict) else pairs)
-    _keys(key for key, _ in listed)
-    return dict(listed)
-
-
-def _encoded(text: str, encoding: str) -> bytes:
-    if encoding != "latin1":
-        raise ValueError("bytes are not in latin1")
-    return text.encode("latin1")
-
-
-def _numpy_scalar(dtype: Record, data: bytes) -> Any:
-    """A learning rate or a loss is often one."""
-    code = {"f8": "<d", "f4": "<f", "i8": "<q", "i4": "<i", "b1": "?"}.get(
-        expect(dtype.args[0], str)
-    )
-    if code is None or dtype.state[1] == ">":
-        return Record(Global("numpy.core.multiarray", "scalar"), (dtype, data))
-    return struct.unpack(code, data)[0]
-
-
-# What a pickle says with these is plain data, and is built by our own functions.
-_PLAIN: dict[tuple[str, str], Callable[..., Any]] = {
-    ("collections", "OrderedDict"): _dict,
-    ("collections", "defaultdict"): lambda factory=None: {},
-    ("collections", "Counter"): lambda counts=(): Counter(_dict(counts)),
-    ("_codecs", "encode"): _encoded,
-    ("numpy.core.multiarray", "scalar"): _numpy_scalar,
-    ("numpy._core.multiarray", "scalar"): _numpy_scalar,
-}
-for _module in ("builtins", "__builtin__"):
-    _PLAIN[_module, "set"] = lambda items=(): set(_keys(items))
-    _PLAIN[_module, "frozenset"] = lambda items=(): frozenset(_keys(items))
-    _PLAIN[_module, "bytes"] = lambda: b""
-    _PLAIN[_module, "complex"] = complex
-
-
-@contextmanager
-def without_gc() -> Iterator[None]:
-    """Millions of new objects without cycles: collecting would double the time and free none."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 def loads(
     data: bytes,
     makers: Makers,
@@ -133,7 +60,7 @@ def loads(
     `makers` stand in for the callables they name. The state of a class in `compact` becomes a
     tuple of just those fields. Malformed input raises what `errors.parsing` catches.
     """
-    machine = _Machine(data, {**_PLAIN, **makers}, persistent, compact or {})
+    machine = _Machine(data, {**MAKERS, **makers}, persistent, compact or {})
     with without_gc():
         return machine.run()
 
@@ -144,9 +71,10 @@ def _fetched(data: bytes) -> set[int]:
     Any `j` may be a LONG_BINGET, so this finds a few too many.
     """
     found, octets = set(range(256)), np.frombuffer(data, np.uint8)
+    words = np.ndarray((max(len(data) - 3, 0),), "<u4", data, 0, (1,))  # one at every byte
     for start in range(0, len(data) - 4, MiB):
         at = start + np.flatnonzero(octets[start : min(start + MiB, len(data) - 4)] == 0x6A)
-        found.update(octets[at[:, None] + np.arange(1, 5)].view("<u4").ravel().tolist())
+        found.update(np.unique(words[at + 1]).tolist())
     return found
 
 
@@ -162,7 +90,6 @@ class _Machine:
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
-        self.sizes: dict[tuple[str, str, bytes], tuple[Any, Any, Any]] = {}
         self.wanted = _fetched(data)
 
     def run(self) -> Any:
@@ -170,32 +97,23 @@ class _Machine:
         data, stack, marks, memo = self.data, self.stack, self.marks, self.memo
         push, pop, u32 = stack.append, stack.pop, _U32.unpack_from
         wanted, at, memoized = self.wanted, 0, 0
+        flat = self.compact and FlatObjects(data, memo, wanted, self.compact, self.make)
         while True:
             op = data[at]
             at += 1
             if op == 0x68 or op == 0x6A:  # BINGET, LONG_BINGET
                 value = memo[data[at] if op == 0x68 else u32(data, at)[0]]
-                at += 1 if op == 0x68 else 4
-                if type(value) is Global and data[at] != 0x29 and (call := _SIZE_CALL(data, at)):
-                    value, at, memoized = (
-                        self.size(value, call[0], memoized),
-                        call.end(),
-                        memoized + 3,
-                    )
+                start, at = at - 1, at + (1 if op == 0x68 else 4)
+                if flat and data[at] == 0x29:  # a class and no arguments: an object may begin
+                    end, memoized = flat.push_run(stack, start, memoized)
+                    if end > start:
+                        at = end
+                        continue
                 push(value)
             elif op == 0x94:  # MEMOIZE
                 if memoized in wanted:
                     memo[memoized] = stack[-1]
                 memoized += 1
-            elif op == 0x29:  # EMPTY_TUPLE
-                if data[at : at + 5] == _NEW_OBJECT and type(stack[-1]) is Global:
-                    stack[-1:] = Record(stack[-1], (), None, False), {}
-                    if memoized in wanted or memoized + 1 in wanted:
-                        memo[memoized], memo[memoized + 1] = stack[-2:]
-                    marks.append(len(stack))
-                    at, memoized = at + 5, memoized + 2
-                else:
-                    push(())
             elif op == 0x75:  # SETITEMS
                 self.set_items(self.since_mark())
             elif op == 0x62:  # BUILD
@@ -224,18 +142,6 @@ class _Machine:
                 return pop()
             else:
                 at = self.with_argument(op, at)
-
-    def size(self, maker: Global, call: bytes, memoized: int) -> Any:
-        """The result of a `_SIZE_CALL`. A million chunks have only a few thousand of them."""
-        key = (maker.module, maker.name, call)
-        if (steps := self.sizes.get(key)) is None:
-            numbers = _Machine(call[:-5] + b".", {}, None, {}).run()
-            steps = numbers, (numbers,), self.make(maker, (numbers,), called=True)
-            if type(steps[2]) is tuple:  # so immutable, and safe to share
-                self.sizes[key] = steps
-        if not self.wanted.isdisjoint((memoized, memoized + 1, memoized + 2)):
-            self.memo.update(enumerate(steps, memoized))
-        return steps[2]
 
     def with_argument(self, op: int, at: int) -> int:
         """Run an opcode, and return where the next one is."""
@@ -266,6 +172,8 @@ class _Machine:
         match chr(op):
             case _ if op in _CONSTANTS:
                 stack.append(_CONSTANTS[op])
+            case ")":  # EMPTY_TUPLE
+                stack.append(())
             case "]":  # EMPTY_LIST
                 stack.append([])
             case "}":  # EMPTY_DICT
@@ -281,7 +189,7 @@ class _Machine:
             case "\x87":  # TUPLE3
                 stack[-3:] = [(stack[-3], stack[-2], stack[-1])]
             case "\x91":  # FROZENSET
-                stack.append(frozenset(_keys(self.since_mark())))
+                stack.append(frozenset(checked_keys(self.since_mark())))
             case "a":  # APPEND
                 self.append([stack.pop()])
             case "e":  # APPENDS
@@ -290,11 +198,13 @@ class _Machine:
                 value, key = stack.pop(), stack.pop()
                 self.set_items([key, value])
             case "\x90":  # ADDITEMS
-                items = _keys(self.since_mark())
+                items = checked_keys(self.since_mark())
                 set.update(stack[-1], items)
             case "\x92":  # NEWOBJ_EX
                 keywords, args = stack.pop(), stack.pop()
-                stack[-1] = Record(stack[-1], tuple(args), called=False, keywords=_dict(keywords))
+                stack[-1] = Record(
+                    stack[-1], tuple(args), called=False, keywords=plain_dict(keywords)
+                )
             case "\x93":  # STACK_GLOBAL
                 name, module = stack.pop(), stack.pop()
                 stack.append(Global(sys.intern(module), sys.intern(name)))
@@ -313,7 +223,7 @@ class _Machine:
         del self.stack[mark:]
         return items
 
-    def make(self, maker: Any, args: Any, called: bool) -> Any:
+    def make(self, maker: Any, args: Any, called: bool = True) -> Any:
         if type(args) is not tuple or not isinstance(maker, Global | Record):
             raise ValueError("the pickle calls what is no class")
         if type(maker) is Global and (ours := self.makers.get((maker.module, maker.name))):
@@ -339,5 +249,5 @@ class _Machine:
             record, target = target, target.entries or {}
             record.entries = target
         if tuple in map(type, keys):
-            _keys(keys)
+            checked_keys(keys)
         dict.update(target, zip(keys, items[1::2], strict=True))

@@ -6,7 +6,7 @@ worked out with whole torch tensors. Memory is a few times the largest tensor.
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -22,12 +22,12 @@ from ckptcore.reference.formats import LOADERS
 from ckptcore.storage.folder import Inputs
 from ckptcore.targets.colossal import stored_names
 from ckptcore.tensors.compute import Compute, Product
-from ckptcore.tensors.node import Node
+from ckptcore.tensors.node import Node, immutable
 from ckptcore.tensors.reader import Array, Reader
 from ckptcore.tensors.views import Reshape, Shuffle, Tiled, Transpose, Window
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class _Loaded(Node):
     fetch: Callable[[], torch.Tensor]
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from ckptcore.checkpoint import Checkpoint
-from ckptcore.containers.unpickle import without_gc
 from ckptcore.errors import IncompleteError, OptionError, SourceError, parsing, some
+from ckptcore.garbage import without_gc
 from ckptcore.models.naming import is_training_state
 from ckptcore.sources import colossal, dcp, deepspeed, dtensor, hf, hf_ranks, meta, torch_save
 from ckptcore.storage import read_bytes, urls

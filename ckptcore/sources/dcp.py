@@ -65,7 +65,17 @@ def _metadata_files(folder: Folder) -> list[str]:
 
 def _unpickle(entry: Entry) -> dict[str, Any]:
     data = read_bytes(entry.url, unpickle.MAX_PICKLE) or b""
-    return dict(unpickle.loads(data, {("torch", "Size"): as_shape}, compact=_COMPACT).fields)
+    return dict(unpickle.loads(data, {("torch", "Size"): _Size.of}, compact=_COMPACT).fields)
+
+
+class _Size(tuple[int, ...]):
+    """A shape that has been checked. A million chunks share a few thousand."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def of(sizes: Any) -> Shape:
+        return sizes if type(sizes) is _Size else _Size(as_shape(sizes))
 
 
 @dataclass
@@ -128,7 +138,8 @@ class _Scan:
         if (tensor.dtype, tensor.shape) != (dtype, fields["size"]):
             raise SourceError("the ranks' metadata disagree on its shape or dtype.")
         for chunk in fields["chunks"]:
-            start, shape = map(as_shape, chunk.state)
+            start, shape = chunk.state
+            start, shape = _Size.of(start), _Size.of(shape)
             if 0 in shape:
                 continue
             if start not in places:
@@ -151,7 +162,9 @@ class _Scan:
         entry = self._file(expect(name, str))
         if transforms and list(transforms) != [_ZSTD]:
             raise SourceError(f"it was saved through {transforms}; only {_ZSTD} is supported.")
-        if sum(as_shape((offset, length))) > entry.size:
+        if type(offset) is not int or type(length) is not int or offset < 0 or length < 0:
+            raise ValueError("its offset and length must be whole numbers from 0")
+        if offset + length > entry.size:
             raise IncompleteError(
                 f"{entry.url} is cut short: it has {entry.size} bytes of at least "
                 f"{offset + length}. Let the save finish, or copy the file again."
@@ -171,7 +184,7 @@ def _places(storage_data: dict[Any, Any]) -> dict[str, dict[Shape | None, tuple[
     while storage_data:
         index, info = storage_data.popitem()
         name, start = index.state
-        places.setdefault(expect(name, str), {})[start and as_shape(start)] = info.state
+        places.setdefault(expect(name, str), {})[start and _Size.of(start)] = info.state
     return places
 
 

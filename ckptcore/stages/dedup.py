@@ -10,7 +10,7 @@ from ckptcore.engine.stream import settle, stream
 from ckptcore.errors import SourceError, concerning, some
 from ckptcore.layout import Payload
 from ckptcore.layout_codec import load_node
-from ckptcore.models.hf_config import HEAD
+from ckptcore.models.tying import HEAD
 from ckptcore.sizes import format_size
 from ckptcore.stages.run import crew_for
 from ckptcore.stages.work import Model, Work

@@ -10,9 +10,9 @@ from xxhash import xxh3_128_hexdigest
 from ckptcore import layout_codec
 from ckptcore.checkpoint import Checkpoint
 from ckptcore.config import Job
-from ckptcore.containers.unpickle import without_gc
 from ckptcore.documents import dump_json
 from ckptcore.errors import parsing, redact, storage_faults
+from ckptcore.garbage import without_gc
 from ckptcore.layout import FileLayout, Literal, Payload, Role
 from ckptcore.prepare import Prepared, prepare
 from ckptcore.stages import destination
@@ -138,8 +138,22 @@ def _duplicates(prepared: Prepared) -> Iterator[bytes]:
                 copies = map(layout_codec.dump_node, (node.inner, *node.copies))
                 yield layout_codec.line(["replica", name, list(copies)])
     if prepared.tie:
-        name, pair = prepared.tie[0], prepared.tie[1:]
+        name, *pair = prepared.tie
         yield layout_codec.line(["tie", name, [layout_codec.dump_node(node) for node in pair]])
+
+
+def _from_ranks(payloads: list[Payload], source: Checkpoint, per_group: int) -> Counter[int]:
+    """Roughly how many bytes each group of ranks gives: a tensor's pieces count as equal."""
+    by_file: dict[str, int] = {}
+    for payload in payloads:
+        pieces = leaves(payload.node)
+        share = payload.nbytes // max(len(pieces), 1)
+        for leaf in pieces:
+            by_file[leaf.file] = by_file.get(leaf.file, 0) + share
+    by_group: Counter[int] = Counter()
+    for url, size in by_file.items():
+        by_group[source.ranks.get(url, 0) // per_group] += size
+    return by_group
 
 
 def _outline(job: Job, prepared: Prepared, layouts: list[FileLayout]) -> Outline:
@@ -148,19 +162,13 @@ def _outline(job: Job, prepared: Prepared, layouts: list[FileLayout]) -> Outline
     files = []
     for file in layouts:
         payloads = [part for part in file.parts if isinstance(part, Payload) and part.region]
-        from_ranks: Counter[int] = Counter()
-        for payload in payloads:
-            pieces = leaves(payload.node)
-            for leaf in pieces:
-                group = source.ranks.get(leaf.extent.url, 0) // per_group
-                from_ranks[group] += payload.nbytes // len(pieces)
         files.append(
             PlannedFile(
                 name=file.name,
                 size=file.nbytes,
                 role=file.role,
                 tensors=len(payloads),
-                from_ranks=from_ranks,
+                from_ranks=_from_ranks(payloads, source, per_group),
             )
         )
     return Outline(

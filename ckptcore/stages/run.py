@@ -1,7 +1,6 @@
 """A run's hold on its destination: the lock, the threads, and what is kept when it ends."""
 
 import logging
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -20,6 +19,7 @@ from ckptcore.errors import (
 from ckptcore.stages.staging import Staging
 from ckptcore.stages.work import Work
 from ckptcore.storage import store, urls
+from ckptcore.ticking import every
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Run:
         remote = any(urls.protocol(urls.normalize(url)) for url in ends)
         self.crew = Crew(job.workers, job.memory, remote)
         self.work: Work | None = None
-        self.stage, self.total = "plan", 0  # with `crew.done`, the progress
+        self._stage, self._total = "plan", 0
         self.seconds: dict[str, float] = {}
 
     def __enter__(self) -> Self:
@@ -84,10 +84,14 @@ class Run:
 
     @contextmanager
     def timed(self, stage: str, total: int = 0) -> Iterator[None]:
-        self.stage, self.total, self.crew.done = stage, total, 0
+        self._stage, self._total, self.crew.done = stage, total, 0
         started = time.perf_counter()
         yield
         self.seconds[stage] = time.perf_counter() - started
+
+    def progress(self) -> tuple[str, int, int]:
+        """The stage, its bytes done, and its bytes in all, which are 0 if it does not count any."""
+        return self._stage, min(self.crew.done, self._total), self._total
 
     def _tidy(self, error: BaseException | None) -> None:
         """Keep finished files for the next run, unless that would fail in the same way."""
@@ -114,13 +118,12 @@ def crew_for(work: Work) -> Iterator[Crew]:
                 f"The run that was writing {work.dest} has ended, or this worker cannot see "
                 f"{work.folder}: all workers need the same paths."
             )
-        with Crew(work.workers, work.memory, work.remote) as crew:
-            threading.Thread(target=_watch, args=(work.running, crew.stop), daemon=True).start()
+        crew = Crew(work.workers, work.memory, work.remote)
+        with crew, every(_WATCH_SECONDS, lambda: _stop_if_ended(work, crew)):
             yield crew
 
 
-def _watch(token: str, stop: threading.Event) -> None:
-    while not stop.wait(_WATCH_SECONDS):
-        with suppress(OSError):
-            if not store(token).stat(token):
-                stop.set()
+def _stop_if_ended(work: Work, crew: Crew) -> None:
+    with suppress(OSError):
+        if not store(work.running).stat(work.running):
+            crew.stop.set()

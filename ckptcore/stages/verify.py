@@ -11,7 +11,7 @@ from ckptcore.documents import read_json
 from ckptcore.engine.crew import Crew
 from ckptcore.errors import OptionError, SourceError, VerificationError, some
 from ckptcore.manifest import FileRecord, Manifest, region_of
-from ckptcore.models import hf_config
+from ckptcore.models import hf_checks
 from ckptcore.stages.readback import read_back
 from ckptcore.stages.run import crew_for
 from ckptcore.stages.work import Work
@@ -108,7 +108,7 @@ def _check_reloaded(folder: Folder, found: Manifest, crew: Crew) -> None:
     reloaded = sources.describe(form, folder)
     _check_places(reloaded, found, crew)
     if form.NAME == "hf" and found["job"]["select"] != "all" and "config.json" in found["files"]:
-        hf_config.check_shapes(read_json(folder.file("config.json")), reloaded.tensors)
+        hf_checks.check_shapes(read_json(folder.file("config.json")), reloaded.tensors)
 
 
 def _check_places(reloaded: Checkpoint, found: Manifest, crew: Crew) -> None:
@@ -130,9 +130,7 @@ def _check_places(reloaded: Checkpoint, found: Manifest, crew: Crew) -> None:
             stored = leaf.locate(reader)
             dense = stored is not None and stored.is_dense(stored.shape)
             if not (stored and dense and (name, *stored.extent[:2], *_position(region)) in places):
-                raise VerificationError(
-                    f"Tensor {name} loads from the wrong bytes of {leaf.extent.url}."
-                )
+                raise VerificationError(f"Tensor {name} loads from the wrong bytes of {leaf.file}.")
 
     if crew.remote:
         crew.each(check, shapes)

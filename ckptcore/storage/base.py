@@ -24,6 +24,11 @@ class File(ABC):
     def read_into(self, offset: int, buffer: memoryview) -> None:
         """Fill all of `buffer`, or raise."""
 
+    def read_spaced(self, offset: int, memory: memoryview, length: int, pitch: int) -> None:
+        """Read consecutive stretches of `length` bytes to every `pitch`th byte of `memory`."""
+        for number, at in enumerate(range(0, len(memory), pitch)):
+            self.read_into(offset + number * length, memory[at : at + length])
+
     def read(self, offset: int, size: int) -> bytes:
         buffer = bytearray(size)
         self.read_into(offset, memoryview(buffer))

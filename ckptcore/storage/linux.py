@@ -4,11 +4,15 @@ import ctypes
 import errno
 import os
 import sys
+from array import array
 from collections.abc import Callable
-from ctypes import c_int64
+from ctypes import c_int64, c_void_p
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
-_AT_FDCWD, _RENAME_EXCHANGE, _SYNC_FILE_RANGE_WRITE = -100, 2, 2
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_SYNC_FILE_RANGE_WAIT_BEFORE, _SYNC_FILE_RANGE_WRITE = 1, 2
+_IOV_MAX = 1024
+_UNSUPPORTED = (errno.ENOSYS, errno.EINVAL, errno.ESPIPE, errno.EOPNOTSUPP, errno.EPERM)
 _RWF_DONTCACHE = 0x80 if sys.platform == "linux" else 0
 
 
@@ -22,6 +26,25 @@ def uncached(call: Callable[..., int], descriptor: int, buffer: memoryview, offs
     except NotImplementedError:
         pass
     return call(descriptor, [buffer], offset)
+
+
+def read_spaced(descriptor: int, offset: int, memory: memoryview, length: int, pitch: int) -> bool:
+    """`File.read_spaced` in a few calls. False unless all of it was read.
+
+    `os.preadv` wants an object per stretch, and so many of those set off the garbage collector.
+    """
+    if not hasattr(_LIBC, "preadv"):
+        return False
+    base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    addresses = range(base, base + len(memory) - length + 1, pitch)
+    for first in range(0, len(addresses), _IOV_MAX):
+        batch = addresses[first : first + _IOV_MAX]
+        vectors = array("L", [length]) * (2 * len(batch))  # pairs of address and length
+        vectors[::2] = array("L", batch)
+        address, at = c_void_p(vectors.buffer_info()[0]), c_int64(offset + first * length)
+        if _LIBC.preadv(descriptor, address, len(batch), at) != len(batch) * length:
+            return False
+    return True
 
 
 def reserve(descriptor: int, size: int) -> None:
@@ -38,8 +61,20 @@ def reserve(descriptor: int, size: int) -> None:
 
 def start_flush(descriptor: int, offset: int, size: int) -> None:
     """Have the disk start on a range now, so that the closing fsync finds little to do."""
-    if hasattr(_LIBC, "sync_file_range"):
-        _LIBC.sync_file_range(descriptor, c_int64(offset), c_int64(size), _SYNC_FILE_RANGE_WRITE)
+    _sync_range(descriptor, offset, size, _SYNC_FILE_RANGE_WRITE)
+
+
+def await_flush(descriptor: int, offset: int, size: int) -> None:
+    _sync_range(descriptor, offset, size, _SYNC_FILE_RANGE_WAIT_BEFORE)
+
+
+def _sync_range(descriptor: int, offset: int, size: int, flags: int) -> None:
+    """The kernel reports a failed write once, so fsync would not tell of one that this has seen."""
+    failed = hasattr(_LIBC, "sync_file_range") and _LIBC.sync_file_range(
+        descriptor, c_int64(offset), c_int64(size), flags
+    )
+    if failed and (code := ctypes.get_errno()) not in _UNSUPPORTED:
+        raise OSError(code, os.strerror(code))
 
 
 def exchange(first: str, second: str) -> bool:

@@ -7,11 +7,12 @@ import stat
 import time
 from contextlib import suppress
 
+from ckptcore.sizes import MiB
 from ckptcore.storage import linux, urls
 from ckptcore.storage.base import Entry, File, Sink, Store
+from ckptcore.storage.paging import Paging
 
-_CACHE_RATE = 1e9  # bytes per CPU second; with pages at hand, the cache takes several times this
-_PATIENCE_SECONDS = 1.0
+_UNFLUSHED = 64 * MiB  # per file: enough to keep a disk busy, and no signal waits long for fsync
 
 
 class LocalFile(File):
@@ -40,19 +41,17 @@ class LocalFile(File):
                 raise self.cut_short(offset + len(buffer))
             done += count
 
+    def read_spaced(self, offset: int, memory: memoryview, length: int, pitch: int) -> None:
+        if not linux.read_spaced(self._descriptor, offset, memory, length, pitch):
+            super().read_spaced(offset, memory, length, pitch)  # which names the fault
+
     def read(self, offset: int, size: int) -> bytes:
         data = os.pread(self._descriptor, size, offset)
         return data if len(data) == size else super().read(offset, size)
 
 
 class LocalSink(Sink):
-    """Writes through the page cache, which also makes reading back cheap.
-
-    Where new pages are dear, as in a VM that gets its memory on demand or a full container, that
-    is several times slower than the disk. So once it has fallen behind, it recycles its pages.
-    """
-
-    _behind = 0.0  # seconds; shared by all files, as the memory is
+    _paging = Paging()  # shared by all files, as the memory is
 
     def __init__(self, url: str, size: int, scratch: str) -> None:
         # A name of its own, since a cluster may run one task twice at the same time.
@@ -65,17 +64,18 @@ class LocalSink(Sink):
             raise
 
     def write(self, number: int, offset: int, data: memoryview) -> None:
-        done, started, recycling = 0, time.thread_time(), LocalSink._behind > _PATIENCE_SECONDS
+        done, recycling = 0, self._paging.recycles()
+        started, cpu_started = time.monotonic(), time.thread_time()
         while done < len(data):
             if recycling:
                 done += linux.uncached(os.pwritev, self._descriptor, data[done:], offset + done)
             else:
                 done += os.pwrite(self._descriptor, data[done:], offset + done)
-        if not recycling:
-            LocalSink._behind = max(
-                0, LocalSink._behind + time.thread_time() - started - done / _CACHE_RATE
-            )
+        cpu_seconds = time.thread_time() - cpu_started
         linux.start_flush(self._descriptor, offset, done)
+        if offset >= _UNFLUSHED:
+            linux.await_flush(self._descriptor, offset - _UNFLUSHED, done)
+        self._paging.note(recycling, done, time.monotonic() - started, cpu_seconds)
 
     def commit(self) -> None:
         os.fsync(self._descriptor)

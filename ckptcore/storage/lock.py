@@ -5,13 +5,13 @@ import fcntl
 import json
 import os
 import socket
-import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Protocol
 
 from ckptcore.errors import BusyError
 from ckptcore.storage import read_bytes, store, urls
+from ckptcore.ticking import every
 
 LEASE_SECONDS = 60  # six renewals may fail before another machine takes the holder for dead
 PREFIX = "lock"
@@ -114,9 +114,8 @@ class _Lease:
             raise BusyError("another run has just begun to write it. Wait for that run.")
         for generation in stale:
             self._store.remove(self._url(generation))
-        self._released = threading.Event()
-        self._renewer = threading.Thread(target=self._renew, daemon=True)
-        self._renewer.start()
+        self._renewing = ExitStack()
+        self._renewing.enter_context(every(LEASE_SECONDS / 6, self._renew))
 
     def _url(self, generation: int) -> str:
         return urls.join(self._folder, f"{PREFIX}.{generation}")
@@ -144,10 +143,9 @@ class _Lease:
             )
 
     def _renew(self) -> None:
-        while not self._released.wait(LEASE_SECONDS / 6):
-            with suppress(OSError, BusyError):
-                self.check()
-                self._store.write_bytes(self._url(self._generation), self._content())
+        with suppress(OSError, BusyError):
+            self.check()
+            self._store.write_bytes(self._url(self._generation), self._content())
 
     def check(self) -> None:
         newest = max(self._generations(), default=0)
@@ -155,8 +153,7 @@ class _Lease:
             raise BusyError(f"Another run took over {self._folder} while this one was silent.")
 
     def release(self) -> None:
-        self._released.set()
-        self._renewer.join()
+        self._renewing.close()
         with suppress(OSError, BusyError):
             self.check()
             self._store.remove(self._url(self._generation))

@@ -1,21 +1,21 @@
 """Arithmetic on other nodes: done in fp32 and rounded once."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from ckptcore.boxes import Box, slab_boxes
 from ckptcore.dtypes import F32, F64, DType
 from ckptcore.tensors import floats
-from ckptcore.tensors.node import Node
+from ckptcore.tensors.node import Node, immutable
 from ckptcore.tensors.reader import Array, Reader, scratch
 from ckptcore.tensors.views import Replicated, View
 
 Term = tuple[float, Node]
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Compute(Node):
     """The weighted sum of `terms` over `divisor`, rounded to `dtype`. One term makes a cast."""
 
@@ -49,7 +49,7 @@ class Compute(Node):
             total /= self.divisor
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Product(Node):
     """The fp32 matrix product of a tall `left` and a wide `right`, as in LoRA."""
 

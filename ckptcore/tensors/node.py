@@ -1,17 +1,26 @@
 """The interface of every recipe."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
+from typing import TypeVar, dataclass_transform
 
 from ckptcore.boxes import Box, Shape
 from ckptcore.dtypes import DType
 from ckptcore.tensors.reader import Array, Reader
 
+T = TypeVar("T")
 
-@dataclass(frozen=True, slots=True)
-class Node(ABC):
+
+@dataclass_transform(frozen_default=True)
+def immutable(cls: type[T]) -> type[T]:
+    """A dataclass that mypy keeps frozen. A plan may have millions, and `frozen=True` is slow."""
+    return dataclass(slots=True, unsafe_hash=True)(cls)
+
+
+@immutable
+class Node:  # no ABC, whose isinstance is several times slower
     dtype: DType
     shape: Shape
 
@@ -36,6 +45,8 @@ class Node(ABC):
         return prod(self.shape) * self.dtype.size
 
     def walk(self) -> Iterator["Node"]:
-        yield self
-        for child in self.children:
-            yield from child.walk()
+        """This node and all that it reads, parents first."""
+        pending = [self]
+        while pending:
+            yield (node := pending.pop())
+            pending += node.children[::-1]

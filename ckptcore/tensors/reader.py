@@ -11,6 +11,7 @@ from math import prod
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from ckptcore.boxes import Shape
@@ -139,6 +140,12 @@ def scratch(shape: Shape, dtype: Any) -> Iterator[Array]:
 def bytes_of(array: Array) -> memoryview:
     """The memory of a contiguous array."""
     return array.reshape(-1).view(np.uint8).data
+
+
+def span_of(matrix: Array) -> memoryview:
+    """The memory from the first to the last of a matrix's rows, which are contiguous."""
+    size = (len(matrix) - 1) * matrix.strides[0] + matrix[0].nbytes
+    return as_strided(matrix[0].view(np.uint8), (size,), (1,)).data
 
 
 def _merged(extents: Iterable[Blob], budget: int) -> list[Blob]:

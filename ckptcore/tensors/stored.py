@@ -1,20 +1,29 @@
 """The leaves of a recipe: pieces that lie in a file."""
 
 from abc import abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from ckptcore.boxes import Box, Shape, reach, row_major_strides, with_item
 from ckptcore.dtypes import DType
+from ckptcore.sizes import KiB
+from ckptcore.storage import store
 from ckptcore.storage.base import File
 from ckptcore.tensors.checksums import Blob
-from ckptcore.tensors.node import Node
-from ckptcore.tensors.reader import Array, Reader, bytes_of, scratch
+from ckptcore.tensors.node import Node, immutable
+from ckptcore.tensors.reader import Array, Reader, bytes_of, scratch, span_of
+
+_LEAST_ROW = KiB  # numpy scatters shorter rows faster than the kernel
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Leaf(Node):
+    @property
+    @abstractmethod
+    def file(self) -> str:
+        """The URL of the file that it lies in."""
+
     @property
     @abstractmethod
     def extent(self) -> Blob:
@@ -25,7 +34,7 @@ class Leaf(Node):
         """Where the elements lie in the file; None if they are compressed."""
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Stored(Leaf):
     """A strided view of a blob. `first` and `strides` count elements."""
 
@@ -36,6 +45,10 @@ class Stored(Leaf):
     @staticmethod
     def dense(dtype: DType, shape: Shape, blob: Blob) -> "Stored":
         return Stored(dtype, shape, blob, 0, row_major_strides(shape))
+
+    @property
+    def file(self) -> str:
+        return self.blob.url
 
     @property
     def extent(self) -> Blob:
@@ -65,6 +78,9 @@ class Stored(Leaf):
         if out.flags.c_contiguous and self.is_dense(box.shape):
             self._fetch(file, start, bytes_of(out), reader)
             return
+        if self._can_scatter(box, out):
+            file.read_spaced(self.blob.offset + start, span_of(out), out[0].nbytes, out.strides[0])
+            return
         axis = max(range(out.ndim), key=lambda a: (box.shape[a] > 1, self.strides[a]))
         row = box.along(axis, box.start[axis], 1)
         row_size, pitch = self._bytes(row)[1] - start, self.strides[axis] * self.dtype.size
@@ -79,6 +95,17 @@ class Stored(Leaf):
             with scratch((stop - start,), np.uint8) as memory:
                 self._fetch(file, start, memory.data, reader)
                 out[...] = self._over(memory, box.shape, self.strides)
+
+    def _can_scatter(self, box: Box, out: Array) -> bool:
+        """Whether a column shard can go straight into its rows. A CRC needs it in one piece."""
+        return (
+            self.blob.crc is None
+            and out.ndim == 2
+            and out.strides[1] == out.itemsize
+            and out.strides[0] >= box.shape[1] * out.itemsize >= _LEAST_ROW
+            and self.is_dense(box.shape)
+            and store(self.blob.url).is_local
+        )
 
     def _read_rows(self, file: File, box: Box, axis: int, row_size: int, out: Array) -> None:
         """One read per index of `axis`. Too many for the ledger, which rereads the blob later."""
@@ -107,4 +134,4 @@ def leaves(node: Node) -> list[Leaf]:
 
 
 def files_of(node: Node) -> list[str]:
-    return list(dict.fromkeys(leaf.extent.url for leaf in leaves(node)))
+    return list(dict.fromkeys(leaf.file for leaf in leaves(node)))

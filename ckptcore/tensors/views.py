@@ -2,19 +2,18 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
 from ckptcore.boxes import Box, Shape, covering_range, range_boxes, row_major_strides, with_item
 from ckptcore.dtypes import DType
-from ckptcore.tensors.node import Node
+from ckptcore.tensors.node import Node, immutable
 from ckptcore.tensors.reader import Array, Reader, scratch
 
 Tile = tuple[Shape, Node]  # where it starts, and what is there
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Tiled(Node):
     """Disjoint tiles that cover the tensor, sorted along `axis` so that a box finds its own."""
 
@@ -49,7 +48,7 @@ class Tiled(Node):
             node.read(in_tile, out[in_box.slices], reader)
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class View(Node):
     inner: Node
 
@@ -58,7 +57,7 @@ class View(Node):
         return (self.inner,)
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Replicated(View):
     """`inner`, of which other ranks hold `copies`. Only dedup reads those."""
 
@@ -68,7 +67,7 @@ class Replicated(View):
         self.inner.read(box, out, reader)
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Window(View):
     """The box of `inner` that begins at `start`."""
 
@@ -78,7 +77,7 @@ class Window(View):
         self.inner.read(box.moved(self.start), out, reader)
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Reshape(View):
     """The elements of `inner` in row-major order, under another shape."""
 
@@ -103,7 +102,7 @@ class Reshape(View):
             done += box.numel
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Transpose(View):
     """`inner` with its dims reversed."""
 
@@ -111,7 +110,7 @@ class Transpose(View):
         self.inner.read(Box(box.start[::-1], box.shape[::-1]), out.T, reader)
 
 
-@dataclass(frozen=True, slots=True)
+@immutable
 class Shuffle(View):
     """Rows reordered within each group of `len(order)`: row `i` is the inner row `order[i]`."""
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ckptcore.checkpoint import Checkpoint
 from ckptcore.documents import read_json
-from ckptcore.models import hf_config, llama_params
+from ckptcore.models import hf_checks, hf_config, llama_params
 from ckptcore.storage import urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder
@@ -44,7 +44,7 @@ def with_assets(checkpoint: Checkpoint, folders: Sequence[Folder]) -> Checkpoint
         config = read_json(entry)
         # Accessory and trainers keep their own settings under the same name.
         if config.keys() & {"model_type", "architectures", "hidden_size", "tie_word_embeddings"}:
-            hf_config.check_types(config, entry.url)
+            hf_checks.check_types(config, entry.url)
             if "auto_map" in config:  # its code may be in any module beside it
                 assets |= {name: folder.file(name) for name in folder.names if name.endswith(".py")}
             return replace(

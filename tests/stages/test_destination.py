@@ -205,6 +205,6 @@ def test_a_project_folder_with_a_tensor_file_is_no_checkpoint(convert, source, o
 
 
 def test_a_sink_that_recycles_its_pages_writes_the_same(convert, tmp_path, out, monkeypatch):
-    monkeypatch.setattr("ckptcore.storage.local._PATIENCE_SECONDS", -1)
+    monkeypatch.setattr("ckptcore.storage.paging.Paging.recycles", lambda _: True)
     convert(save_dcp(tensors := weights(shape=(1531, 1009)), tmp_path / "in"))
     assert_same(exported(out), tensors)

@@ -38,6 +38,7 @@ def sabotage(patch, folder, number, act):
         *((os, name) for name in OPERATIONS),
         (builtins, "open"),
         (linux, "reserve"),
+        (linux, "_sync_range"),
     ]:
         patch.setattr(module, name, wrap(getattr(module, name)))
     return hit

@@ -56,6 +56,19 @@ def test_other_families_keep_their_rotary_settings(convert, tmp_path, out, famil
     assert AutoConfig.from_pretrained(out).rope_parameters == config.rope_parameters
 
 
+def test_a_wrappers_prefix_on_another_family_is_pointed_out(convert, tmp_path, out):
+    from transformers import BertConfig, BertForSequenceClassification
+
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = BertForSequenceClassification(BertConfig(vocab_size=9, intermediate_size=8, **sizes))
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(source := tmp_path / "in")
+    state = {f"net.{name}": tensor for name, tensor in model.state_dict().items()}
+    torch.save({"state_dict": state}, source / "last.ckpt")
+    assert r"--rename '^net\.='" in convert(source).err
+    assert not convert(source, "--rename", r"^net\.=", "--overwrite", "--verify", "model").err
+
+
 def test_without_a_config_it_exports_and_warns(convert, tmp_path, out):
     assert "No config.json" in convert(save_dcp(weights(), tmp_path / "in")).err
     assert_same(exported(out), weights())
