@@ -46,6 +46,24 @@ def once(command, environment):
     return float(own[1]) if own else seconds, usage.ru_maxrss * 1024 / 1e6
 
 
+def stopped(command, out, number):
+    """Seconds from a signal in the middle of the writing to the end of the process."""
+    shutil.rmtree(staging := out.with_name(f".{out.name}.ckptflow"), ignore_errors=True)
+    os.sync()
+    child = subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL)
+    while not any(staging.glob("*/drafts/*")):
+        if child.poll() is not None:
+            sys.exit(f"{command} ended before it wrote")
+        time.sleep(0.05)
+    time.sleep(3)  # for the disk to fall behind
+    started = time.perf_counter()
+    child.send_signal(number)
+    _, status, usage = os.wait4(child.pid, 0)
+    if os.waitstatus_to_exitcode(status) != 128 + number:
+        sys.exit(f"{command} was not stopped")
+    return round(time.perf_counter() - started, 2), round(usage.ru_maxrss * 1024 / 1e6)
+
+
 def race(commands, out, rounds, before=lambda: None, environment=None, just_once=()):
     """Each command once per round. Its predecessor's output is removed just before it starts.
 

@@ -5,13 +5,15 @@ import compileall
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from benchmarks.measure import cool, race, warm
+from benchmarks.measure import cool, race, stopped, warm
 
 RESULTS = Path(__file__).with_name("results.json")
 CKPTFLOW = Path(sys.executable).with_name("ckptflow")
@@ -27,7 +29,7 @@ PEERS = {
 
 class Bench:
     def __init__(self, folder, rounds, only):
-        self.folder, self.out, self.only = folder, folder / "out", only
+        self.folder, self.out, self.rounds, self.only = folder, folder / "out", rounds, only
         self.race = partial(race, out=self.out, rounds=rounds)
 
     def chosen(self, names):
@@ -77,10 +79,8 @@ class Bench:
         loaders = {"dcp-tp": ["dcp.load"], "hf-ranks": [f"hf-reader-{n}" for n in (1, 2, 4)]}
         for name in self.chosen(loaders):
             warm(self.source(name))
-            yield (
-                name,
-                self.race({how: self.peer(how, name) for how in (*loaders[name], "load_into")}),
-            )
+            commands = {how: self.peer(how, name) for how in (*loaders[name], "load_into")}
+            yield name, self.race(commands)
 
     def bytes(self):
         """From a cold cache, since the largest cannot have any other."""
@@ -99,23 +99,36 @@ class Bench:
             yield name, self.race(commands)
 
     def flow(self):
+        warm(self.source("dcp-tp"))
+        with self._modes("dcp-tp") as commands:
+            yield "dcp-tp", self.race(commands)
+
+    def stop(self):
+        with self._modes("11-GB") as commands:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                rows = {}
+                for name, command in commands.items():
+                    runs = [stopped(command, self.out, number) for _ in range(self.rounds)]
+                    rows[name] = {"seconds": [s for s, _ in runs], "mb": max(mb for _, mb in runs)}
+                yield number.name, rows
+
+    @contextmanager
+    def _modes(self, name):
+        """The three ways to run one conversion."""
         from ckptflow.service import servers
 
+        def flow(*settings):
+            return ["env", *settings, *self.ours(name)]
+
         servers.quiet_defaults()
-        warm(self.source("dcp-tp"))
         with tempfile.TemporaryDirectory() as home:
             os.environ["PREFECT_HOME"] = f"{home}/server"
             with servers.own_server(servers.free_port()) as api:
-
-                def flow(*settings):
-                    return ["env", *settings, *self.ours("dcp-tp")]
-
-                commands = {
+                yield {
                     "embedded server": flow("PREFECT_API_URL=", f"PREFECT_HOME={home}/embedded"),
                     "running server": flow(f"PREFECT_API_URL={api}"),
-                    "ckptflow --direct": self.ours("dcp-tp", "--direct"),
+                    "ckptflow --direct": self.ours(name, "--direct"),
                 }
-                yield "dcp-tp", self.race(commands)
 
     def s3(self):
         import s3fs
@@ -154,7 +167,7 @@ class Bench:
                 yield name, self.race(commands, before=clear, environment=environment)
 
 
-GROUPS = ("warm", "cold", "reshard", "load", "bytes", "pieces", "flow", "s3")
+GROUPS = ("warm", "cold", "reshard", "load", "flow", "stop", "bytes", "pieces", "s3")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -8,7 +8,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-NAMES = ("zip", "pickle", "values", "colossal", "dcp", "safetensors", "placement", "spec")
+NAMES = (
+    "zip",
+    "pickle",
+    "values",
+    "colossal",
+    "dcp",
+    "dcp_by_torch",
+    "safetensors",
+    "placement",
+    "spec",
+)
 
 
 def fuzz(name, seconds, folder):

@@ -68,7 +68,7 @@ class Targets:
                 "source": FIXTURES / "colossal-global" / "checkpoint",
                 "dest": folder / "dcp",
                 "to": "dcp",
-                "ranks": 2,
+                "ranks": 4,
                 "include": ["model.[hn]*", "epoch"],
             }
         )
@@ -79,7 +79,8 @@ class Targets:
             "pickle": self._members(optimizer)["data.pkl"],
             "values": pickle.dumps({"a": [1, 2.5, {3}, b"x", (None, True)], "b": Path("c")}, 4),
             "colossal": self._members(COLOSSAL / "meta-rank1.bin")["data.pkl"],
-            "dcp": (folder / "dcp" / ".metadata").read_bytes(),
+            "dcp": (metadata := (folder / "dcp" / ".metadata").read_bytes()),
+            "dcp_by_torch": pickle.dumps(pickle.loads(metadata), 4),
             "safetensors": (COLOSSAL.parent / "expected.safetensors").read_bytes(),
             "placement": b"rank:12/cuda:3",
             "spec": json.dumps(SPEC).encode(),
@@ -104,6 +105,8 @@ class Targets:
 
     def dcp(self, data):
         self._file("dcp/.metadata", data, "dcp")
+
+    dcp_by_torch = dcp  # in torch's protocol, which takes the unpickler's short cut
 
     def safetensors(self, data):
         self._file("a.safetensors", data)
