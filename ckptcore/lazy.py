@@ -65,7 +65,7 @@ class LazyTensor:
     def parts(self) -> list[Part]:
         """Which rank and file holds which part, replicas included and empty ones left out."""
         return [
-            Part(self.name, self._ranks.get(leaf.file, 0), leaf.extent.url, *box, flat, leaf)
+            Part(self.name, self._ranks.get(leaf.file, 0), leaf.file, *box, flat, leaf)
             for (box, flat), leaf in parts(self._node)
         ]
 

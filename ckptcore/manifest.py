@@ -77,8 +77,8 @@ def read(folder: str) -> Manifest | None:
 
 
 def _check(document: dict[str, Any]) -> None:
-    texts = [document["fingerprint"], document["source"]["url"]]
-    texts += [document["job"][key] for key in ("to", "select", "verify")]
+    texts = [document["fingerprint"], document["source"]["url"], document["source"]["format"]]
+    texts += [document["job"][key] for key in ("source", "to", "select", "verify")]
     for name, record in document["files"].items():
         if not urls.stays_inside(name):
             raise ValueError(f"the file {name!r} is outside the export")

@@ -74,7 +74,7 @@ def _fetched(data: bytes) -> set[int]:
     words = np.ndarray((max(len(data) - 3, 0),), "<u4", data, 0, (1,))  # one at every byte
     for start in range(0, len(data) - 4, MiB):
         at = start + np.flatnonzero(octets[start : min(start + MiB, len(data) - 4)] == 0x6A)
-        found.update(np.unique(words[at + 1]).tolist())
+        found.update(words[at + 1].tolist())
     return found
 
 

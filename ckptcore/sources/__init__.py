@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Protocol
 
+from ckptcore import manifest
 from ckptcore.checkpoint import Checkpoint
 from ckptcore.errors import IncompleteError, OptionError, SourceError, parsing, some
 from ckptcore.garbage import without_gc
@@ -75,7 +76,7 @@ def locate(url: str, inputs: Inputs) -> tuple[Format, Folder]:
     top = Folder(url, inputs)
     found = list(find_all(top, MAX_DEPTH, follow_latest=True))
     # An export that was put beside its checkpoint does not make the choice harder.
-    found = [each for each in found if "ckptflow.json" not in each[1].names] or found
+    found = [each for each in found if manifest.NAME not in each[1].names] or found
     if len(found) > 1:
         choices = some((folder.url for _, folder in found), 20)
         raise OptionError(f"{url} holds {len(found)} checkpoints. Give one of them: {choices}.")

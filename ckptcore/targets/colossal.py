@@ -67,12 +67,13 @@ def _described(shards: list[Shard], warnings: list[str]) -> Iterator[tuple[Shard
     warning = "TP ranks do not rise with the global rank, which ColossalAI's own merge gets wrong."
     if list(first_seen) != blocks and warning not in warnings:
         warnings.append(warning)
+    tp_ranks = {box: rank for rank, box in enumerate(blocks)}
     for shard in shards:
         box, flat = shard.region
         fields = {
             "dp_rank": shard.slot,
             "dp_world_size": shard.slots,
-            "tp_rank": blocks.index(box),
+            "tp_rank": tp_ranks[box],
             "tp_world_size": len(blocks),
             "tp_shard_dims": dims or None,
             "tp_num_parts": [counts[dim] for dim in dims] or None,
