@@ -212,3 +212,8 @@ class Job(Options, _Ends):
         how = {"dest", "within", "workers", "memory", "dask", "overwrite"}
         checks = {"verify", "reference_logits", "check_finite"}
         return self.model_dump(mode="json", exclude=how | checks) | {"select": self.selection}
+
+
+def checkpoints_read(job: Job) -> list[str]:
+    averaged = (split_weight(text)[0] for text in job.average)
+    return [job.source, *job.diff, *filter(None, [job.lora]), *averaged]

@@ -53,12 +53,7 @@ def fill(fills: Iterable[Fill], threads: int | None, remote: bool, add: bool = F
 
         crew.each(read, slabs())
         # A CRC covers a whole blob. The rest of one is read only if it is mere padding.
-        nearly_whole = [
-            account
-            for account in reader.ledger.unsettled()
-            if sum(s.stop - s.start for s in account.stretches) >= 0.95 * account.blob.size
-        ]
-        settle(nearly_whole, crew)
+        settle(reader.ledger.unsettled(least_share=0.95), crew)
 
 
 def _memory_of(fill: Fill) -> Array | None:

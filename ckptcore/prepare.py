@@ -13,7 +13,6 @@ from ckptcore.models import hf_checks, hf_config, tying
 from ckptcore.models.tying import Tie
 from ckptcore.opening import asset_folders, selected
 from ckptcore.storage.folder import Inputs
-from ckptcore.tensors.node import Node
 from ckptcore.transforms.assets import with_config
 from ckptcore.transforms.cast import cast_all
 from ckptcore.transforms.experts import split_experts
@@ -44,13 +43,16 @@ def prepare(job: Job, inputs: Inputs, open_source: Open = sources.open_source) -
         state = _edited(state, job, stored_names)
         if state.config:
             state.config = hf_config.for_export(state.config, state.tensors.values())
-        if state.config and job.to == "hf" and job.selection != "all":
-            state.warnings += hf_checks.check_unwrapped(state.config, state.tensors)
-        tensors, tie = _tied_as_the_target_expects(state, job)
+        if job.to != "hf" or job.selection == "all":
+            return Prepared(source, state, None)
+        state.warnings += hf_checks.check_unwrapped(state.config or {}, state.tensors)
+        tensors, tie = tying.without_head(state.tensors, state.config)
         return Prepared(source, replace(state, tensors=tensors), tie)
 
 
 def _edited(state: Checkpoint, job: Job, stored_names: list[str]) -> Checkpoint:
+    if job.to != "hf" and not (job.include or job.exclude):
+        state = _with_head(state)
     if job.split_experts:
         state = replace(state, tensors=split_experts(state.tensors, state.config))
     state = filter_names(state, job.include, job.exclude)
@@ -81,10 +83,8 @@ def _check_against_config(state: Checkpoint, job: Job) -> None:
         )
 
 
-def _tied_as_the_target_expects(state: Checkpoint, job: Job) -> tuple[dict[str, Node], Tie | None]:
-    """transformers stores a tied head once. A trainer's loader wants it under both names."""
-    if job.to == "hf" and job.selection != "all":
-        return tying.without_head(state.tensors, state.config)
-    if job.to != "hf" and not (job.include or job.exclude):
-        return tying.with_head(state.tensors, state.config), None
-    return state.tensors, None
+def _with_head(state: Checkpoint) -> Checkpoint:
+    """A trainer's loader wants a tied head under both names."""
+    tensors = tying.with_head(state.tensors, state.config)
+    added = [f"{name} is added, as the tied embedding" for name in tensors.keys() - state.tensors]
+    return replace(state, tensors=tensors, notes=[*state.notes, *added])

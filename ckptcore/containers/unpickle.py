@@ -1,4 +1,4 @@
-"""A pickle is data: this reads protocols 1 to 5 without importing or calling what a file names.
+"""A pickle is data: this reads protocols 2 to 5 without importing or calling what a file names.
 
 Python's own unpickler, even with `find_class` restricted, lets a file allocate gigabytes with five
 bytes, and keeps every object it has seen, which doubles the memory of large DCP metadata.

@@ -4,22 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ckptcore.models.tying import TIED_BY_DEFAULT
 from ckptcore.tensors.node import Node
 
 # These have rotary settings per layer type, and take the older keys as the full layers'.
 _FLAT_IN_VERSION_4 = {"gemma3_text", "gemma3n_text", "olmo3"}
-# transformers 4 left the key out of config.json where it was true.
-_TIED_BY_DEFAULT = {
-    "gemma",
-    "gemma2",
-    "gemma3_text",
-    "gpt2",
-    "bloom",
-    "opt",
-    "cohere",
-    "starcoder2",
-    "smollm3",
-}
 
 
 def for_export(config: Mapping[str, Any], tensors: Iterable[Node]) -> dict[str, Any]:
@@ -41,7 +30,7 @@ def _restated(config: Mapping[str, Any], dtype: str | None, top: bool) -> dict[s
     }
     if dtype and (top or result.keys() & {"dtype", "torch_dtype"}):
         result["dtype"] = result["torch_dtype"] = dtype
-    if result.get("model_type") in _TIED_BY_DEFAULT:
+    if result.get("model_type") in TIED_BY_DEFAULT:
         result.setdefault("tie_word_embeddings", True)
     rope = result.get("rope_parameters")
     if isinstance(rope, dict) and result.get("model_type") in _FLAT_IN_VERSION_4:

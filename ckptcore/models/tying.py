@@ -12,6 +12,20 @@ EMBEDDING = re.compile(
     r"(embed_tokens|embed_in|wte|word_embeddings|embeddings|shared)\.weight"
 )
 _WITH_HEAD = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+# transformers 4 left tie_word_embeddings out of config.json where it was true.
+TIED_BY_DEFAULT = {
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "gpt2",
+    "bloom",
+    "opt",
+    "cohere",
+    "starcoder2",
+    "smollm3",
+}
+# Families whose head has another name, which is left as the source has it.
+_OTHER_HEADS = {"whisper", "gpt_neox", "biogpt", "trocr", "rwkv", "bert", "roberta", "xlm-roberta"}
 
 Config = Mapping[str, Any] | None
 Tensors = Mapping[str, Node]
@@ -33,7 +47,8 @@ def has_head(config: Config) -> bool | None:
 
 def with_head(tensors: Tensors, config: Config) -> dict[str, Node]:
     """With a tied head under its own name too."""
-    name = has_head(config) is not False and _tied_embedding(config, tensors)
+    is_named_so = (config or {}).get("model_type") not in _OTHER_HEADS
+    name = is_named_so and has_head(config) is not False and _tied_embedding(config, tensors)
     return {**tensors, HEAD: tensors.get(HEAD, tensors[name])} if name else dict(tensors)
 
 
@@ -62,7 +77,8 @@ def _tied_embedding(config: Config, names: Iterable[str]) -> str | None:
     """The name of the embedding, if the config ties the head to it."""
     config = config or {}
     text = config.get("text_config") or {}
-    if config.get("tie_word_embeddings", text.get("tie_word_embeddings")) is not True:
+    default = config.get("model_type") in TIED_BY_DEFAULT or text.get("tie_word_embeddings")
+    if config.get("tie_word_embeddings", default) is not True:
         return None
     if config.get("scale_decoder_outputs") is False:  # how transformers 5 marks an untied T5
         return None

@@ -2,7 +2,7 @@
 
 from ckptcore import manifest
 from ckptcore.engine.stream import settle, stream
-from ckptcore.errors import IncompleteError, StorageError, redact
+from ckptcore.errors import StorageError, redact
 from ckptcore.layout import Literal, Role
 from ckptcore.stages.run import crew_for
 from ckptcore.stages.work import Plan, Receipt, Work
@@ -18,22 +18,12 @@ def consolidate(work: Work) -> None:
             if file.role is not Role.WEIGHTS:
                 write(work, file.name)
         receipts = {file.name: _receipt(work, file.name) for file in plan.outline.files}
-        refuse_changed_inputs(plan)
+        plan.refuse_changed_inputs()
         settle((account for r in receipts.values() for account in r.unsettled), crew)
         data = manifest.dump(_manifest(plan, receipts))
         url = urls.join(work.export, manifest.NAME)
         with store(url).create(url, len(data), scratch=work.drafts) as sink:
             stream([Literal(data)], crew, sink)
-
-
-def refuse_changed_inputs(plan: Plan) -> None:
-    for before in plan.inputs:
-        now = store(before.url).stat(before.url)
-        if now is None or (now.size, now.stamp) != (before.size, before.stamp):
-            raise IncompleteError(
-                f"{before.url} changed during the run, so the export could mix two saves. "
-                "Nothing was published. Run it again once the checkpoint is at rest."
-            )
 
 
 def _receipt(work: Work, file: str) -> Receipt:

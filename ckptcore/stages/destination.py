@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from ckptcore import manifest, sources
-from ckptcore.config import Job, split_weight
+from ckptcore.config import Job, checkpoints_read
 from ckptcore.errors import StorageError, VerificationError, some
 from ckptcore.sizes import format_size
 from ckptcore.storage import store, urls
@@ -39,8 +39,7 @@ def check_free(job: Job, weight_files: Iterable[str] = ()) -> None:
     folder = Folder(dest, Inputs())
     if not (os.listdir(dest) if entry and place.is_local else folder.entries):
         return
-    read = (job.source, job.lora, *job.diff, *(split_weight(text)[0] for text in job.average))
-    for url in (*filter(None, read), *weight_files):
+    for url in (*checkpoints_read(job), *weight_files):
         if urls.contains(dest, url):
             raise StorageError(f"{dest} contains the source {url}. Choose another destination.")
     if not job.overwrite:
@@ -58,6 +57,13 @@ def check_free(job: Job, weight_files: Iterable[str] = ()) -> None:
             f"{dest} also holds the folders {some(inner)}, which --overwrite would delete. "
             "Move them away, or choose another destination."
         )
+
+
+def warnings(dest: str) -> list[str]:
+    is_current = store(dest).is_local and urls.real(dest) == urls.real(os.curdir)
+    return [
+        f"The working folder {dest} is replaced by the export: `cd` into it again."
+    ] * is_current
 
 
 def _is_checkpoint(folder: Folder) -> bool:

@@ -1,6 +1,7 @@
 """plan: describe the source, apply the transforms, lay out the files, and write that down."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -57,7 +58,8 @@ def draft(job: Job) -> Draft:
         fingerprint = xxh3_128_hexdigest(layout_codec.line([job.recipe(), [e[:3] for e in used]]))
         is_published = not job.overwrite and destination.is_this_export(job, fingerprint)
         if not is_published:
-            destination.check_free(job, _weight_files(prepared.source, inputs))
+            destination.check_free(job, _weight_files(prepared, job, inputs))
+            prepared.export.warnings += destination.warnings(job.dest)
         outline = _outline(job, prepared, layouts)
     plan = Plan(job=job, fingerprint=fingerprint, inputs=used, outline=outline)
     return Draft(plan, prepared, layouts, is_published)
@@ -82,11 +84,12 @@ def _write_down(drafted: Draft, run: Run, work: Work) -> None:
     place = run.staging.store
     run.staging.clear(keep=work.folder)
     place.remove(work.drafts)
-    folders = {urls.parent(urls.join(work.export, file.name)) for file in drafted.layouts}
-    for folder in (work.in_plan(), work.receipts, work.drafts, *folders):
+    place.make_folder(work.export)
+    files = {urls.join(work.export, file.name) for file in drafted.layouts}
+    staged = _keep_only(files, work.export)
+    for folder in (work.in_plan(), work.receipts, work.drafts, *set(map(urls.parent, files))):
         place.make_folder(folder)
     if not drafted.is_published:
-        staged = _keep_only({urls.join(work.export, file.name) for file in drafted.layouts}, work)
         destination.check_space(run.staging.url, drafted.plan.outline.size - staged)
         run.crew.each(lambda file: _write_layout(file, work, run), drafted.layouts)
         place.write_bytes(work.duplicates, b"".join(_duplicates(drafted.prepared)))
@@ -94,13 +97,18 @@ def _write_down(drafted: Draft, run: Run, work: Work) -> None:
     place.write_bytes(work.running, b"on")
 
 
-def _keep_only(wanted: set[str], work: Work) -> int:
+def _keep_only(wanted: set[str], folder: str) -> int:
     """The bytes already staged. A run that died after publishing left the old export here."""
-    entries = list(store(work.export).walk(work.export))
-    for entry in entries:
-        if entry.url not in wanted:
-            store(work.export).remove(entry.url)
-    return sum(entry.size for entry in entries if entry.url in wanted)
+    place, size = store(folder), 0
+    for name in os.listdir(folder) if place.is_local else place.entries(folder):
+        entry = None if os.path.islink(url := urls.join(folder, name)) else place.stat(url)
+        if entry and entry.is_folder and any(file.startswith(f"{url}/") for file in wanted):
+            size += _keep_only(wanted, url)
+        elif entry and not entry.is_folder and url in wanted:
+            size += entry.size
+        else:
+            place.remove(url)
+    return size
 
 
 def _write_layout(file: FileLayout, work: Work, run: Run) -> None:
@@ -123,9 +131,18 @@ def _side_files(prepared: Prepared, job: Job) -> list[FileLayout]:
     return files
 
 
-def _weight_files(source: Checkpoint, inputs: Inputs) -> list[str]:
-    """The source's own files, which may be symlinks into the destination."""
-    return [url for url in inputs.used if urls.parent(url) == source.url]
+def _weight_files(prepared: Prepared, job: Job, inputs: Inputs) -> list[str]:
+    """The files that are read, which may be symlinks into the destination.
+
+    Side files from elsewhere are left out, since those may well come from the old export.
+    """
+    side = {entry.url for entry in prepared.export.assets.values()} | {job.file_map, job.sharding}
+    return [
+        url
+        for url in inputs.used
+        if urls.parent(url) == prepared.source.url
+        or not (url in side or urls.name(url) == "config.json")
+    ]
 
 
 def _duplicates(prepared: Prepared) -> Iterator[bytes]:

@@ -3,11 +3,12 @@
 import json
 import logging
 import os
+import stat
+from contextlib import suppress
 
 from ckptcore import manifest
 from ckptcore.errors import storage_faults
 from ckptcore.stages import destination
-from ckptcore.stages.consolidate import refuse_changed_inputs
 from ckptcore.stages.run import Run
 from ckptcore.stages.staging import Staging
 from ckptcore.stages.work import Plan, Work
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 def publish(run: Run, work: Work) -> None:
     with storage_faults():
         plan = work.plan()
-        refuse_changed_inputs(plan)
+        plan.refuse_changed_inputs()
         run.lock.check()
         destination.check_free(plan.job)  # again: somebody may have put files there since
         if run.staging.store.is_local:
@@ -32,6 +33,8 @@ def publish(run: Run, work: Work) -> None:
 
 def _rename(staging: Staging, work: Work) -> None:
     """If a step fails, `Staging.recover` puts the old export back."""
+    if os.path.isdir(staging.dest):
+        _inherit_access(staging.dest, work.export)
     for folder, _, _ in os.walk(work.export):
         flush_folder(folder)
     if not staging.store.entries(staging.dest):
@@ -40,6 +43,15 @@ def _rename(staging: Staging, work: Work) -> None:
         os.rename(staging.dest, staging.previous)
         os.rename(work.export, staging.dest)
     flush_folder(urls.parent(staging.dest))
+
+
+def _inherit_access(old: str, new: str) -> None:
+    """A folder that was private stays so. We keep the right to write, which a rename needs."""
+    status = os.stat(old)
+    with suppress(PermissionError):  # not our group, or a file system without owners
+        os.chown(new, -1, status.st_gid)
+    with suppress(PermissionError):
+        os.chmod(new, stat.S_IMODE(status.st_mode) | stat.S_IRWXU)
 
 
 def _copy(run: Run, work: Work, plan: Plan) -> None:
@@ -57,7 +69,7 @@ def _copy(run: Run, work: Work, plan: Plan) -> None:
         entry = place.stat(urls.join(work.export, name))
         if entry is None:
             raise FileNotFoundError(f"{name} has vanished from {work.export}")
-        place.copy(entry, urls.join(staging.dest, name))
+        place.copy(entry, urls.join(staging.dest, name), run.crew.pulse)
 
     for role in sorted({file.role for file in files}):
         run.crew.each(copy, [file.name for file in files if file.role is role])

@@ -1,12 +1,13 @@
 """A run's hold on its destination: the lock, the threads, and what is kept when it ends."""
 
+import errno
 import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import ClassVar, Self
 
-from ckptcore.config import Job, split_weight
+from ckptcore.config import Job, checkpoints_read
 from ckptcore.engine.crew import Crew
 from ckptcore.errors import (
     BusyError,
@@ -35,9 +36,7 @@ class Run:
     def __init__(self, job: Job) -> None:
         self.job = job.absolute()
         self.staging = Staging(self.job.dest)
-        averaged = (split_weight(text)[0] for text in job.average)
-        ends = (job.source, job.dest, job.lora or "", *job.diff, *averaged)
-        remote = any(urls.protocol(urls.normalize(url)) for url in ends)
+        remote = any(map(urls.protocol, (self.job.dest, *checkpoints_read(self.job))))
         self.crew = Crew(job.workers, job.memory, remote)
         self.work: Work | None = None
         self._stage, self._total = "plan", 0
@@ -108,7 +107,7 @@ class Run:
 @contextmanager
 def crew_for(work: Work) -> Iterator[Crew]:
     """The run's crew in its own process. Elsewhere, one that stops when the run has ended."""
-    with storage_faults():
+    with storage_faults(), _lost_inputs_named(work):
         if run := Run.on(work.dest):
             run.crew.pulse()
             yield run.crew
@@ -121,6 +120,17 @@ def crew_for(work: Work) -> Iterator[Crew]:
         crew = Crew(work.workers, work.memory, work.remote)
         with crew, every(_WATCH_SECONDS, lambda: _stop_if_ended(work, crew)):
             yield crew
+
+
+@contextmanager
+def _lost_inputs_named(work: Work) -> Iterator[None]:
+    """A trainer that keeps only its last few checkpoints may delete this one at any time."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) or error.errno == errno.ESTALE:
+            work.plan().refuse_changed_inputs()
+        raise
 
 
 def _stop_if_ended(work: Work, crew: Crew) -> None:

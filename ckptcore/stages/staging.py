@@ -1,6 +1,7 @@
 """The hidden folder beside a destination, in which its export is built."""
 
 import json
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,6 +10,8 @@ from typing import NamedTuple
 from ckptcore import manifest
 from ckptcore.errors import BusyError, OptionError, StorageError, concerning, storage_faults
 from ckptcore.storage import lock, read_bytes, store, urls
+
+log = logging.getLogger(__name__)
 
 SUFFIX = ".ckptflow"
 
@@ -73,8 +76,7 @@ class Staging:
 
 def is_taken(dest: str) -> bool:
     """Whether a live run is writing `dest`."""
-    staging = Staging(dest)
-    return bool(staging.store.entries(staging.url)) and _leftover(staging, False).state == "in use"
+    return lock.is_held(Staging(dest).url)
 
 
 class Leftover(NamedTuple):
@@ -95,7 +97,12 @@ def leftovers(root: str, remove: bool = False) -> list[Leftover]:
 
 
 def _staged_below(folder: str) -> Iterator[str]:
-    for name, entry in store(folder).entries(folder).items():
+    try:
+        entries = store(folder).entries(folder)
+    except PermissionError as error:
+        log.warning(f"Passing over {folder}: {error}")
+        return
+    for name, entry in entries.items():
         if not entry.is_folder or os.path.islink(entry.url):
             continue
         if name.startswith(".") and name.endswith(SUFFIX) and name != SUFFIX:
@@ -106,13 +113,20 @@ def _staged_below(folder: str) -> Iterator[str]:
 
 def _leftover(staging: Staging, remove: bool) -> Leftover:
     size = sum(entry.size for entry in staging.store.walk(staging.url))
+    if remove:
+        state = "removed" if _remove(staging) else "in use"
+    else:
+        state = "in use" if lock.is_held(staging.url) else "abandoned"
+    return Leftover(staging.url, staging.dest, size, state)
+
+
+def _remove(staging: Staging) -> bool:
     try:
         held = staging.claim()
     except BusyError:
-        return Leftover(staging.url, staging.dest, size, "in use")
+        return False
     try:
-        if remove:
-            staging.clear()
+        staging.clear()
     finally:
         staging.release(held)
-    return Leftover(staging.url, staging.dest, size, "removed" if remove else "abandoned")
+    return True

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ckptcore import layout_codec
 from ckptcore.config import Job
-from ckptcore.errors import Stopped
+from ckptcore.errors import IncompleteError, Stopped
 from ckptcore.layout import Part, Role
 from ckptcore.manifest import FileRecord
 from ckptcore.storage import read_bytes, read_lines, store, urls
@@ -56,6 +56,16 @@ class Plan(Model):
     fingerprint: str
     inputs: list[Entry]
     outline: Outline
+
+    def refuse_changed_inputs(self) -> None:
+        for before in self.inputs:
+            now = store(before.url).stat(before.url)
+            if now is None or (now.size, now.stamp) != (before.size, before.stamp):
+                raise IncompleteError(
+                    f"{before.url} {'changed' if now else 'was removed'} during the run, so the "
+                    "export could mix two saves. Nothing was published. Run it again once the "
+                    "checkpoint is at rest."
+                )
 
 
 class Receipt(NamedTuple):

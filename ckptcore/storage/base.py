@@ -1,7 +1,7 @@
 """What the rest of ckptcore needs from storage. Failures are `OSError`s."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
 from ckptcore.errors import IncompleteError
@@ -121,9 +121,9 @@ class Store(ABC):
     def remove(self, url: str) -> None:
         """Remove a file, or a folder with all in it, if it is there."""
 
-    @abstractmethod
-    def copy(self, source: Entry, url: str) -> None:
-        """Copy a file inside the store."""
+    def copy(self, source: Entry, url: str, pulse: Callable[[], None]) -> None:
+        """Copy a file inside a store that cannot rename. `pulse` may raise to stop that."""
+        raise NotImplementedError
 
     def abort_uploads(self, folder: str) -> None:  # noqa: B027 (most stores have none)
         """Drop what killed writers left below `folder` that no listing shows."""

@@ -140,9 +140,6 @@ class LocalStore(Store):
     def make_folder(self, url: str) -> None:
         os.makedirs(url, exist_ok=True)
 
-    def copy(self, source: Entry, url: str) -> None:
-        shutil.copyfile(source.url, url)
-
     def remove(self, url: str) -> None:
         with suppress(FileNotFoundError):
             if stat.S_ISDIR(os.lstat(url).st_mode):

@@ -15,6 +15,9 @@ from ckptcore.ticking import every
 
 LEASE_SECONDS = 60  # six renewals may fail before another machine takes the holder for dead
 PREFIX = "lock"
+_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # Lustre and some NFS mounts
+_TRIES, _PAUSE_SECONDS = 5, 0.02  # outlasts `is_held`, and a holder that is just leaving
+_LEASE_BYTES = 512  # always, since a reader asks for the size first and a renewal may come between
 
 
 class Lock(Protocol):
@@ -26,14 +29,37 @@ class Lock(Protocol):
 
 def acquire(folder: str) -> Lock:
     """Lock `folder`, creating it if need be, or raise `BusyError`."""
-    if store(folder).is_local:
-        try:
-            return _KernelLock(folder)
-        except OSError as error:
-            # Lustre and some NFS mounts come without locks.
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise
-    return _Lease(folder)
+    if not store(folder).is_local:
+        return _Lease(folder)
+    try:
+        held = _KernelLock(folder)
+    except OSError as error:
+        if error.errno not in _NO_FLOCK:
+            raise
+        # If another machine does have flock here, its run now finds its lock gone.
+        store(folder).remove(urls.join(folder, PREFIX))
+        return _Lease(folder)
+    try:
+        _refuse_live_lease(folder)
+    except BaseException:
+        held.release()
+        raise
+    return held
+
+
+def is_held(folder: str) -> bool:
+    """Whether a live run has the lock. Changes nothing."""
+    try:
+        _refuse_live_lease(folder)
+        if store(folder).is_local:
+            with open(urls.join(folder, PREFIX), "rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except (BusyError, BlockingIOError):
+        return True
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, *_NO_FLOCK):
+            raise
+    return False
 
 
 def this_machine() -> str:
@@ -58,29 +84,25 @@ def is_dead(machine: str, pid: int) -> bool:
 class _KernelLock:
     def __init__(self, folder: str) -> None:
         self._path = urls.join(folder, PREFIX)
-        while not self._take(folder):
-            pass
+        for _ in range(_TRIES - 1):
+            with suppress(FileNotFoundError, BusyError):
+                self._take(folder)
+                return
+            time.sleep(_PAUSE_SECONDS)
+        self._take(folder)
 
-    def _take(self, folder: str) -> bool:
-        """False if the last holder removed the file between our opening and locking it."""
+    def _take(self, folder: str) -> None:
+        os.makedirs(folder, exist_ok=True)
+        self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            os.makedirs(folder, exist_ok=True)
-            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
-        except FileNotFoundError:
-            if os.path.isdir(urls.parent(folder)) and not os.path.islink(self._path):
-                return False
-            raise
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if self._is_current():
-                return True
-        except OSError as error:
+            with suppress(BlockingIOError):
+                fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if self._is_current():  # the last holder may have removed it meanwhile
+                    return
+            raise BusyError("another run is writing it. Wait for that run.")
+        except BaseException:
             os.close(self._descriptor)
-            if isinstance(error, BlockingIOError):
-                raise BusyError("another run is writing it. Wait for that run.") from None
             raise
-        os.close(self._descriptor)
-        return False
 
     def _is_current(self) -> bool:
         try:
@@ -99,6 +121,34 @@ class _KernelLock:
         os.close(self._descriptor)
 
 
+def _lease_url(folder: str, generation: int) -> str:
+    return urls.join(folder, f"{PREFIX}.{generation}")
+
+
+def _generations(folder: str) -> list[int]:
+    parts = (name.partition(".") for name in store(folder).entries(folder))
+    return [int(number) for stem, _, number in parts if stem == PREFIX and number.isdigit()]
+
+
+def _refuse_live_lease(folder: str) -> list[int]:
+    """The generations of the stale leases in `folder`."""
+    found = _generations(folder)
+    url = _lease_url(folder, max(found, default=0))
+    if not found or (entry := store(url).stat(url)) is None:
+        return found
+    try:
+        _, machine, pid, renewed = json.loads(read_bytes(url) or b"")
+    except ValueError:  # still being written, or its writer died doing so
+        machine, pid, renewed = "unknown", 0, entry.modified
+    left = renewed + LEASE_SECONDS - time.time()
+    if left > 0 and not is_dead(machine, pid):
+        raise BusyError(
+            f"another run is writing it (process {pid} on {machine}). Wait for that run; "
+            f"if it has died, its lock ends in {left:.0f} s."
+        )
+    return found
+
+
 class _Lease:
     """A file `lock.N` that its holder renews. Whoever creates `lock.N+1` takes over a stale one."""
 
@@ -106,54 +156,31 @@ class _Lease:
         self._folder, self._store = folder, store(folder)
         self._token = os.urandom(8).hex()
         self._store.make_folder(folder)
-        stale = self._generations()
-        if stale:
-            self._refuse_if_held(self._url(max(stale)))
-        self._generation = max(stale, default=0) + 1
-        if not self._store.write_new(self._url(self._generation), self._content()):
+        stale = _refuse_live_lease(folder)
+        self._url = _lease_url(folder, max(stale, default=0) + 1)
+        if not self._store.write_new(self._url, self._content()):
             raise BusyError("another run has just begun to write it. Wait for that run.")
         for generation in stale:
-            self._store.remove(self._url(generation))
+            self._store.remove(_lease_url(folder, generation))
         self._renewing = ExitStack()
         self._renewing.enter_context(every(LEASE_SECONDS / 6, self._renew))
 
-    def _url(self, generation: int) -> str:
-        return urls.join(self._folder, f"{PREFIX}.{generation}")
-
-    def _generations(self) -> list[int]:
-        parts = (name.partition(".") for name in self._store.entries(self._folder))
-        return [int(number) for stem, _, number in parts if stem == PREFIX and number.isdigit()]
-
     def _content(self) -> bytes:
-        return json.dumps([self._token, this_machine(), os.getpid(), time.time()]).encode()
-
-    def _refuse_if_held(self, url: str) -> None:
-        entry = self._store.stat(url)
-        if entry is None:
-            return
-        try:
-            _, machine, pid, renewed = json.loads(read_bytes(url) or b"")
-        except ValueError:  # still being written, or its writer died doing so
-            machine, pid, renewed = "unknown", 0, entry.modified
-        left = renewed + LEASE_SECONDS - time.time()
-        if left > 0 and not is_dead(machine, pid):
-            raise BusyError(
-                f"another run is writing it (process {pid} on {machine}). Wait for that run; "
-                f"if it has died, its lock ends in {left:.0f} s."
-            )
+        fields = [self._token, this_machine(), os.getpid(), time.time()]
+        return json.dumps(fields).encode().ljust(_LEASE_BYTES)
 
     def _renew(self) -> None:
         with suppress(OSError, BusyError):
             self.check()
-            self._store.write_bytes(self._url(self._generation), self._content())
+            self._store.write_bytes(self._url, self._content())
 
     def check(self) -> None:
-        newest = max(self._generations(), default=0)
-        if self._token.encode() not in (read_bytes(self._url(newest)) or b""):
+        newest = _lease_url(self._folder, max(_generations(self._folder), default=0))
+        if self._token.encode() not in (read_bytes(newest) or b""):
             raise BusyError(f"Another run took over {self._folder} while this one was silent.")
 
     def release(self) -> None:
         self._renewing.close()
         with suppress(OSError, BusyError):
             self.check()
-            self._store.remove(self._url(self._generation))
+            self._store.remove(self._url)

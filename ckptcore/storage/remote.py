@@ -116,8 +116,7 @@ class RemoteStore(Store):
     def make_folder(self, url: str) -> None:
         retrying(url, lambda: self.fs.makedirs(url, exist_ok=True))
 
-    def copy(self, source: Entry, url: str) -> None:
-        """Copy inside the store, without the data passing through this process."""
+    def copy(self, source: Entry, url: str, pulse: Callable[[], None]) -> None:
         retrying(url, lambda: self.fs.cp_file(source.url, url))
 
     def remove(self, url: str) -> None:

@@ -1,7 +1,7 @@
 """S3, where fsspec's general calls fall short: parts in parallel, exclusive writes, clean-up."""
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +16,7 @@ MAX_PARTS = 10_000
 _LEAST_PART = 5 * MiB
 _COPY_PART = 256 * MiB  # small enough to end inside the client's timeout
 _CONNECTIONS = 32
+_PULSE_SECONDS = 0.1
 _DELETE_BATCH = 1000  # S3's limit
 
 
@@ -106,7 +107,7 @@ class S3Store(RemoteStore):
     def make_folder(self, url: str) -> None:
         """S3 has no folders, and a mistyped bucket must not be created."""
 
-    def copy(self, source: Entry, url: str) -> None:
+    def copy(self, source: Entry, url: str, pulse: Callable[[], None]) -> None:
         if source.size <= _COPY_PART:
             self.call("copy_object", url, CopySource=_address(source.url))
             return
@@ -114,7 +115,10 @@ class S3Store(RemoteStore):
         numbers = range(-(-source.size // part_size))
         sink, pool = MultipartSink(self, url, source.size), ThreadPoolExecutor(8)
         try:
-            list(pool.map(lambda number: sink.copy_part(number, source, part_size), numbers))
+            for part in [pool.submit(sink.copy_part, n, source, part_size) for n in numbers]:
+                while not wait([part], _PULSE_SECONDS).done:
+                    pulse()
+                part.result()
             sink.commit()
         except BaseException:
             pool.shutdown(wait=False, cancel_futures=True)

@@ -50,6 +50,7 @@ class _Account:
     tensor: str
     stretches: list[Stretch] = field(default_factory=list)
     seen: int = 0
+    unseen: int = 0  # bytes that were read, but in pieces too small to keep track of
 
 
 class Ledger:
@@ -60,7 +61,6 @@ class Ledger:
         self._lock = threading.Lock()
 
     def note(self, blob: Blob, start: int, data: memoryview, tensor: str) -> None:
-        """Without `data`, this only says that the blob was used, and so has to be checked."""
         if blob.crc is None:
             return
         stretch = Stretch(start, start + len(data), crc32(data))
@@ -69,7 +69,7 @@ class Ledger:
             return
         with self._lock:
             account = self._accounts.setdefault(blob, _Account(tensor))
-            account.stretches += [stretch] if len(data) else []
+            account.stretches.append(stretch)
             account.seen += len(data)
             if account.seen == blob.size:
                 first = joined(account.stretches)[0]
@@ -77,8 +77,19 @@ class Ledger:
                     del self._accounts[blob]
                     blob.check(first.crc)
 
-    def unsettled(self) -> list[Unsettled]:
-        return [Unsettled(b, a.tensor, joined(a.stretches)) for b, a in self._accounts.items()]
+    def note_unseen(self, blob: Blob, size: int, tensor: str) -> None:
+        """`size` bytes of the blob were used, so it has to be read again to be checked."""
+        if blob.crc is not None:
+            with self._lock:
+                self._accounts.setdefault(blob, _Account(tensor)).unseen += size
+
+    def unsettled(self, least_share: float = 0) -> list[Unsettled]:
+        """The unchecked blobs of which at least that share was read."""
+        return [
+            Unsettled(blob, account.tensor, joined(account.stretches))
+            for blob, account in self._accounts.items()
+            if account.seen + account.unseen >= least_share * blob.size
+        ]
 
 
 def joined(stretches: Iterable[Stretch]) -> list[Stretch]:

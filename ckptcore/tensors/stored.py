@@ -89,7 +89,7 @@ class Stored(Leaf):
             for part in box.halves(axis):
                 self.read_from(file, part, out[part.seen_from(box.start).slices], reader)
         elif by_rows:
-            reader.ledger.note(self.blob, start, memoryview(b""), reader.tensor)
+            reader.ledger.note_unseen(self.blob, row_size * box.shape[axis], reader.tensor)
             self._read_rows(file, box, axis, row_size, out)
         else:
             with scratch((stop - start,), np.uint8) as memory:

@@ -208,3 +208,41 @@ def test_a_sink_that_recycles_its_pages_writes_the_same(convert, tmp_path, out, 
     monkeypatch.setattr("ckptcore.storage.paging.Paging.recycles", lambda _: True)
     convert(save_dcp(tensors := weights(shape=(1531, 1009)), tmp_path / "in"))
     assert_same(exported(out), tensors)
+
+
+def test_a_source_that_is_removed_during_the_run_is_the_sources_fault(convert, source, monkeypatch):
+    real = write.Work.parts
+    monkeypatch.setattr(write.Work, "parts", lambda *a: (shutil.rmtree(source), real(*a))[1])
+    assert "was removed during the run" in convert(source, code=3).err
+
+
+def test_overwrite_spares_what_a_merged_checkpoint_links_to(convert, source, tmp_path, out):
+    save_hf(weights(seed=1), out)
+    (links := tmp_path / "links").mkdir()
+    (links / "model.safetensors").symlink_to(out / "model.safetensors")
+    for flag in ("--average", "--diff"):
+        assert "contains the source" in convert(source, flag, links, "--overwrite", code=5).err
+
+
+def test_the_old_exports_links_are_not_followed(convert, source, tmp_path, out, monkeypatch):
+    def exchange_and_stop(*folders):
+        real(*folders)
+        raise KeyboardInterrupt
+
+    save_hf(weights(seed=1), out)
+    kept, real = digests(save_hf(weights(), tmp_path / "cache")), linux.exchange
+    (out / ".cache").symlink_to(tmp_path / "cache")
+    (out / "dangling.txt").symlink_to(tmp_path / "nothing")
+    with monkeypatch.context() as patch:
+        patch.setattr(linux, "exchange", exchange_and_stop)
+        convert(source, "--overwrite", code=130)
+    convert(source, "--overwrite")
+    assert digests(tmp_path / "cache") == kept
+    assert sorted(os.listdir(out)) == ["ckptflow.json", "model.safetensors"]
+
+
+def test_a_private_destination_stays_private(convert, source, out, monkeypatch):
+    out.mkdir(0o700)
+    monkeypatch.chdir(out)
+    assert "`cd` into it again" in convert(source).err
+    assert out.stat().st_mode & 0o777 == 0o700

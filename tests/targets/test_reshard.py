@@ -191,3 +191,17 @@ def test_random_checkpoints_survive_random_specs_and_targets(data, kinds, target
             if target == "dcp":
                 assert_same(load_dcp(source), state)
         assert_same(exported(source), state)
+
+
+def test_a_tied_head_is_added_only_under_its_true_name(convert, tmp_path, out):
+    def names(source, *options):
+        outcome = convert(source, "--to", "dcp", "--overwrite", *options)
+        return set(dcp.FileSystemReader(out).read_metadata().state_dict_metadata), outcome.out
+
+    training.llama(tie_word_embeddings=True).save_pretrained(tmp_path / "llama")
+    found, said = names(tmp_path / "llama", "--rename", "lm_head=output")
+    assert {"output.weight", "lm_head.weight"} & found == {"output.weight"} and "is added" in said
+    whisper = save_hf({"model.decoder.embed_tokens.weight": torch.ones(4, 2)}, tmp_path / "whisper")
+    config = {"model_type": "whisper", "architectures": ["WhisperForConditionalGeneration"]}
+    (whisper / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+    assert names(whisper)[0] == {"model.decoder.embed_tokens.weight"}
