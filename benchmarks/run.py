@@ -96,7 +96,8 @@ class Bench:
                 "--dry-run": self.ours(name, "--dry-run"),
                 "--direct": self.ours(name, "--direct"),
             }
-            yield name, self.race(commands)
+            yield name, self.race(commands, just_once=["--direct"])
+            cool(self.source(name))
 
     def flow(self):
         warm(self.source("dcp-tp"))

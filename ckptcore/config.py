@@ -170,7 +170,9 @@ class Options(Settings):
         }
         for name, targets in needs_target.items():
             if getattr(self, name) and self.to not in targets:
-                raise ValueError(f"{name} needs --to {' or '.join(targets)}, not {self.to}")
+                raise ValueError(
+                    f"--{name.replace('_', '-')} needs --to {' or '.join(targets)}, not {self.to}"
+                )
         if self.verify == "model" and self.to != "hf":
             raise ValueError("--verify model needs --to hf")
         if self.reference_logits and self.verify != "model":

@@ -30,7 +30,7 @@ def asset_folders(
     if assets:
         folders.insert(0, Folder(urls.normalize(assets), inputs))
         if not folders[0].entries:
-            raise OptionError(f"--assets {assets} is no folder, or is empty.")
+            raise OptionError(f"--assets {assets} is not a folder, or is empty.")
     return folders
 
 

@@ -99,12 +99,14 @@ def _clean(args: Namespace) -> None:
 
 def _notify(args: Namespace) -> None:
     from ckptflow.client import NotifyError, notify
+    from ckptflow.client.events import as_sent
 
     try:
         sent = notify(args.source, args.name, _options_file(args.config))
     except NotifyError as error:
         raise StorageError(str(error)) from error
-    _emit(args, {"status": "delivered", "event": sent}, lambda _: [f"Delivered event {sent}."])
+    delivered = {"status": "delivered", "event": sent, "source": redact(as_sent(args.source))}
+    _emit(args, delivered, output.delivery)
 
 
 def _serve(args: Namespace) -> None:

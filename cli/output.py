@@ -89,8 +89,9 @@ def inspection(found: dict[str, Any]) -> Iterator[str]:
 
 
 def verification(found: dict[str, Any]) -> Iterator[str]:
-    content = f"{_count(found['tensors'], 'tensor')} in {_count(found['files'], 'file')}"
-    yield f"Verified {found['dest']}: {content}, {format_size(found['size'])}, all as written."
+    files = f"{_count(found['files'], 'file')} of {format_size(found['size'])}"
+    tensors = _count(found["tensors"], "tensor")
+    yield f"Verified {found['dest']}: {tensors}. Weights and side files are as written ({files})."
 
 
 def comparison(found: dict[str, Any]) -> Iterator[str]:
@@ -105,6 +106,13 @@ def comparison(found: dict[str, Any]) -> Iterator[str]:
     lone = len(found["only_in_a"]) + len(found["only_in_b"])
     different = len(found["different"])
     yield f"{found['identical']} identical, {different} different, {lone} on one side only"
+
+
+def delivery(found: dict[str, Any]) -> Iterator[str]:
+    source = found["source"]
+    yield f"Delivered event {found['event']} for {source}. The Prefect UI shows how its run ends."
+    if not os.path.isabs(source) and "://" not in source:
+        yield "There is no such path here, so the service looks for it under its source root."
 
 
 def leftovers(found: dict[str, Any]) -> Iterator[str]:

@@ -42,10 +42,15 @@ def notify(
     `name` is the export's, and `options` are job fields. It tries for `timeout` seconds, and
     raises `NotifyError` unless the Prefect server has accepted the event.
     """
-    path = os.path.expanduser(source)
-    payload: dict[str, Any] = {"source": os.path.abspath(path) if os.path.exists(path) else path}
+    payload: dict[str, Any] = {"source": as_sent(source)}
     payload |= {key: value for key, value in (("name", name), ("options", options)) if value}
     return send(TRAINING_FINISHED, payload, timeout)
+
+
+def as_sent(source: str | os.PathLike[str]) -> str:
+    """A path that exists here is made absolute. The service looks for any other under its root."""
+    path = os.path.expanduser(source)
+    return os.path.abspath(path) if os.path.exists(path) else path
 
 
 def send(event: str, payload: Mapping[str, Any], timeout: float) -> str:

@@ -18,7 +18,7 @@ def serve(site: Site, sweep: str, audit: str, port: int, limit: int) -> None:
     """Runs until Ctrl-C or SIGTERM, and then stops all that it started."""
     site = site.absolute()
     if store(site.sources).is_local and not os.path.isdir(site.sources):
-        raise OptionError(f"The source root {site.sources} is no folder.")
+        raise OptionError(f"The source root {site.sources} does not exist, or is not a folder.")
     if site.sources == site.exports or limit < 1:
         raise OptionError("The two roots must differ, and --limit must be at least 1.")
     servers.quiet_defaults()

@@ -7,11 +7,20 @@ from functools import cache
 from prefect import get_run_logger
 from prefect.exceptions import MissingContextError
 
+from ckptcore.errors import CkptError
+
 
 class _ToRun(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(MissingContextError):
             get_run_logger().log(record.levelno, "%s", record.getMessage())
+
+
+def _without_traceback(record: logging.LogRecord) -> bool:
+    """Our errors say all in their message. Prefect would add the stack, once for each level."""
+    if record.exc_info and isinstance(record.exc_info[1], CkptError | KeyboardInterrupt):
+        record.exc_info = None
+    return True
 
 
 @cache
@@ -20,3 +29,5 @@ def forward_logs() -> None:
     logger.setLevel(logging.INFO)
     logger.addHandler(_ToRun())
     logger.propagate = False
+    for name in ("prefect.flow_runs", "prefect.task_runs", "prefect.engine"):
+        logging.getLogger(name).addFilter(_without_traceback)

@@ -1,4 +1,5 @@
 import codecs
+import contextlib
 import json
 import os
 import pty
@@ -152,9 +153,13 @@ def test_a_terminal_gets_a_bar_with_rate_and_time_left(tmp_path, out):
     command = stalling.command(tmp_path / "mark", 2**23, "ckptflow.cli", *arguments)
     ours, theirs = pty.openpty()
     environment = {**os.environ, "TERM": "xterm", "COLUMNS": "120"}
-    subprocess.run(list(map(str, command)), stderr=theirs, env=environment, check=True)
-    shown = os.read(ours, 2**20).decode(errors="replace")
-    assert "write" in shown and "MB/s" in shown and "0:00:0" in shown
+    child, shown = subprocess.Popen(list(map(str, command)), stderr=theirs, env=environment), b""
+    os.close(theirs)
+    with contextlib.suppress(OSError):  # how a terminal says that the other side has gone
+        while data := os.read(ours, 4096):
+            shown += data
+    assert child.wait() == 0
+    assert b"write" in shown and b"MB/s" in shown and b"0:00:0" in shown
 
 
 def test_a_tensor_far_larger_than_memory_and_more_files_than_descriptors(tmp_path, out):
@@ -181,3 +186,10 @@ def test_a_tensor_far_larger_than_memory_and_more_files_than_descriptors(tmp_pat
             check=True,
         )
     assert_same(exported(tmp_path / "back"), weights(shape=(300, 4)))
+
+
+def test_a_mistyped_path_is_pointed_out(cli, convert, tmp_path):
+    assert "does not exist" in cli("clean", tmp_path / "nope").err
+    assert "does not exist" in cli("verify", tmp_path / "nope", code=4).err
+    source = save_hf(weights(), tmp_path / "in")
+    assert "always a folder" in convert(source, dest=tmp_path / "model.safetensors").err

@@ -3,7 +3,7 @@
 import os
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from ckptcore import manifest, sources
@@ -59,11 +59,11 @@ def check_free(job: Job, weight_files: Iterable[str] = ()) -> None:
         )
 
 
-def warnings(dest: str) -> list[str]:
-    is_current = store(dest).is_local and urls.real(dest) == urls.real(os.curdir)
-    return [
-        f"The working folder {dest} is replaced by the export: `cd` into it again."
-    ] * is_current
+def warnings(dest: str) -> Iterator[str]:
+    if store(dest).is_local and urls.real(dest) == urls.real(os.curdir):
+        yield f"The working folder {dest} is replaced by the export: `cd` into it again."
+    if dest.endswith((".safetensors", ".pt", ".pth", ".bin")):
+        yield f"{urls.name(dest)} is named like a file, but an export is always a folder."
 
 
 def _is_checkpoint(folder: Folder) -> bool:

@@ -93,6 +93,8 @@ def leftovers(root: str, remove: bool = False) -> list[Leftover]:
         dests = list(_staged_below(root))
         with suppress(OptionError):
             dests += [root] if store(root).entries(Staging(root).url) else []
+        if not dests and not store(root).stat(root):
+            log.warning(f"{root} does not exist.")
         return [_leftover(Staging(dest), remove) for dest in dests]
 
 

@@ -57,7 +57,9 @@ def check_export(
     """The level `reload`, and the deeper ones that `job` asks for."""
     found = manifest.read(folder)
     if found is None:
-        raise VerificationError(f"{folder} has no {manifest.NAME}, so it is no finished export.")
+        if not store(folder).stat(folder):
+            raise VerificationError(f"{folder} does not exist.")
+        raise VerificationError(f"{folder} has no {manifest.NAME}, so it is not a finished export.")
     finite = bool(job and job.check_finite)
     files = {name: record for name, record in found["files"].items() if name not in skip}
     _refuse_not_finite(

@@ -95,7 +95,7 @@ def test_a_plain_http_event_ends_in_one_verified_export(cli, site, trained, firs
 def test_a_malformed_payload_and_nan_fail_and_say_why(cli, site, configured):
     save_dcp({"fine": torch.ones(1), ODD: torch.tensor([float("nan")])}, site.runs / "diverged")
     site.api.send({"sorce": {"__prefect_kind": "workspace_variable", "variable_name": "x"}})
-    cli("notify", site.runs / "diverged")
+    assert str(site.runs / "diverged") in cli("notify", site.runs / "diverged").out
     for name, cause in (("malformed", "Did you mean source?"), ("diverged", f"NaN or Inf: {ODD}.")):
         (run,) = site.api.ended(name)
         assert run["state_type"] == "FAILED" and cause in run["state"]["message"]
@@ -104,6 +104,8 @@ def test_a_malformed_payload_and_nan_fail_and_say_why(cli, site, configured):
             in wait_for(lambda name=name: site.api.events("checkpoint.failed", name))[0]["error"]
         )
     assert not (site.models / "diverged").exists()
+    log = (site.folder / "log").read_text()
+    assert "Did you mean source?" in log and "ckptcore.errors" not in log  # as a traceback would
 
 
 def test_the_ui_shows_the_report_and_literal_names(site, first_export):
