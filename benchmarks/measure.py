@@ -47,7 +47,7 @@ def once(command, environment):
 
 
 def stopped(command, out, number):
-    """Seconds from a signal in the middle of the writing to the end of the process."""
+    """Seconds from a signal in the middle of the writing until the unfinished file is gone."""
     shutil.rmtree(staging := out.with_name(f".{out.name}.ckptflow"), ignore_errors=True)
     os.sync()
     child = subprocess.Popen(list(map(str, command)), stderr=subprocess.DEVNULL)
@@ -58,10 +58,13 @@ def stopped(command, out, number):
     time.sleep(3)  # for the disk to fall behind
     started = time.perf_counter()
     child.send_signal(number)
+    while any(staging.glob("*/drafts/*")):
+        time.sleep(0.005)
+    seconds = time.perf_counter() - started
     _, status, usage = os.wait4(child.pid, 0)
     if os.waitstatus_to_exitcode(status) != 128 + number:
         sys.exit(f"{command} was not stopped")
-    return round(time.perf_counter() - started, 2), round(usage.ru_maxrss * 1024 / 1e6)
+    return round(seconds, 2), round(usage.ru_maxrss * 1024 / 1e6)
 
 
 def race(commands, out, rounds, before=lambda: None, environment=None, just_once=()):
