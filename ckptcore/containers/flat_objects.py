@@ -11,19 +11,23 @@ from functools import cache
 from operator import itemgetter
 from typing import Any
 
-from ckptcore.containers.records import Global, Record
+from ckptcore.containers.plain_data import checked_keys
+from ckptcore.containers.records import Fields, Global, Record
 
+# `(?:x|)` is quicker than `(?:x)?`, which the engine treats as a loop.
 _GET = rb"(?:h.|j....)"
 _NUMBER = rb"(?:K.|M..|J....|\x8a\x05.....)"
 _TUPLE = rb"(?:%b(?:\x85|%b(?:\x86|%b\x87))|\(%b{4,16}t)\x94" % ((_NUMBER,) * 4)
 _CALL = rb"%b\x85\x94R\x94" % _TUPLE  # of a class with one tuple, as for torch.Size
-_VALUE = rb"%b(?:%b)?|%b|N|\x8c.[^\x94]{0,255}+\x94" % (_GET, _CALL, _NUMBER)
+_VALUE = rb"%b(?:%b|)|%b|N|\x8c.[^\x94]{0,255}+\x94" % (_GET, _CALL, _NUMBER)
 _FIELD = rb"(%b)(%b)" % (_GET, _VALUE)
-_OBJECT = rb"(%b)\)\x81\x94}\x94\(%b%b(?:%b)?ub" % (_GET, _FIELD, _FIELD, _FIELD)
+_OBJECT = rb"(%b)\)\x81\x94}\x94\(%b%b(?:%b|)ub" % (_GET, _FIELD, _FIELD, _FIELD)
+_LONGEST = 256  # bytes, of an object that is looked up whole
 _KEPT_VALUES = 2**18
 
 Make = Callable[[Any, tuple[Any, ...]], Any]
-_Kind = tuple[Global, Callable[[tuple[Any, ...]], tuple[Any, ...]]]  # and how its state is made
+_Object = tuple[Fields, int, int]  # with the length of its opcodes, and its entries in the memo
+_Pick = Callable[[tuple[Any, ...]], tuple[Any, ...]]  # the wanted fields, from the stored ones
 
 
 @cache
@@ -60,13 +64,14 @@ class _Values(dict[bytes | None, tuple[Any, int]]):
             return argument[1:-1].decode(), 1
         width = 1 if op == b"h" else 4
         index, call = int.from_bytes(argument[:width], "little"), argument[width:]
-        if index not in self._memo:  # it may be a part of this very object
+        # It may be a part of this very object, or one that still has to become `Fields`.
+        if index not in self._memo or type(self._memo[index]) is Record:
             raise _Unsure
         if not call:
-            return self._memo[index], 0
+            return checked_keys([self._memo[index]])[0], 0
         numbers = tuple(self[number][0] for number in _compiled(_NUMBER).findall(call))
         made = self._call(self._memo[index], (numbers,))
-        if not isinstance(made, tuple):  # only what is immutable can be shared
+        if type(made) is not tuple:  # only what is immutable can be shared
             raise _Unsure
         return made, 3
 
@@ -89,32 +94,44 @@ class FlatObjects:
         self._data, self._compact = data, compact
         self._fetched = [*sorted(fetched), 2**62]
         self._values = _Values(memo, call)
-        self._kinds: dict[tuple[bytes | None, ...], _Kind] = {}
+        self._known: dict[bytes, _Object] = {}
+        self._picks: dict[tuple[bytes | None, ...], _Pick] = {}
 
     def push_run(self, stack: list[Any], at: int, memoized: int) -> tuple[int, int]:
         """Push the objects from `at` on. Returns where they end, and the memo's length there."""
-        data, values, kinds, match = self._data, self._values, self._kinds, _compiled(_OBJECT).match
+        data, known = self._data, self._known
         limit = self._fetched[bisect_left(self._fetched, memoized)]
         try:
-            while found := match(data, at):
-                maker, key_a, a, key_b, b, key_c, c = found.groups()
-                keys = maker, key_a, key_b, key_c
-                maker, pick = kinds.get(keys) or self._kind(keys)
-                (a, in_a), (b, in_b), (c, in_c) = values[a], values[b], values[c]
-                after = memoized + 2 + in_a + in_b + in_c
-                if after > limit:
-                    break
-                stack.append(Record(maker, (), pick((a, b, c, None)), False))
-                at, memoized = found.end(), after
+            while True:
+                # All layers have the same chunks. An object ends in `ub`, mostly at the first.
+                opcodes = data[at : data.find(b"ub", at, at + _LONGEST) + 2]
+                fields, length, entries = known.get(opcodes) or self._read(at, opcodes)
+                if memoized + entries > limit:
+                    return at, memoized
+                stack.append(fields)
+                at, memoized = at + length, memoized + entries
         except _Unsure:
-            pass
-        return at, memoized
+            return at, memoized
 
-    def _kind(self, keys: tuple[bytes | None, ...]) -> _Kind:
+    def _read(self, at: int, guess: bytes) -> _Object:
+        if not (found := _compiled(_OBJECT).match(self._data, at)):
+            raise _Unsure
+        maker, key_a, a, key_b, b, key_c, c = found.groups()
+        keys, values = (maker, key_a, key_b, key_c), self._values
+        pick = self._picks.get(keys) or self._pick(keys)
+        (a, in_a), (b, in_b), (c, in_c) = values[a], values[b], values[c]
+        read = Fields(pick((a, b, c, None))), found.end() - at, 2 + in_a + in_b + in_c
+        if key_c is None and len(guess) == read[1]:  # those with a third field never recur
+            if len(self._known) > _KEPT_VALUES:
+                self._known.clear()
+            self._known[guess] = read
+        return read
+
+    def _pick(self, keys: tuple[bytes | None, ...]) -> _Pick:
         maker, *names = (self._values[key][0] for key in keys if key)
         fields = self._compact.get(maker.name, ()) if type(maker) is Global else ()
         if len(fields) < 2 or any(type(name) is not str for name in names):
             raise _Unsure
         places = {name: place for place, name in enumerate(names)}
-        self._kinds[keys] = maker, itemgetter(*(places.get(field, -1) for field in fields))
-        return self._kinds[keys]
+        self._picks[keys] = itemgetter(*(places.get(field, -1) for field in fields))
+        return self._picks[keys]

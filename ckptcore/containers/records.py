@@ -49,6 +49,12 @@ class Record:
         raise TypeError(f"the value of {self!r} is needed, but its class is never run")
 
 
+class Fields(tuple[Any, ...]):
+    """An object of which only some attributes are wanted. They are known to be quick to hash."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True, slots=True)
 class Persistent:
     """A reference to something outside the pickle, such as a storage in torch's zip."""

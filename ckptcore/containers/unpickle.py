@@ -13,7 +13,7 @@ import numpy as np
 
 from ckptcore.containers.flat_objects import FlatObjects
 from ckptcore.containers.plain_data import MAKERS, checked_keys, plain_dict
-from ckptcore.containers.records import Global, Record
+from ckptcore.containers.records import Fields, Global, Record
 from ckptcore.garbage import without_gc
 from ckptcore.sizes import GiB, MiB
 
@@ -57,8 +57,8 @@ def loads(
 ) -> Any:
     """The pickled value, with a `Global` or `Record` for whatever is not plain data.
 
-    `makers` stand in for the callables they name. The state of a class in `compact` becomes a
-    tuple of just those fields. Malformed input raises what `errors.parsing` catches.
+    `makers` stand in for the callables they name. An object of a class in `compact` becomes the
+    `Fields` that are named there. Malformed input raises what `errors.parsing` catches.
     """
     machine = _Machine(data, {**MAKERS, **makers}, persistent, compact or {})
     with without_gc():
@@ -74,7 +74,8 @@ def _fetched(data: bytes) -> set[int]:
     words = np.ndarray((max(len(data) - 3, 0),), "<u4", data, 0, (1,))  # one at every byte
     for start in range(0, len(data) - 4, MiB):
         at = start + np.flatnonzero(octets[start : min(start + MiB, len(data) - 4)] == 0x6A)
-        found.update(words[at + 1].tolist())
+        indices = np.sort(words[at + 1])
+        found.update(indices[np.diff(indices, prepend=0) > 0].tolist())
     return found
 
 
@@ -109,7 +110,9 @@ class _Machine:
                     if end > start:
                         at = end
                         continue
-                push(value)
+                push(
+                    value.state if type(value) is Record and type(value.state) is Fields else value
+                )
             elif op == 0x94:  # MEMOIZE
                 if memoized in wanted:
                     memo[memoized] = stack[-1]
@@ -232,9 +235,11 @@ class _Machine:
 
     def build(self, state: Any) -> None:
         target = self.stack[-1]
-        if type(target) is Record:  # of the others only a state dict has state: its `_metadata`
-            fields = self.compact.get(getattr(target.maker, "name", ""))
-            target.state = tuple(map(state.get, fields)) if fields else state
+        if type(target) is not Record:  # only a state dict has state too: its `_metadata`
+            return
+        target.state = state
+        if names := self.compact.get(target.kind):
+            target.state = self.stack[-1] = Fields(checked_keys([tuple(map(state.get, names))])[0])
 
     def append(self, items: list[Any]) -> None:
         target = self.stack[-1]

@@ -2,13 +2,15 @@
 
 import re
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
+from math import prod
 from typing import Any
 
 from ckptcore.boxes import Shape, as_shape
 from ckptcore.checkpoint import Checkpoint, flat_name
 from ckptcore.containers import safetensors, torchzip, unpickle
 from ckptcore.containers.archived import Archived, ArchivedValue
+from ckptcore.containers.records import Fields
 from ckptcore.dtypes import DType
 from ckptcore.errors import IncompleteError, SourceError, concerning, expect, parsing
 from ckptcore.storage import read_bytes
@@ -65,17 +67,7 @@ def _metadata_files(folder: Folder) -> list[str]:
 
 def _unpickle(entry: Entry) -> dict[str, Any]:
     data = read_bytes(entry.url, unpickle.MAX_PICKLE) or b""
-    return dict(unpickle.loads(data, {("torch", "Size"): _Size.of}, compact=_COMPACT).fields)
-
-
-class _Size(tuple[int, ...]):
-    """A shape that has been checked. A million chunks share a few thousand."""
-
-    __slots__ = ()
-
-    @staticmethod
-    def of(sizes: Any) -> Shape:
-        return sizes if type(sizes) is _Size else _Size(as_shape(sizes))
+    return dict(unpickle.loads(data, {("torch", "Size"): as_shape}, compact=_COMPACT).fields)
 
 
 @dataclass
@@ -96,7 +88,7 @@ class _Scan:
         self._blob_header = cache(safetensors.load)
 
     def add(self, metadata: dict[str, Any]) -> None:
-        places = _places(metadata["storage_data"])
+        places = expect(metadata["storage_data"], dict)
         items = metadata["state_dict_metadata"]
         self._chunks += sum(len(item.fields.get("chunks", ())) for item in items.values())
         if self._chunks > MAX_CHUNKS:
@@ -105,9 +97,9 @@ class _Scan:
             item = items.pop(name)  # freed as we go
             with concerning(f"Tensor {name}"):
                 if item.kind == "BytesStorageMetadata":
-                    self._add_value(expect(name, str), places.pop(name, {}))
+                    self._add_value(expect(name, str), places)
                 else:
-                    self._add_tensor(expect(name, str), item.fields, places.pop(name, {}))
+                    self._add_tensor(expect(name, str), item.fields, places)
         if isinstance(paths := metadata.get("planner_data"), dict):
             for name, path in paths.items():
                 if _is_path(path) and flat_name(path) == name:
@@ -125,9 +117,9 @@ class _Scan:
         return self._checkpoint
 
     def _add_value(self, name: str, places: dict[Any, Any]) -> None:
-        if None not in places:
+        if (name, None) not in places:
             raise SourceError("the metadata does not say where it is stored.")
-        entry, offset, length, zstd = self._place(places[None])
+        entry, offset, length, zstd = self._place(places[name, None])
         value = ArchivedValue(Blob(entry.url, offset, length), zstd)
         self._checkpoint.values.setdefault(name, value)
 
@@ -137,21 +129,20 @@ class _Scan:
         tensor = self._tensors.setdefault(name, _Tensor(dtype, as_shape(fields["size"])))
         if (tensor.dtype, tensor.shape) != (dtype, fields["size"]):
             raise SourceError("the ranks' metadata disagree on its shape or dtype.")
-        for chunk in fields["chunks"]:
-            start, shape = chunk.state
-            start, shape = _Size.of(start), _Size.of(shape)
-            if 0 in shape:
-                continue
-            if start not in places:
+        if not set(map(type, chunks := tuple(fields["chunks"]))) <= {Fields}:
+            raise TypeError("a chunk is no ChunkStorageMetadata")
+        for start, shape, numel in _boxes(chunks):
+            if (place := places.get((name, start))) is None:
                 raise SourceError(f"the metadata does not say where its chunk {list(start)} is.")
-            tensor.pieces.append((start, self._piece(name, dtype, shape, places[start])))
+            entry, offset, length, zstd = self._place(place)
+            if zstd or length != numel * dtype.size:
+                piece: Node = Archived(dtype, shape, entry.url, offset, length, zstd)
+            else:
+                piece = self._bare_piece(name, dtype, shape, entry, offset)
+            tensor.pieces.append((start, piece))
 
-    def _piece(self, name: str, dtype: DType, shape: Shape, place: tuple[Any, ...]) -> Node:
-        entry, offset, length, zstd = self._place(place)
-        piece = Archived(dtype, shape, entry.url, offset, length, zstd)
-        if zstd or length != piece.nbytes:
-            return piece
-        # No room for a zip around it: the safetensors variant, which nothing else announces.
+    def _bare_piece(self, name: str, dtype: DType, shape: Shape, entry: Entry, offset: int) -> Node:
+        """With no room for a zip around it: the safetensors variant, which nothing announces."""
         stored: Stored | None = self._blob_header(entry, offset).tensors.get(name)
         if stored is None or (stored.dtype, stored.shape) != (dtype, shape):
             raise SourceError(f"{entry.url} does not hold it as the metadata says.")
@@ -178,14 +169,11 @@ class _Scan:
         return entry
 
 
-def _places(storage_data: dict[Any, Any]) -> dict[str, dict[Shape | None, tuple[Any, ...]]]:
-    """Name, then chunk offset, to file, offset, length and transforms. Empties its argument."""
-    places: dict[str, dict[Shape | None, tuple[Any, ...]]] = {}
-    while storage_data:
-        index, info = storage_data.popitem()
-        name, start = index.state
-        places.setdefault(expect(name, str), {})[start and _Size.of(start)] = info.state
-    return places
+@lru_cache(32)  # a model's layers are all cut alike
+def _boxes(chunks: tuple[Fields, ...]) -> list[tuple[Shape, Shape, int]]:
+    """The start, shape and size of the chunks that are not empty."""
+    boxes = ((as_shape(start), as_shape(shape)) for start, shape in chunks)
+    return [(start, shape, prod(shape)) for start, shape in boxes if 0 not in shape]
 
 
 def _is_path(path: Any) -> bool:

@@ -40,12 +40,12 @@ def objects(draw):
 
 def loads(data):
     found = unpickle.loads(data, {("torch", "Size"): tuple}, compact=FIELDS)
-    return [(record.kind, record.state) for record in found[1]]
+    return found[1]
 
 
 def pythons(data):
-    kinds = ((type(item).__name__, item) for item in pickle.loads(data)[1])
-    return [(kind, tuple(getattr(item, name) for name in FIELDS[kind])) for kind, item in kinds]
+    listed = pickle.loads(data)[1]
+    return [tuple(getattr(item, name) for name in FIELDS[type(item).__name__]) for item in listed]
 
 
 @settings(max_examples=300)
@@ -79,4 +79,4 @@ def test_a_text_of_the_wrong_length_is_not_taken_for_sound(length):
         found = loads(data)
     except (ValueError, LookupError, TypeError):
         return
-    assert ("MetadataIndex", ("w0090", (0,), 0)) not in found
+    assert ("w0090", (0,), 0) not in found

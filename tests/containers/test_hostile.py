@@ -128,6 +128,12 @@ def chunk_bomb(folder):
     (folder / ".metadata").write_bytes(pickle.dumps(metadata))
 
 
+def key_bomb(folder):
+    """An index whose offset is a tuple that holds its predecessor twice, sixty times over."""
+    index = b"\x80\x02}ctorch\nMetadataIndex\n)\x81}X\x06\0\0\0offset)"
+    (folder / ".metadata").write_bytes(index + b"q\0h\0\x86" * 60 + b"sbNs.")
+
+
 def file(name, data, size=0):
     def write(folder):
         (folder / name).write_bytes(data)
@@ -153,6 +159,7 @@ def pickled(data):
         (pickled(b"\x80\x02})" + b"q\0h\0\x86" * 60 + b"Ns."), "key is nested"),
         (pickled(b"\x80\x04\x8e" + (2**40).to_bytes(8, "little")), "cut short"),
         (pickled(b"\x80\x02Nr\xff\xff\xff\x7f"), "damaged"),
+        (key_bomb, "key is nested"),
         (zstd_bomb, "inflates past its limit"),
         (chunk_bomb, "past the limit of 16,000,000 chunks"),
     ],
