@@ -39,11 +39,18 @@ class Streamed(NamedTuple):
 
 
 def stream(
-    parts: Iterable[Part], crew: Crew, sink: Sink | None = None, look: Look | None = None
+    parts: Iterable[Part],
+    crew: Crew,
+    sink: Sink | None = None,
+    look: Look | None = None,
+    once: bool = True,
 ) -> Streamed:
-    """Send `parts` to `sink`, on all threads. `look` sees the elements of every payload."""
+    """Send `parts` to `sink`, on all threads. `look` sees the elements of every payload.
+
+    `once` says that nobody will read the same bytes again soon, so they need not be cached.
+    """
     size = max(crew.slab, sink.least_write if sink else 0)
-    reader, tally, turns = Reader(crew.slab, crew.stop, once=sink is None), Tally(), _Turns()
+    reader, tally, turns = Reader(crew.slab, crew.stop, once=once), Tally(), _Turns()
 
     def move(slab: Slab) -> None:
         with turns.failing_together(), scratch((size + BLOCK,), np.uint8) as buffer:

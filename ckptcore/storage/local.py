@@ -7,11 +7,12 @@ import stat
 import time
 from contextlib import suppress
 
-from ckptcore.sizes import MiB
+from ckptcore.sizes import KiB, MiB
 from ckptcore.storage import linux, urls
 from ckptcore.storage.base import Entry, File, Sink, Store
 from ckptcore.storage.paging import Paging
 
+_LEAST_UNCACHED = 256 * KiB  # a smaller read would drop pages that its neighbours need
 _UNFLUSHED = 64 * MiB  # per file: enough to keep a disk busy, and no signal waits long for fsync
 
 
@@ -28,7 +29,7 @@ class LocalFile(File):
         done = 0
         while done < len(buffer):
             try:
-                if self._once:
+                if self._once and len(buffer) >= _LEAST_UNCACHED:
                     count = linux.uncached(
                         os.preadv, self._descriptor, buffer[done:], offset + done
                     )
