@@ -12,7 +12,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 OURS = ("ckptflow --direct", "load_into", "ckptflow, S3 to S3")
 
 
-def table(workloads):
+def table(workloads, compared):
     lines = [
         "| Workload | Command | Best | Worst | Peak memory | Best, over ours |",
         "|---|---|--:|--:|--:|--:|",
@@ -21,7 +21,7 @@ def table(workloads):
         ours = next((min(row["seconds"]) for name, row in rows.items() if name in OURS), None)
         for number, (name, row) in enumerate(rows.items()):
             best, worst = min(row["seconds"]), max(row["seconds"])
-            ratio = f"{best / ours:.2f}x" if ours and name not in OURS else ""
+            ratio = f"{best / ours:.2f}x" if compared and ours and name not in OURS else ""
             cells = [workload * (number == 0), f"**{name}**" if name in OURS else name]
             cells += [
                 f"{best:.2f} s",
@@ -57,7 +57,9 @@ if __name__ == "__main__":
     text = page.read_text()
     for group, workloads in results.items():
         block = rf"(?<=<!-- {group} -->\n).*?(?=<!-- end -->)"
-        text = re.sub(block, table(workloads) + "\n", text, count=1, flags=re.DOTALL)
+        text = re.sub(
+            block, table(workloads, compared=group != "stop") + "\n", text, count=1, flags=re.DOTALL
+        )
     page.write_text(text)
     if "warm" in results:
         plot(results["warm"])
