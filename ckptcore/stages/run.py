@@ -78,6 +78,7 @@ class Run:
             memory=self.job.memory,
             remote=self.crew.remote,
             check_finite=self.job.check_finite,
+            reads_once=self.job.to == "hf",  # a sharded target's ranks may share the source's rows
         )
         return self.work
 

@@ -82,6 +82,7 @@ class Work(Model):
     memory: int
     remote: bool
     check_finite: bool
+    reads_once: bool  # so that the source can leave the page cache to the export
 
     @property
     def export(self) -> str:

@@ -28,10 +28,8 @@ def write(work: Work, file: str) -> Written:
             return Written(file=file, size=receipt.record["size"], kept=True)
         size, parts = work.parts(file)
         url = urls.join(work.export, file)
-        # A source that is read once leaves the cache to the export, which is read back. The ranks
-        # of a sharded target may share the source's rows.
         with store(url).create(url, size, scratch=work.drafts) as sink:
-            streamed = stream(parts, crew, sink, once=work.plan().job.to == "hf")
+            streamed = stream(parts, crew, sink, once=work.reads_once)
             if streamed.record["size"] != size:
                 raise StorageError(f"The plan of {file} is cut short. Run the same command again.")
         work.leave_receipt(file, Receipt(*streamed))

@@ -14,7 +14,7 @@ from ckptcore.tensors.checksums import Blob
 from ckptcore.tensors.node import Node, immutable
 from ckptcore.tensors.reader import Array, Reader, bytes_of, scratch, span_of
 
-_LEAST_ROW = KiB  # numpy scatters shorter rows faster than the kernel
+_LEAST_ROW = KiB  # each row is a vector for the kernel, so short ones go through scratch
 
 
 @immutable
