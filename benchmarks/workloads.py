@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.device_mesh import init_device_mesh
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from ckptcore.models import llama
+from ckptcore.architectures import llama
 from tests.support import ranks
 
 RANKS = 4

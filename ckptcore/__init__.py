@@ -8,7 +8,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ckptcore.config import Job
+    from ckptcore.api.convert import convert
+    from ckptcore.api.load_into import load_into
+    from ckptcore.api.open_checkpoint import open_checkpoint
     from ckptcore.errors import (
         CkptError,
         OptionError,
@@ -16,10 +18,8 @@ if TYPE_CHECKING:
         StorageError,
         VerificationError,
     )
-    from ckptcore.lazy import open_checkpoint
-    from ckptcore.load import load_into
-    from ckptcore.pipeline import convert
-    from ckptcore.sharding import ChunkSpec, FlatSpec, GridSpec, ReplicateSpec, Sharding
+    from ckptcore.job.options import Job
+    from ckptcore.job.sharding import ChunkSpec, FlatSpec, GridSpec, ReplicateSpec, Sharding
 
 __all__ = [
     "ChunkSpec",
@@ -38,11 +38,16 @@ __all__ = [
     "open_checkpoint",
 ]
 
-_MODULES = {"Job": "config", "convert": "pipeline", "load_into": "load", "open_checkpoint": "lazy"}
+_MODULES = {
+    "Job": "job.options",
+    "convert": "api.convert",
+    "load_into": "api.load_into",
+    "open_checkpoint": "api.open_checkpoint",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'ckptcore' has no attribute {name!r}")
-    module = _MODULES.get(name, "errors" if name.endswith("Error") else "sharding")
+    module = _MODULES.get(name, "errors" if name.endswith("Error") else "job.sharding")
     return getattr(import_module(f"ckptcore.{module}"), name)

@@ -3,8 +3,8 @@
 import argparse
 from typing import Any, NoReturn, get_args, get_origin
 
-from ckptcore.config import Options
 from ckptcore.errors import OptionError, suggestion
+from ckptcore.job.options import Options
 from ckptcore.version import VERSION
 
 _PLACEHOLDERS = {

@@ -6,8 +6,8 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ckptcore.config import Job
 from ckptcore.errors import OptionError, StorageError, redact
+from ckptcore.job.options import Job
 from ckptflow.cli import output
 
 
@@ -25,7 +25,7 @@ def _plain(data: Any) -> Any:
 def _options_file(path: str | None) -> dict[str, Any]:
     if path is None:
         return {}
-    from ckptcore.documents import read_typed
+    from ckptcore.containers.documents import read_typed
     from ckptcore.storage.folder import Inputs
 
     return read_typed(path, Inputs())
@@ -43,14 +43,14 @@ def _job(args: Namespace) -> Job:
 
 def _convert(args: Namespace) -> None:
     job = _job(args)
-    from ckptcore import pipeline
+    from ckptcore.api import convert
     from ckptflow.cli.progress import progress
 
     if args.dry_run:
-        result = pipeline.dry_run(job)
+        result = convert.dry_run(job)
     elif args.direct:
         with progress(job.dest):
-            result = pipeline.convert(job)
+            result = convert.convert(job)
     else:
         from ckptflow.service.launch import convert_through_prefect
 
@@ -63,13 +63,13 @@ def _convert(args: Namespace) -> None:
 
 
 def _inspect(args: Namespace) -> None:
-    from ckptcore.inspection import inspect
+    from ckptcore.api.inspect import inspect
 
     _emit(args, inspect(args.source), output.inspection)
 
 
 def _verify(args: Namespace) -> None:
-    from ckptcore.pipeline import verify_export
+    from ckptcore.api.convert import verify_export
 
     files = verify_export(args.dest)["files"]
     found = {
@@ -83,7 +83,7 @@ def _verify(args: Namespace) -> None:
 
 
 def _diff(args: Namespace) -> int:
-    from ckptcore.compare import compare
+    from ckptcore.api.diff import compare
 
     comparison = compare(args.a, args.b, args.select)
     _emit(args, comparison, output.comparison)
@@ -91,7 +91,7 @@ def _diff(args: Namespace) -> int:
 
 
 def _clean(args: Namespace) -> None:
-    from ckptcore.stages.staging import leftovers
+    from ckptcore.workspace.staging import leftovers
 
     found = [leftover._asdict() for leftover in leftovers(args.root, args.remove)]
     _emit(args, {"leftovers": found}, output.leftovers)
@@ -111,7 +111,7 @@ def _notify(args: Namespace) -> None:
 
 def _serve(args: Namespace) -> None:
     from ckptflow.service.serve import serve
-    from ckptflow.tasks.site import Site
+    from ckptflow.tasks.intake.site import Site
 
     fields = {
         "source_root": args.source_root,

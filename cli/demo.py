@@ -91,7 +91,7 @@ def _ended_run(api: str) -> dict[str, Any] | None:
 def _compare(export: Path, logits: Path) -> str:
     from transformers.utils.logging import disable_progress_bar
 
-    from ckptcore.reference import run_model
+    from ckptcore.crosscheck import run_model
 
     disable_progress_bar()
     shown = run_model(str(export), str(logits)).replace("the reference", "the trainer's")

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from ckptcore.sizes import format_size
+from ckptcore.util.sizes import format_size
 
 if TYPE_CHECKING:
     from ckptcore.stages.result import Result

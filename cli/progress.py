@@ -5,9 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from ckptcore.sizes import format_size
-from ckptcore.stages.run import Run
-from ckptcore.ticking import every
+from ckptcore.util.periodic import every
+from ckptcore.util.sizes import format_size
+from ckptcore.workspace.run import Run
 from ckptflow.cli.output import say
 
 _LOG_EVERY = 10  # seconds

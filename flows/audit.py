@@ -3,13 +3,13 @@
 from prefect import flow, task
 from prefect.cache_policies import NO_CACHE
 
+from ckptcore.api.convert import verify_export
 from ckptcore.errors import CkptError, VerificationError, some, storage_faults
-from ckptcore.pipeline import verify_export
-from ckptflow.tasks.logs import forward_logs
-from ckptflow.tasks.outcome import announce_failure
-from ckptflow.tasks.report import literal, post, table
-from ckptflow.tasks.site import Site
-from ckptflow.tasks.watching import exports_under
+from ckptflow.tasks.intake.site import Site
+from ckptflow.tasks.intake.watching import exports_under
+from ckptflow.tasks.reporting.logs import forward_logs
+from ckptflow.tasks.reporting.outcome import announce_failure
+from ckptflow.tasks.reporting.report import literal, post, table
 
 
 @task(task_run_name="verify {name}", cache_policy=NO_CACHE, persist_result=False)

@@ -10,14 +10,14 @@ from prefect.futures import as_completed
 from prefect.runtime import flow_run
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from ckptcore.config import Job
 from ckptcore.errors import OptionError, StorageError
+from ckptcore.job.options import Job
 from ckptcore.stages.plan import Planned
 from ckptcore.stages.result import Result
-from ckptcore.stages.run import FILES_AT_ONCE, Run
+from ckptcore.workspace.run import FILES_AT_ONCE, Run
 from ckptflow.tasks import stages
-from ckptflow.tasks.outcome import announce, failures_announced, short_name
-from ckptflow.tasks.report import live_progress
+from ckptflow.tasks.reporting.outcome import announce, failures_announced, short_name
+from ckptflow.tasks.reporting.report import live_progress
 
 T = TypeVar("T")
 

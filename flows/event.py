@@ -8,9 +8,9 @@ from prefect.runtime import flow_run
 from ckptcore.errors import BusyError, OptionError, storage_faults
 from ckptcore.stages.result import Result
 from ckptflow.flows.convert import export, thread_runner
-from ckptflow.tasks.outcome import failures_announced, short_name
-from ckptflow.tasks.site import Payload, Site
-from ckptflow.tasks.watching import wait_until_finished
+from ckptflow.tasks.intake.site import Payload, Site
+from ckptflow.tasks.intake.watching import wait_until_finished
+from ckptflow.tasks.reporting.outcome import failures_announced, short_name
 
 _BUSY_SECONDS = 3
 

@@ -6,22 +6,22 @@ from contextlib import suppress
 
 from prefect import flow, get_run_logger
 
-from ckptcore import manifest
+from ckptcore.checkpoint.find_model import natural_key
+from ckptcore.containers import manifest
 from ckptcore.errors import CkptError, OptionError, SourceError, VerificationError, storage_faults
-from ckptcore.models.naming import natural_key
-from ckptcore.stages.staging import is_taken
 from ckptcore.storage import urls
+from ckptcore.workspace.staging import is_taken
 from ckptflow.flows.convert import convert
-from ckptflow.tasks.attempts import Attempts
-from ckptflow.tasks.report import literal, post, table
-from ckptflow.tasks.site import Payload, Site
-from ckptflow.tasks.watching import (
+from ckptflow.tasks.intake.attempts import Attempts
+from ckptflow.tasks.intake.site import Payload, Site
+from ckptflow.tasks.intake.watching import (
     Found,
     checkpoints_under,
     exports_under,
     snapshot,
     why_unfinished,
 )
+from ckptflow.tasks.reporting.report import literal, post, table
 
 _EXPORTED, _UNFINISHED = "exported earlier", "unfinished"
 

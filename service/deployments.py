@@ -20,7 +20,7 @@ from ckptflow.flows.convert import convert
 from ckptflow.flows.event import on_training_finished
 from ckptflow.flows.sweep import sweep
 from ckptflow.service.watchdog import TAG
-from ckptflow.tasks.site import Site
+from ckptflow.tasks.intake.site import Site
 
 NAME = "ckptflow"
 _PAYLOAD = {"__prefect_kind": "jinja", "template": "{{ event.payload | tojson }}"}

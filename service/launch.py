@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from ckptcore import sources
-from ckptcore.config import Job
 from ckptcore.errors import StorageError, redact
+from ckptcore.job.options import Job
 from ckptcore.stages.result import Result
 from ckptcore.storage.folder import Inputs
 from ckptflow.client.settings import api_setting

@@ -9,7 +9,7 @@ from ckptcore.storage import store
 from ckptflow.client.settings import api_setting
 from ckptflow.service import servers
 from ckptflow.service.launch import check_reachable, ui_address
-from ckptflow.tasks.site import Site
+from ckptflow.tasks.intake.site import Site
 
 READY = "Listening for training.finished"
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ckptcore.errors import OptionError, StorageError
-from ckptcore.garbage import without_gc
+from ckptcore.util.gc_pause import without_gc
 from ckptflow.client.settings import api_setting, prefect_home
 
 HOST = "127.0.0.1"

@@ -11,7 +11,7 @@ from prefect.states import Crashed
 
 from ckptcore.storage.lock import is_dead
 from ckptflow.service.servers import HEARTBEAT_SECONDS
-from ckptflow.tasks.outcome import MACHINE_LABEL, PID_LABEL
+from ckptflow.tasks.reporting.outcome import MACHINE_LABEL, PID_LABEL
 
 TAG = "ckptflow"
 AUTOMATION = "ckptflow: crash runs without a heartbeat"

@@ -6,16 +6,16 @@ None has Prefect's retries: storage retries its own passing faults, and no other
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from ckptcore.config import Job
+from ckptcore.job.options import Job
 from ckptcore.stages import consolidate as consolidating
 from ckptcore.stages import dedup as deduplicating
 from ckptcore.stages import plan as planning
 from ckptcore.stages import publish as publishing
 from ckptcore.stages import verify as verifying
 from ckptcore.stages import write as writing
-from ckptcore.stages.run import Run
-from ckptcore.stages.work import Work
-from ckptflow.tasks.logs import forward_logs
+from ckptcore.workspace.plan_store import Work
+from ckptcore.workspace.run import Run
+from ckptflow.tasks.reporting.logs import forward_logs
 
 
 @task(task_run_name="plan", cache_policy=NO_CACHE, persist_result=False)

@@ -5,14 +5,14 @@ import struct
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ckptcore.boxes import as_shape
-from ckptcore.documents import unique
-from ckptcore.dtypes import BY_CODE
+from ckptcore.containers.documents import unique
+from ckptcore.containers.layout import Literal, Part, Payload
 from ckptcore.errors import OptionError, SourceError, concerning, parsing
-from ckptcore.layout import Literal, Part, Payload
 from ckptcore.storage import store
 from ckptcore.storage.base import Entry
+from ckptcore.tensors.boxes import as_shape
 from ckptcore.tensors.checksums import Blob
+from ckptcore.tensors.dtypes import BY_CODE
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.stored import Stored
 

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
-from ckptcore.boxes import Box, Shape, as_shape, reach, row_major_strides
-from ckptcore.containers import pickling, unpickle
-from ckptcore.containers.records import Global, Persistent, Record
+from ckptcore.containers.layout import Part, Payload
+from ckptcore.containers.pickle import pickling, unpickle
+from ckptcore.containers.pickle.records import Global, Persistent, Record
 from ckptcore.containers.zipread import Zip
 from ckptcore.containers.zipwrite import zip_parts
-from ckptcore.dtypes import BY_NAME, BY_STORAGE, U8, DType
 from ckptcore.errors import SourceError, expect, parsing
-from ckptcore.layout import Part, Payload
 from ckptcore.storage import store
 from ckptcore.storage.base import Entry, File
+from ckptcore.tensors.boxes import Box, Shape, as_shape, reach, row_major_strides
 from ckptcore.tensors.checksums import Blob
+from ckptcore.tensors.dtypes import BY_NAME, BY_STORAGE, U8, DType
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.stored import Stored
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from zlib_ng.zlib_ng import crc32
 
 from ckptcore.errors import IncompleteError, SourceError
-from ckptcore.sizes import KiB, MiB
 from ckptcore.storage.base import File
 from ckptcore.tensors.checksums import Blob
+from ckptcore.util.sizes import KiB, MiB
 
 MAX_DIRECTORY = 256 * MiB  # room for three million members
 

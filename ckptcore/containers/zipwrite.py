@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
+from ckptcore.containers.layout import Literal, Part, Payload
 from ckptcore.containers.zipread import CENTRAL, END, END64, LOCAL, LOCATOR64, TOO_BIG
-from ckptcore.layout import Literal, Part, Payload
 
 ALIGNMENT = 64  # `torch.load(mmap=True)` uses the bytes where they lie
 _VERSION, _DATE = 45, 0x21  # ZIP64; 1980-01-01, so that output does not depend on the clock

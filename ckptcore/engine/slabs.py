@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ckptcore.layout import Part
-from ckptcore.sizes import MiB
+from ckptcore.containers.layout import Part
+from ckptcore.util.sizes import MiB
 
 # Tensors are hashed in blocks of this size, so that a hash does not depend on who wrote what.
 # It is part of the manifest's format.

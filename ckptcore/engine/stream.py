@@ -12,20 +12,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptcore.boxes import Box
-from ckptcore.engine.crew import Crew
+from ckptcore.containers.layout import Part, Payload
+from ckptcore.containers.manifest import FileRecord
+from ckptcore.engine.hashing import Digest, Tally
+from ckptcore.engine.pool import Crew
 from ckptcore.engine.slabs import BLOCK, Segment, Slab, cut_slabs
-from ckptcore.engine.tally import Digest, Tally
 from ckptcore.errors import Stopped, concerning
-from ckptcore.layout import Part, Payload
-from ckptcore.manifest import FileRecord
-from ckptcore.sizes import KiB
 from ckptcore.storage import store
 from ckptcore.storage.base import Sink
+from ckptcore.tensors.boxes import Box
 from ckptcore.tensors.checksums import Unsettled, check_rest, pooled
 from ckptcore.tensors.cutting import flat_range, reshape
 from ckptcore.tensors.reader import Array, Reader, scratch
 from ckptcore.tensors.stored import leaves
+from ckptcore.util.sizes import KiB
 
 _CRUMB = 8 * KiB
 _crumbs = threading.Lock()

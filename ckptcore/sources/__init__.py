@@ -4,14 +4,14 @@ import re
 from collections.abc import Iterator
 from typing import Protocol
 
-from ckptcore import manifest
-from ckptcore.checkpoint import Checkpoint
+from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.checkpoint.find_model import is_training_state
+from ckptcore.containers import manifest
 from ckptcore.errors import IncompleteError, OptionError, SourceError, parsing, some
-from ckptcore.garbage import without_gc
-from ckptcore.models.naming import is_training_state
 from ckptcore.sources import colossal, dcp, deepspeed, dtensor, hf, hf_ranks, meta, torch_save
 from ckptcore.storage import read_bytes, urls
 from ckptcore.storage.folder import Folder, Inputs
+from ckptcore.util.gc_pause import without_gc
 
 MAX_DEPTH = 3  # how far below a given folder its one checkpoint may lie
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
-from ckptcore.boxes import Shape, as_shape, grid, with_item
-from ckptcore.checkpoint import Checkpoint, NumberKey
+from ckptcore.checkpoint.checkpoint import Checkpoint, NumberKey
 from ckptcore.containers import torchzip
 from ckptcore.errors import IncompleteError, SourceError, concerning, expect, parsing, some
 from ckptcore.storage.folder import Folder
 from ckptcore.tensors.assembly import assemble, replicated, unflatten
+from ckptcore.tensors.boxes import Shape, as_shape, grid, with_item
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.stored import files_of
 

@@ -6,18 +6,19 @@ from functools import cache, lru_cache
 from math import prod
 from typing import Any
 
-from ckptcore.boxes import Shape, as_shape
-from ckptcore.checkpoint import Checkpoint, flat_name
-from ckptcore.containers import safetensors, torchzip, unpickle
-from ckptcore.containers.archived import Archived, ArchivedValue
-from ckptcore.containers.records import Fields
-from ckptcore.dtypes import DType
+from ckptcore.checkpoint.checkpoint import Checkpoint, flat_name
+from ckptcore.containers import safetensors, torchzip
+from ckptcore.containers.dcp_item import Archived, ArchivedValue
+from ckptcore.containers.pickle import unpickle
+from ckptcore.containers.pickle.records import Fields
 from ckptcore.errors import IncompleteError, SourceError, concerning, expect, parsing
 from ckptcore.storage import read_bytes
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder
 from ckptcore.tensors.assembly import assemble
+from ckptcore.tensors.boxes import Shape, as_shape
 from ckptcore.tensors.checksums import Blob
+from ckptcore.tensors.dtypes import DType
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.stored import Stored
 from ckptcore.tensors.views import Tile, Tiled

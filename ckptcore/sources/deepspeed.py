@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from math import prod
 from typing import Any
 
-from ckptcore.boxes import Box, Shape, as_shape
-from ckptcore.checkpoint import Checkpoint
+from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import torchzip
-from ckptcore.containers.records import Record
+from ckptcore.containers.pickle.records import Record
 from ckptcore.errors import IncompleteError, SourceError, concerning
 from ckptcore.storage.folder import Folder
 from ckptcore.tensors.assembly import concatenate, unflatten
+from ckptcore.tensors.boxes import Box, Shape, as_shape
 from ckptcore.tensors.cutting import crop, reshape
 from ckptcore.tensors.node import Node
 

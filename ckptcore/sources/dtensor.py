@@ -4,14 +4,14 @@ import re
 from math import prod
 from typing import Any
 
-from ckptcore.boxes import Shape, as_shape
-from ckptcore.checkpoint import Checkpoint, Path, flat_name, flatten
+from ckptcore.checkpoint.checkpoint import Checkpoint, Path, flat_name, flatten
 from ckptcore.containers import torchzip
-from ckptcore.containers.records import Record
+from ckptcore.containers.pickle.records import Record
 from ckptcore.errors import OptionError, SourceError, concerning, parsing, some
-from ckptcore.mesh import Placed, local_part
 from ckptcore.storage.folder import Folder
 from ckptcore.tensors.assembly import assemble, replicated
+from ckptcore.tensors.boxes import Shape, as_shape
+from ckptcore.tensors.device_mesh import Placed, local_part
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.stored import Stored
 from ckptcore.tensors.views import Tile

@@ -1,8 +1,8 @@
 """Hugging Face safetensors: one file, or shards under an index."""
 
-from ckptcore.checkpoint import Checkpoint
+from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import safetensors
-from ckptcore.models import index
+from ckptcore.sources import hf_index
 from ckptcore.storage.folder import Folder
 
 NAME = "hf"
@@ -14,8 +14,8 @@ def detect(names: list[str]) -> bool:
 
 def describe(folder: Folder) -> Checkpoint:
     usual = ("model.safetensors", "model.safetensors.index.json")
-    chosen = index.choose(folder, _candidates(folder.names), *usual)
-    tensors = index.read_model(folder, chosen, lambda entry: safetensors.load(entry).tensors)
+    chosen = hf_index.choose(folder, _candidates(folder.names), *usual)
+    tensors = hf_index.read_model(folder, chosen, lambda entry: safetensors.load(entry).tensors)
     return Checkpoint(NAME, folder.url, tensors)
 
 
@@ -23,6 +23,6 @@ def _candidates(names: list[str]) -> list[str]:
     return [
         name
         for name in names
-        if index.is_index(name, "safetensors")
+        if hf_index.is_index(name, "safetensors")
         or (name.endswith(".safetensors") and not name.startswith("optim"))
     ]

@@ -3,12 +3,12 @@
 import json
 import re
 
-from ckptcore.boxes import Box, as_shape
-from ckptcore.checkpoint import Checkpoint
+from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import safetensors
 from ckptcore.errors import IncompleteError, SourceError, concerning, parsing
 from ckptcore.storage.folder import Folder
 from ckptcore.tensors.assembly import assemble
+from ckptcore.tensors.boxes import Box, as_shape
 from ckptcore.tensors.views import Tile
 
 NAME = "hf-ranks"

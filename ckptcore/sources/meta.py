@@ -6,11 +6,11 @@ The files do not say along which dim a weight was split, so the Llama table does
 import re
 from typing import Any
 
-from ckptcore.checkpoint import Checkpoint
+from ckptcore.architectures import llama, llama_params
+from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import torchzip
-from ckptcore.documents import read_json
+from ckptcore.containers.documents import read_json
 from ckptcore.errors import IncompleteError, OptionError, SourceError, concerning, some
-from ckptcore.models import llama, llama_params
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder
 from ckptcore.tensors.assembly import concatenate, replicated

@@ -2,11 +2,11 @@
 
 import re
 
-from ckptcore.checkpoint import Checkpoint
+from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import torchzip
-from ckptcore.containers.records import Record
+from ckptcore.containers.pickle.records import Record
 from ckptcore.errors import SourceError, parsing
-from ckptcore.models import index
+from ckptcore.sources import hf_index
 from ckptcore.storage import urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder
@@ -29,9 +29,9 @@ def has_named_weights(names: list[str]) -> bool:
 
 def describe(folder: Folder) -> Checkpoint:
     usual = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-    chosen = index.choose(folder, _candidates(folder.names), *usual)
-    if index.is_sharded(chosen):
-        return Checkpoint(NAME, folder.url, index.read_model(folder, chosen, _shard))
+    chosen = hf_index.choose(folder, _candidates(folder.names), *usual)
+    if hf_index.is_sharded(chosen):
+        return Checkpoint(NAME, folder.url, hf_index.read_model(folder, chosen, _shard))
     entry = folder.file(chosen)
     saved = torchzip.load_file(entry)
     if isinstance(saved, Record) and not saved.entries:
@@ -51,7 +51,7 @@ def _candidates(names: list[str]) -> list[str]:
     return [
         name
         for name in names
-        if index.is_index(name, "bin") or (name.endswith(_EXTENSIONS) and not _OTHER.match(name))
+        if hf_index.is_index(name, "bin") or (name.endswith(_EXTENSIONS) and not _OTHER.match(name))
     ]
 
 

@@ -1,14 +1,14 @@
 """consolidate: finish the source's CRCs, then add the index, config, tokenizer and manifest."""
 
-from ckptcore import manifest
+from ckptcore.containers import manifest
+from ckptcore.containers.layout import Literal, Role
 from ckptcore.engine.stream import settle, stream
 from ckptcore.errors import StorageError, redact
-from ckptcore.layout import Literal, Role
-from ckptcore.stages.run import crew_for
-from ckptcore.stages.work import Plan, Receipt, Work
 from ckptcore.stages.write import write
 from ckptcore.storage import store, urls
 from ckptcore.version import VERSION
+from ckptcore.workspace.plan_store import Plan, Receipt, Work
+from ckptcore.workspace.run import crew_for
 
 
 def consolidate(work: Work) -> None:

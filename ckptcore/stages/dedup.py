@@ -5,19 +5,19 @@ import logging
 from dataclasses import fields
 from typing import NamedTuple
 
-from ckptcore.engine.crew import Crew
+from ckptcore.architectures.tying import HEAD
+from ckptcore.containers.layout import Payload
+from ckptcore.engine.pool import Crew
 from ckptcore.engine.stream import settle, stream
 from ckptcore.errors import SourceError, concerning, some
-from ckptcore.layout import Payload
-from ckptcore.layout_codec import load_node
-from ckptcore.models.tying import HEAD
-from ckptcore.sizes import format_size
-from ckptcore.stages.run import crew_for
-from ckptcore.stages.work import Model, Work
 from ckptcore.storage import read_lines
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.reader import Reader
 from ckptcore.tensors.stored import Leaf, files_of
+from ckptcore.util.sizes import format_size
+from ckptcore.workspace.plan_codec import load_node
+from ckptcore.workspace.plan_store import Model, Work
+from ckptcore.workspace.run import crew_for
 
 log = logging.getLogger(__name__)
 

@@ -8,24 +8,23 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128_hexdigest
 
-from ckptcore import layout_codec
-from ckptcore.checkpoint import Checkpoint
-from ckptcore.config import Job
-from ckptcore.documents import dump_json
+from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.containers.documents import dump_json
+from ckptcore.containers.layout import FileLayout, Literal, Payload, Role
 from ckptcore.errors import parsing, redact, storage_faults
-from ckptcore.garbage import without_gc
-from ckptcore.layout import FileLayout, Literal, Payload, Role
-from ckptcore.prepare import Prepared, prepare
-from ckptcore.stages import destination
-from ckptcore.stages.run import Run
-from ckptcore.stages.work import Model, Outline, Plan, PlannedFile, Work
+from ckptcore.job.options import Job
 from ckptcore.storage import store, urls
 from ckptcore.storage.folder import Inputs
 from ckptcore.targets import TARGETS
 from ckptcore.tensors.checksums import Blob
 from ckptcore.tensors.stored import leaves
 from ckptcore.tensors.views import Replicated
+from ckptcore.transforms.apply import Prepared, prepare
+from ckptcore.util.gc_pause import without_gc
 from ckptcore.version import VERSION
+from ckptcore.workspace import destination, plan_codec
+from ckptcore.workspace.plan_store import Model, Outline, Plan, PlannedFile, Work
+from ckptcore.workspace.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +54,7 @@ def draft(job: Job) -> Draft:
         if job.reference_logits:
             inputs.check(job.reference_logits)
         used = sorted(inputs.used.values())
-        fingerprint = xxh3_128_hexdigest(layout_codec.line([job.recipe(), [e[:3] for e in used]]))
+        fingerprint = xxh3_128_hexdigest(plan_codec.line([job.recipe(), [e[:3] for e in used]]))
         is_published = not job.overwrite and destination.is_this_export(job, fingerprint)
         if not is_published:
             destination.check_free(job, _weight_files(prepared, job, inputs))
@@ -93,7 +92,7 @@ def _write_down(drafted: Draft, run: Run, work: Work) -> None:
         destination.check_space(run.staging.url, drafted.plan.outline.size - staged)
         run.crew.each(lambda file: _write_layout(file, work, run), drafted.layouts)
         place.write_bytes(work.duplicates, b"".join(_duplicates(drafted.prepared)))
-    place.write_bytes(work.in_plan("plan.json"), layout_codec.line(drafted.plan.model_dump()))
+    place.write_bytes(work.in_plan("plan.json"), plan_codec.line(drafted.plan.model_dump()))
     place.write_bytes(work.running, b"on")
 
 
@@ -112,10 +111,10 @@ def _keep_only(wanted: set[str], folder: str) -> int:
 
 
 def _write_layout(file: FileLayout, work: Work, run: Run) -> None:
-    lines = [layout_codec.line(file.nbytes)]
+    lines = [plan_codec.line(file.nbytes)]
     for part in file.parts:
         run.crew.pulse()
-        lines.append(layout_codec.dump_part(part))
+        lines.append(plan_codec.dump_part(part))
     run.staging.store.write_bytes(work.layout(file.name), b"".join(lines))
 
 
@@ -152,11 +151,11 @@ def _duplicates(prepared: Prepared) -> Iterator[bytes]:
         for node in tensor.walk():
             if isinstance(node, Replicated) and id(node) not in seen:
                 seen.add(id(node))
-                copies = map(layout_codec.dump_node, (node.inner, *node.copies))
-                yield layout_codec.line(["replica", name, list(copies)])
+                copies = map(plan_codec.dump_node, (node.inner, *node.copies))
+                yield plan_codec.line(["replica", name, list(copies)])
     if prepared.tie:
         name, *pair = prepared.tie
-        yield layout_codec.line(["tie", name, [layout_codec.dump_node(node) for node in pair]])
+        yield plan_codec.line(["tie", name, [plan_codec.dump_node(node) for node in pair]])
 
 
 def _from_ranks(payloads: list[Payload], source: Checkpoint, per_group: int) -> Counter[int]:

@@ -6,14 +6,14 @@ import os
 import stat
 from contextlib import suppress
 
-from ckptcore import manifest
+from ckptcore.containers import manifest
 from ckptcore.errors import storage_faults
-from ckptcore.stages import destination
-from ckptcore.stages.run import Run
-from ckptcore.stages.staging import Staging
-from ckptcore.stages.work import Plan, Work
 from ckptcore.storage import linux, urls
 from ckptcore.storage.local import flush_folder
+from ckptcore.workspace import destination
+from ckptcore.workspace.plan_store import Plan, Work
+from ckptcore.workspace.run import Run
+from ckptcore.workspace.staging import Staging
 
 log = logging.getLogger(__name__)
 

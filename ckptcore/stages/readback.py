@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from ckptcore.dtypes import BY_NAME
-from ckptcore.engine.crew import Crew
+from ckptcore.containers.layout import Payload
+from ckptcore.containers.manifest import FileRecord, region_of
+from ckptcore.engine.pool import Crew
 from ckptcore.engine.stream import stream
 from ckptcore.errors import IncompleteError, VerificationError, some
-from ckptcore.layout import Payload
-from ckptcore.manifest import FileRecord, region_of
 from ckptcore.storage import store
 from ckptcore.tensors.checksums import Blob
+from ckptcore.tensors.dtypes import BY_NAME
 from ckptcore.tensors.floats import all_finite
 from ckptcore.tensors.reader import Array
 from ckptcore.tensors.stored import Stored

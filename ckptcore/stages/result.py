@@ -7,9 +7,9 @@ from pydantic import Field
 
 from ckptcore.stages.dedup import Savings
 from ckptcore.stages.plan import Planned
-from ckptcore.stages.run import Run
-from ckptcore.stages.work import Outline
 from ckptcore.stages.write import Written
+from ckptcore.workspace.plan_store import Outline
+from ckptcore.workspace.run import Run
 
 
 class Result(Outline):

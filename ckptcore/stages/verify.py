@@ -3,22 +3,23 @@
 import logging
 import re
 
-from ckptcore import manifest, sources
-from ckptcore.boxes import Region, Shape, range_boxes
-from ckptcore.checkpoint import Checkpoint
-from ckptcore.config import Job, Level
-from ckptcore.documents import read_json
-from ckptcore.engine.crew import Crew
+from ckptcore import sources
+from ckptcore.architectures import hf_checks
+from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.containers import manifest
+from ckptcore.containers.documents import read_json
+from ckptcore.containers.manifest import FileRecord, Manifest, region_of
+from ckptcore.engine.pool import Crew
 from ckptcore.errors import OptionError, SourceError, VerificationError, some
-from ckptcore.manifest import FileRecord, Manifest, region_of
-from ckptcore.models import hf_checks
+from ckptcore.job.options import Job, Level
 from ckptcore.stages.readback import read_back
-from ckptcore.stages.run import crew_for
-from ckptcore.stages.work import Work
 from ckptcore.storage import store, urls
 from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.tensors.assembly import parts
+from ckptcore.tensors.boxes import Region, Shape, range_boxes
 from ckptcore.tensors.reader import Reader
+from ckptcore.workspace.plan_store import Work
+from ckptcore.workspace.run import crew_for
 
 log = logging.getLogger(__name__)
 
@@ -151,10 +152,10 @@ def _position(region: Region) -> tuple[Shape, ...]:
 
 
 def _check_deeper(folder: str, job: Job, level: Level) -> None:
-    from ckptcore import reference  # imports torch
+    from ckptcore import crosscheck  # imports torch
 
-    with reference.local_copy(folder) as path:
-        reference.compare_with_source(path, job)
+    with crosscheck.local_copy(folder) as path:
+        crosscheck.compare_with_source(path, job)
         log.info("Verified: the export equals the source as torch loads it")
         if level == "model":
-            log.info(f"Verified: {reference.run_model(path, job.reference_logits)}")
+            log.info(f"Verified: {crosscheck.run_model(path, job.reference_logits)}")

@@ -2,14 +2,14 @@
 
 import logging
 
-from ckptcore.engine.crew import Crew
+from ckptcore.engine.pool import Crew
 from ckptcore.engine.stream import stream
 from ckptcore.errors import StorageError, VerificationError
-from ckptcore.sizes import format_size
 from ckptcore.stages.readback import read_back
-from ckptcore.stages.run import crew_for
-from ckptcore.stages.work import Model, Receipt, Work
 from ckptcore.storage import store, urls
+from ckptcore.util.sizes import format_size
+from ckptcore.workspace.plan_store import Model, Receipt, Work
+from ckptcore.workspace.run import crew_for
 
 log = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from functools import cache
 
 from ckptcore.errors import SourceError
-from ckptcore.sizes import MiB, format_size
 from ckptcore.storage.base import Store
 from ckptcore.storage.local import LocalStore
 from ckptcore.storage.urls import protocol
+from ckptcore.util.sizes import MiB, format_size
 
 
 def store(url: str) -> Store:

@@ -7,10 +7,10 @@ import stat
 import time
 from contextlib import suppress
 
-from ckptcore.sizes import KiB, MiB
 from ckptcore.storage import linux, urls
 from ckptcore.storage.base import Entry, File, Sink, Store
 from ckptcore.storage.paging import Paging
+from ckptcore.util.sizes import KiB, MiB
 
 _LEAST_UNCACHED = 256 * KiB  # a smaller read would drop pages that its neighbours need
 _UNFLUSHED = 64 * MiB  # per file: enough to keep a disk busy, and no signal waits long for fsync

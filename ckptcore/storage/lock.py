@@ -11,7 +11,7 @@ from typing import Protocol
 
 from ckptcore.errors import BusyError
 from ckptcore.storage import read_bytes, store, urls
-from ckptcore.ticking import every
+from ckptcore.util.periodic import every
 
 LEASE_SECONDS = 60  # six renewals may fail before another machine takes the holder for dead
 PREFIX = "lock"

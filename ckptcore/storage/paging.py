@@ -7,7 +7,7 @@ fallen behind, recycling its pages is tried, and kept if it pays for reading bac
 
 from dataclasses import dataclass, field
 
-from ckptcore.sizes import MiB
+from ckptcore.util.sizes import MiB
 
 _CACHE_RATE = 1e9  # bytes per CPU second; with pages at hand, the cache takes several times this
 _PATIENCE_SECONDS = 1.0

@@ -7,10 +7,10 @@ from typing import Any
 
 import fsspec.config
 
-from ckptcore.sizes import MiB
 from ckptcore.storage.base import Entry, Sink
 from ckptcore.storage.remote import RemoteStore
 from ckptcore.storage.retry import http_status, retrying
+from ckptcore.util.sizes import MiB
 
 MAX_PARTS = 10_000
 _LEAST_PART = 5 * MiB

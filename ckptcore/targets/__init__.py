@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from ckptcore.checkpoint import Checkpoint
-from ckptcore.config import Options
-from ckptcore.layout import FileLayout
+from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.containers.layout import FileLayout
+from ckptcore.job.options import Options
 from ckptcore.storage.folder import Inputs
 from ckptcore.targets import colossal, dcp, hf, meta
 

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from math import prod
 from typing import Any
 
-from ckptcore.checkpoint import Checkpoint, Path, flat_name, nest
-from ckptcore.config import Options
+from ckptcore.checkpoint.checkpoint import Checkpoint, Path, flat_name, nest
+from ckptcore.checkpoint.find_model import model_names, parameter_of
 from ckptcore.containers import torchzip
-from ckptcore.containers.records import Global, Record
+from ckptcore.containers.layout import FileLayout, Payload, Role
+from ckptcore.containers.pickle.records import Global, Record
 from ckptcore.errors import OptionError, concerning, some
-from ckptcore.layout import FileLayout, Payload, Role
-from ckptcore.models.naming import model_names, parameter_of
-from ckptcore.models.placing import place
-from ckptcore.sharding import FlatSpec, ReplicateSpec, Shard, Spec
+from ckptcore.job.options import Options
+from ckptcore.job.sharding import FlatSpec, ReplicateSpec, Shard, Spec
 from ckptcore.storage.folder import Inputs
+from ckptcore.targets.placement import place
 from ckptcore.tensors.cutting import cut
 
 _DIST_META = Global("colossalai.utils.checkpoint_io.meta", "ParamDistMeta")

@@ -3,18 +3,19 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ckptcore.boxes import Box, Region, Shape, range_boxes
-from ckptcore.checkpoint import Checkpoint
-from ckptcore.config import Options
-from ckptcore.containers import pickling, torchzip
-from ckptcore.containers.archived import ArchivedValue
-from ckptcore.containers.records import Global, Record
+from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.containers import torchzip
+from ckptcore.containers.dcp_item import ArchivedValue
+from ckptcore.containers.layout import FileLayout, Literal, Part, Payload, Role
+from ckptcore.containers.pickle import pickling
+from ckptcore.containers.pickle.records import Global, Record
 from ckptcore.containers.torchzip import torch_size
 from ckptcore.errors import concerning
-from ckptcore.layout import FileLayout, Literal, Part, Payload, Role
-from ckptcore.models.placing import place
-from ckptcore.sharding import ChunkSpec, Shard
+from ckptcore.job.options import Options
+from ckptcore.job.sharding import ChunkSpec, Shard
 from ckptcore.storage.folder import Inputs
+from ckptcore.targets.placement import place
+from ckptcore.tensors.boxes import Box, Region, Shape, range_boxes
 from ckptcore.tensors.cutting import crop
 from ckptcore.tensors.node import Node
 

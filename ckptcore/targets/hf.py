@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from ckptcore.checkpoint import Checkpoint
-from ckptcore.config import Options
+from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.checkpoint.find_model import natural_key
 from ckptcore.containers import safetensors
-from ckptcore.documents import dump_json, read_typed
+from ckptcore.containers.documents import dump_json, read_typed
+from ckptcore.containers.layout import FileLayout, Literal, Role
 from ckptcore.errors import OptionError, some
-from ckptcore.layout import FileLayout, Literal, Role
-from ckptcore.models.naming import natural_key
+from ckptcore.job.options import Options
 from ckptcore.storage.folder import Inputs
 from ckptcore.tensors.node import Node
 

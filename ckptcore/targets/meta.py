@@ -3,15 +3,15 @@
 from math import gcd
 from typing import Any
 
-from ckptcore.boxes import Box, Region, grid
-from ckptcore.checkpoint import Checkpoint
-from ckptcore.config import Options
+from ckptcore.architectures import llama, llama_params
+from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import torchzip
-from ckptcore.documents import dump_json
+from ckptcore.containers.documents import dump_json
+from ckptcore.containers.layout import FileLayout, Literal, Payload, Role
 from ckptcore.errors import OptionError, some
-from ckptcore.layout import FileLayout, Literal, Payload, Role
-from ckptcore.models import llama, llama_params
+from ckptcore.job.options import Options
 from ckptcore.storage.folder import Inputs
+from ckptcore.tensors.boxes import Box, Region, grid
 from ckptcore.tensors.cutting import crop
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.views import Tiled

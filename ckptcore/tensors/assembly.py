@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from ckptcore.boxes import Box, Region, Shape, first_miscovered, with_item
 from ckptcore.errors import IncompleteError, SourceError, some
+from ckptcore.tensors.boxes import Box, Region, Shape, first_miscovered, with_item
 from ckptcore.tensors.cutting import empty, reshape
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.stored import Leaf, files_of

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ckptcore.errors import SourceError
-from ckptcore.sizes import MiB
 from ckptcore.storage.base import File
+from ckptcore.util.sizes import MiB
 
 
 class Blob(NamedTuple):

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ckptcore.boxes import Box, slab_boxes
-from ckptcore.dtypes import F32, F64, DType
 from ckptcore.tensors import floats
+from ckptcore.tensors.boxes import Box, slab_boxes
+from ckptcore.tensors.dtypes import F32, F64, DType
 from ckptcore.tensors.node import Node, immutable
 from ckptcore.tensors.reader import Array, Reader, scratch
 from ckptcore.tensors.views import Replicated, View

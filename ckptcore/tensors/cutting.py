@@ -3,7 +3,7 @@
 from dataclasses import replace
 from math import prod
 
-from ckptcore.boxes import Box, Region, Shape, covering_range
+from ckptcore.tensors.boxes import Box, Region, Shape, covering_range
 from ckptcore.tensors.compute import Compute
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.stored import Stored

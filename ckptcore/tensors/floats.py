@@ -7,8 +7,8 @@ from functools import cache
 
 import numpy as np
 
-from ckptcore.dtypes import BF16, F16, F32, DType
 from ckptcore.errors import OptionError
+from ckptcore.tensors.dtypes import BF16, F16, F32, DType
 from ckptcore.tensors.reader import Array, scratch
 
 # The least magnitude that rounds to infinity.

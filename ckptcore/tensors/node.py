@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from math import prod
 from typing import TypeVar, dataclass_transform
 
-from ckptcore.boxes import Box, Shape
-from ckptcore.dtypes import DType
+from ckptcore.tensors.boxes import Box, Shape
+from ckptcore.tensors.dtypes import DType
 from ckptcore.tensors.reader import Array, Reader
 
 T = TypeVar("T")

@@ -14,12 +14,12 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from ckptcore.boxes import Shape
 from ckptcore.errors import Stopped
-from ckptcore.sizes import KiB, MiB
 from ckptcore.storage import store
 from ckptcore.storage.base import File, MemoryFile
+from ckptcore.tensors.boxes import Shape
 from ckptcore.tensors.checksums import Blob, Ledger
+from ckptcore.util.sizes import KiB, MiB
 
 Array: TypeAlias = NDArray[Any]
 T = TypeVar("T")

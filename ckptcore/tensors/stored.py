@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from ckptcore.boxes import Box, Shape, reach, row_major_strides, with_item
-from ckptcore.dtypes import DType
-from ckptcore.sizes import KiB
 from ckptcore.storage import store
 from ckptcore.storage.base import File
+from ckptcore.tensors.boxes import Box, Shape, reach, row_major_strides, with_item
 from ckptcore.tensors.checksums import Blob
+from ckptcore.tensors.dtypes import DType
 from ckptcore.tensors.node import Node, immutable
 from ckptcore.tensors.reader import Array, Reader, bytes_of, scratch, span_of
+from ckptcore.util.sizes import KiB
 
 _LEAST_ROW = KiB  # each row is a vector for the kernel, so short ones go through scratch
 

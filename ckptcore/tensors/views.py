@@ -5,8 +5,15 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from ckptcore.boxes import Box, Shape, covering_range, range_boxes, row_major_strides, with_item
-from ckptcore.dtypes import DType
+from ckptcore.tensors.boxes import (
+    Box,
+    Shape,
+    covering_range,
+    range_boxes,
+    row_major_strides,
+    with_item,
+)
+from ckptcore.tensors.dtypes import DType
 from ckptcore.tensors.node import Node, immutable
 from ckptcore.tensors.reader import Array, Reader, scratch
 

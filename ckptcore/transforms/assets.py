@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ckptcore.checkpoint import Checkpoint
-from ckptcore.documents import read_json
-from ckptcore.models import hf_checks, hf_config, llama_params
+from ckptcore.architectures import hf_checks, hf_config, llama_params
+from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.containers.documents import read_json
 from ckptcore.storage import urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Collection, Mapping
 
-from ckptcore.dtypes import DType
+from ckptcore.checkpoint.find_model import parameter_of
 from ckptcore.errors import OptionError
-from ckptcore.models.naming import parameter_of
 from ckptcore.tensors.compute import cast
+from ckptcore.tensors.dtypes import DType
 from ckptcore.tensors.node import Node
 
 _WEIGHT = re.compile(r"[^.]*weight[^.]*(\.[^.]*)?$|[^.]*$")

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ckptcore.boxes import Box
 from ckptcore.errors import OptionError, SourceError, some
+from ckptcore.tensors.boxes import Box
 from ckptcore.tensors.cutting import crop, reshape
 from ckptcore.tensors.node import Node
 

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from math import sqrt
 from typing import Any
 
-from ckptcore.dtypes import F32
 from ckptcore.errors import SourceError, some
 from ckptcore.tensors.compute import Product, can_compute, cast, weighted_sum
 from ckptcore.tensors.cutting import reshape, transpose
+from ckptcore.tensors.dtypes import F32
 from ckptcore.tensors.node import Node
 
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.[^.]+)??(?:\.weight)?")

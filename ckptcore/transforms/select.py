@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ckptcore.checkpoint import Checkpoint, flat_name
-from ckptcore.config import split_rename
-from ckptcore.containers.records import Record
+from ckptcore.checkpoint.checkpoint import Checkpoint, flat_name
+from ckptcore.checkpoint.find_model import model_names
+from ckptcore.containers.pickle.records import Record
 from ckptcore.containers.torchzip import holds_tensors
 from ckptcore.errors import OptionError, SourceError, some
-from ckptcore.models.naming import model_names
-from ckptcore.sharding import matches
-from ckptcore.sizes import format_size
+from ckptcore.job.options import split_rename
+from ckptcore.job.sharding import matches
+from ckptcore.util.sizes import format_size
 
 
 def select(checkpoint: Checkpoint, selection: str) -> Checkpoint:

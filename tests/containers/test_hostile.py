@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch.distributed.checkpoint._extension import ZStandard
 
 import ckptcore
-from ckptcore.containers import pickling, unpickle
+from ckptcore.containers.pickle import pickling, unpickle
 from tests.fuzz.targets import repacked
 from tests.support import training
 from tests.support.servers import CKPTFLOW

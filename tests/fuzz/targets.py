@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 
 from ckptcore import CkptError, Job
-from ckptcore.boxes import Box, slab_boxes
+from ckptcore.api.convert import convert
 from ckptcore.containers import zipwrite
 from ckptcore.containers.zipread import Zip
 from ckptcore.errors import storage_faults
-from ckptcore.pipeline import convert
-from ckptcore.sharding import Placement, Sharding
+from ckptcore.job.sharding import Placement, Sharding
 from ckptcore.stages.plan import draft
 from ckptcore.storage.base import MemoryFile
+from ckptcore.tensors.boxes import Box, slab_boxes
 from ckptcore.tensors.reader import Reader
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"

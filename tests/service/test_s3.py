@@ -14,8 +14,8 @@ import s3fs
 import torch
 
 import ckptcore
-from ckptcore.stages.run import Run
 from ckptcore.storage import retry
+from ckptcore.workspace.run import Run
 from tests.support import ranks, training
 from tests.support.servers import CKPTFLOW, Proxy, process, seaweed, wait_for
 from tests.support.tensors import digests, require, save_dcp, weights

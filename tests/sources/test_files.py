@@ -135,8 +135,8 @@ def test_archives_past_4_gb_are_read_and_written(tmp_path):
     assert tensors["huge"].shape == huge.shape and tensors["after"].shape == (5,)
 
     from ckptcore.containers import torchzip
-    from ckptcore.dtypes import U8
-    from ckptcore.layout import Literal, Payload
+    from ckptcore.containers.layout import Literal, Payload
+    from ckptcore.tensors.dtypes import U8
     from ckptcore.tensors.views import Tiled
 
     nodes = {"huge": Tiled(U8, (len(huge),), (), 0, 0), "after": Tiled(U8, (3,), (), 0, 0)}

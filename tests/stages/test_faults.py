@@ -11,7 +11,7 @@ import signal
 import pytest
 
 import ckptcore
-from ckptcore.pipeline import verify_export
+from ckptcore.api.convert import verify_export
 from ckptcore.storage import linux
 from tests.support import ranks, stalling  # noqa: F401 (ranks sets up the fork server)
 from tests.support.servers import process, wait_for

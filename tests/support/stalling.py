@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from ckptcore import pipeline
+from ckptcore.api import convert
 
 
 def stall_after(mark, count):
@@ -34,5 +34,5 @@ def command(mark, count, module, *arguments):
 if __name__ == "__main__":
     _, mark, count, *sys.argv = sys.argv
     stall_after(mark, int(count))
-    pipeline.FILES_AT_ONCE = 1  # so that --direct finishes its files in their order
+    convert.FILES_AT_ONCE = 1  # so that --direct finishes its files in their order
     runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

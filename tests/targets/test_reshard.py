@@ -14,8 +14,8 @@ from torch.distributed.checkpoint._extension import ZStandard
 from torch.distributed.checkpoint.state_dict import set_state_dict
 
 import ckptcore
-from ckptcore.boxes import Box
-from ckptcore.sharding import Placement, World
+from ckptcore.job.sharding import Placement, World
+from ckptcore.tensors.boxes import Box
 from tests.support import ranks, training
 from tests.support.tensors import assert_same, exported, load_dcp, save_dcp, save_hf, weights
 

@@ -11,19 +11,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckptcore.boxes import Box, first_miscovered, range_boxes
-from ckptcore.dtypes import F32
-from ckptcore.engine.crew import Crew
+from ckptcore.engine.pool import Crew
 from ckptcore.engine.stream import settle
 from ckptcore.errors import SourceError
-from ckptcore.layout_codec import dump_node, load_node
 from ckptcore.tensors.assembly import assemble, replicated
+from ckptcore.tensors.boxes import Box, first_miscovered, range_boxes
 from ckptcore.tensors.checksums import Blob
 from ckptcore.tensors.compute import Product, weighted_sum
 from ckptcore.tensors.cutting import crop, reshape, transpose
+from ckptcore.tensors.dtypes import F32
 from ckptcore.tensors.reader import Reader
 from ckptcore.tensors.stored import Stored
 from ckptcore.tensors.views import Shuffle
+from ckptcore.workspace.plan_codec import dump_node, load_node
 
 shapes = st.lists(st.integers(1, 7), max_size=4).map(tuple)
 

@@ -1,0 +1,113 @@
+"""Two checkpoints of any formats, tensor by tensor, in bounded memory."""
+
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ckptcore.architectures import llama, tying
+from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.checkpoint.find_model import natural_key
+from ckptcore.engine.pool import Crew
+from ckptcore.engine.stream import settle
+from ckptcore.errors import concerning, redact, storage_faults
+from ckptcore.storage import urls
+from ckptcore.tensors.boxes import Box, slab_boxes
+from ckptcore.tensors.floats import widen
+from ckptcore.tensors.node import Node
+from ckptcore.tensors.reader import Array, Reader
+from ckptcore.transforms.opening import open_model
+
+_STEP = 2**18  # elements at a time: a few float64 arrays of them stay in the cache
+
+
+def compare(first: str, second: str, selection: str = "model") -> dict[str, Any]:
+    """Names on one side only, and for each tensor that differs, how."""
+    remote = any(urls.protocol(urls.normalize(url)) for url in (first, second))
+    with storage_faults(), Crew(remote=remote) as crew:
+        models = open_model(first, selection), open_model(second, selection)
+        a, b = _aligned(*models, selection)
+        shared = sorted(a.keys() & b.keys(), key=natural_key)
+        gaps = _largest_gaps({n: (a[n], b[n]) for n in shared if a[n].shape == b[n].shape}, crew)
+    different = {
+        name: {
+            "shapes": [list(a[name].shape), list(b[name].shape)],
+            "dtypes": [a[name].dtype.name, b[name].dtype.name],
+            "max_difference": gaps.get(name, 0.0 if a[name].shape == b[name].shape else None),
+        }
+        for name in shared
+        if name in gaps or (a[name].shape, a[name].dtype) != (b[name].shape, b[name].dtype)
+    }
+    only_a, only_b = (sorted(x.keys() - y.keys(), key=natural_key) for x, y in ((a, b), (b, a)))
+    return {
+        "equal": not (different or only_a or only_b),
+        "notes": [
+            f"{side}: {redact(note)}"
+            for side, m in zip("AB", models, strict=True)
+            for note in m.notes
+        ],
+        "identical": len(shared) - len(different),
+        "only_in_a": only_a,
+        "only_in_b": only_b,
+        "different": different,
+    }
+
+
+def _aligned(
+    a: Checkpoint, b: Checkpoint, selection: str
+) -> tuple[dict[str, Node], dict[str, Node]]:
+    """A source and its export compare equal: in one naming, and with a tied head on both sides."""
+    if selection == "all":
+        return a.tensors, b.tensors
+    sides = [a.tensors, b.tensors]
+    config, metas = a.config or b.config, [llama.has_meta_names(side) for side in sides]
+    if metas[0] != metas[1]:
+        side = metas.index(True)
+        sides[side] = llama.translate(sides[side], config, to_meta=False)
+    return tying.alike(sides[0], sides[1], config)
+
+
+def _largest_gaps(pairs: dict[str, tuple[Node, Node]], crew: Crew) -> dict[str, float]:
+    """Only for the tensors whose values or bits differ."""
+    reader, lock = Reader(crew.slab, crew.stop), threading.Lock()
+    gaps: dict[str, float] = {}
+
+    def boxes() -> Iterator[tuple[str, Box]]:
+        return ((n, box) for n, (a, _) in pairs.items() for box in slab_boxes(a.shape, _STEP))
+
+    def measure(item: tuple[str, Box]) -> None:
+        name, box = item
+        reader.tensor = name
+        with concerning(f"Tensor {name}"):
+            gap = _gap(*pairs[name], box, reader)
+        with lock:
+            if gap is not None:
+                gaps[name] = max(gaps.get(name, 0.0), gap)
+
+    crew.each(measure, boxes())
+    settle(reader.ledger.unsettled(), crew)
+    return gaps
+
+
+def _gap(a: Node, b: Node, box: Box, reader: Reader) -> float | None:
+    x, y = (np.empty(box.shape, node.dtype.carrier) for node in (a, b))
+    a.read(box, x, reader)
+    b.read(box, y, reader)
+    if a.dtype is b.dtype and x.tobytes() == y.tobytes():
+        return None
+    with np.errstate(all="ignore"):
+        x, y = _numbers(x.reshape(-1), a), _numbers(y.reshape(-1), b)
+        unequal = (x != y) & ~((x != x) & (y != y))
+        gaps = np.abs(x[unequal] - y[unequal]).astype(np.float64)
+    return float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max(initial=0))
+
+
+def _numbers(raw: Array, node: Node) -> Array:
+    if node.dtype.floating:
+        numbers = np.empty(raw.shape, np.float64)
+        widen(raw, node.dtype, numbers)
+        return numbers
+    # Wide enough to subtract any two 64-bit integers exactly, where the platform has it.
+    typed = raw.view(node.dtype.name)
+    return typed if "complex" in node.dtype.name else typed.astype(np.longdouble)

@@ -1,0 +1,216 @@
+"""`load_into`: fills the live tensors of one rank from a checkpoint of any format."""
+
+import os
+from collections.abc import Mapping, MutableMapping
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from ckptcore.api.open_checkpoint import materialized
+from ckptcore.api.torch_fill import Fill, fill, torch_dtype
+from ckptcore.api.torch_shards import Specs, fills_for
+from ckptcore.architectures import llama, tying
+from ckptcore.checkpoint.checkpoint import Checkpoint, Path, flat_name
+from ckptcore.checkpoint.find_model import model_names
+from ckptcore.containers.pickle.records import Global, Record
+from ckptcore.errors import CkptError, OptionError, SourceError, concerning, some
+from ckptcore.storage import urls
+from ckptcore.tensors.compute import can_compute
+from ckptcore.tensors.node import Node
+from ckptcore.transforms.assets import with_config
+from ckptcore.transforms.opening import open_model
+from ckptcore.transforms.select import select as selected
+
+
+class LoadResult(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class _Slot(NamedTuple):
+    """A leaf of the caller's state dict."""
+
+    path: Path
+    holder: Any
+    key: Any
+    value: Any
+
+
+def load_into(
+    state_dict: MutableMapping[str, Any],
+    url: str | os.PathLike[str],
+    *,
+    threads: int | None = None,
+    mode: Literal["set", "add"] = "set",
+    resize: bool = False,
+    strict: bool = True,
+    select: str | None = None,
+    assets: str | None = None,
+    sharding: Specs | None = None,
+    rank: int | None = None,
+) -> LoadResult:
+    """Fill the tensors of a nested `state_dict` in place, and replace its other values.
+
+    Only this rank's shards are read, and no collective is called. Names, shapes and dtypes are
+    all checked before anything changes. Errors of the storage are raised as they are.
+
+    Args:
+        threads: readers, by default one per core. They share the work inside a tensor too.
+        mode: `add` adds the stored tensors to what is there, in fp32, rounded once.
+        resize: let a plain tensor take the stored shape.
+        strict: refuse missing keys, and unexpected ones in the parts that `state_dict` has.
+        select: as for `convert`. By default the stored names or the model's, whichever fit.
+        assets: a folder with config.json, if Llama's names have to be mapped.
+        sharding: a spec, or specs by name pattern, of which plain tensors hold `rank`'s shard.
+    """
+    if mode not in ("set", "add") or (resize and mode == "add"):
+        raise OptionError("mode must be 'set' or 'add', and resize goes only with 'set'.")
+    if threads is not None and threads < 1:
+        raise OptionError(f"threads must be at least 1, not {threads}.")
+    url = urls.normalize(url)
+    stateful = {k: v.state_dict() for k, v in state_dict.items() if hasattr(v, "load_state_dict")}
+    slots = {flat_name(slot.path): slot for slot in _slots(state_dict, (), stateful)}
+    source = _matched(url, slots, select, assets)
+    result = _compare_names(source, slots, strict)
+    fills, resized = _plan(source, slots, resize, sharding, rank)
+    values = {n: source.value(n) for n in slots.keys() & source.values.keys() if mode == "set"}
+    for name, value in values.items():
+        if _holds_record(value):
+            raise SourceError(
+                f"The value {name} holds an object whose class is never run here. Leave it out "
+                "of the state dict."
+            )
+    for name, shape in resized.items():
+        slots[name].value.data = slots[name].value.new_empty(shape)
+    if resized:
+        fills, _ = _plan(source, slots, resize, sharding, rank)
+    fill(fills, threads, remote=bool(urls.protocol(url)), add=mode == "add")
+    for name, value in values.items():
+        slots[name].holder[slots[name].key] = materialized(name, value)
+    for key, state in stateful.items():
+        state_dict[key].load_state_dict(state)
+    return result
+
+
+def _slots(holder: Any, path: Path, instead: Mapping[Any, Any]) -> list[_Slot]:
+    slots = []
+    for key, value in holder.items() if isinstance(holder, Mapping) else enumerate(holder):
+        value = instead.get(key, value)
+        here = (*path, str(key) if isinstance(holder, Mapping) else key)
+        if isinstance(value, Mapping) or _is_opened(value):
+            slots += _slots(value, here, {})
+        else:
+            slots.append(_Slot(here, holder, key, value))
+    return slots
+
+
+def _is_opened(value: Any) -> bool:
+    """As DCP flattens: a list is opened only if it holds tensors or dicts."""
+    return isinstance(value, list) and any(
+        isinstance(item, Mapping | torch.Tensor) or _is_opened(item) for item in value
+    )
+
+
+def _matched(
+    url: str, slots: dict[str, _Slot], select: str | None, assets: str | None
+) -> Checkpoint:
+    """The checkpoint, under the names of the caller's state dict as far as they correspond."""
+    stored = open_model(url, "all", assets)
+    wanted = {name for name, slot in slots.items() if isinstance(slot.value, torch.Tensor)}
+    if select == "all" or (select is None and wanted <= stored.tensors.keys()):
+        return stored
+    try:
+        model = _as_model(stored, slots, wanted, select or "model")
+    except CkptError:
+        if select or not wanted & stored.tensors.keys():
+            raise
+        return stored
+    better = len(wanted & model.tensors.keys()) > len(wanted & stored.tensors.keys())
+    return model if select or better else stored
+
+
+def _as_model(
+    stored: Checkpoint, slots: dict[str, _Slot], wanted: set[str], select: str
+) -> Checkpoint:
+    """Both sides reduced to the model's own names, and then given the caller's."""
+    paths = {name: slot.path for name, slot in slots.items()}
+    ours: Any = dict.fromkeys(name for name in slots if name in wanted)
+    prefix, own_names = model_names(Checkpoint("", "the state dict", ours, paths=paths))
+    names = {own: name for name, own in own_names.items()}
+    model = with_config(selected(stored, select))
+    tensors, as_meta = model.tensors, llama.has_meta_names(names)
+    if as_meta or tying.HEAD in names:
+        tensors = tying.with_head(tensors, model.config)
+    if llama.has_meta_names(tensors) != as_meta and any(llama.identify(n, as_meta) for n in names):
+        tensors = llama.translate(tensors, model.config, as_meta)
+    renamed = {names.get(own, prefix + own): node for own, node in tensors.items()}
+    return replace(model, tensors=renamed)
+
+
+def _holds_record(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_holds_record, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Record | Global)
+
+
+def _identity(tensor: Any) -> object:
+    """The same for two names of one tied weight."""
+    local = getattr(tensor, "_local_tensor", tensor)
+    if type(local) not in (torch.Tensor, torch.nn.Parameter) or not local.numel():
+        return id(tensor)
+    return local.device, local.data_ptr(), local.shape, local.stride()
+
+
+def _compare_names(source: Checkpoint, slots: dict[str, _Slot], strict: bool) -> LoadResult:
+    tensors = {n: slot.value for n, slot in slots.items() if isinstance(slot.value, torch.Tensor)}
+    served = {_identity(tensor) for name, tensor in tensors.items() if name in source.tensors}
+    missing = [
+        name
+        for name in slots
+        if (
+            _identity(tensors[name]) not in served if name in tensors else name not in source.values
+        )
+    ]
+    unexpected = [name for name in (*source.tensors, *source.values) if name not in slots]
+    # Asking for the model alone is no reason to fail on the optimizer.
+    groups = {slot.path[:-1][:1] for slot in slots.values()}
+    surplus = [n for n in unexpected if n in source.tensors and source.path(n)[:-1][:1] in groups]
+    if strict and (missing or surplus):
+        raise SourceError(
+            f"{source.url} does not fit the state dict. Missing keys: {some(missing) or 'none'}. "
+            f"Unexpected keys: {some(surplus) or 'none'}. To load what fits, pass strict=False."
+        )
+    return LoadResult(missing, unexpected)
+
+
+def _plan(
+    source: Checkpoint, slots: dict[str, _Slot], resize: bool, specs: Specs | None, rank: int | None
+) -> tuple[list[Fill], dict[str, tuple[int, ...]]]:
+    """What to read, and the tensors that need another shape first."""
+    fills, resized, seen = [], {}, set()
+    for name, slot in slots.items():
+        node, tensor = source.tensors.get(name), slot.value
+        if node is None or not isinstance(tensor, torch.Tensor) or _identity(tensor) in seen:
+            continue
+        seen.add(_identity(tensor))
+        with concerning(f"Tensor {name}"):
+            _check_dtype(node, tensor)
+            shape, own = fills_for(name, node, tensor, specs, rank)
+            if shape == tuple(tensor.shape):
+                fills += own
+            elif resize and type(tensor) in (torch.Tensor, torch.nn.Parameter):
+                resized[name] = shape
+            else:
+                raise SourceError(
+                    f"its shape is {list(shape)} in {source.url}, but {list(tensor.shape)} in the "
+                    "state dict. For a plain tensor, resize=True takes the stored shape."
+                )
+    return fills, resized
+
+
+def _check_dtype(node: Node, tensor: torch.Tensor) -> None:
+    """Floating types are cast into one another, as by `load_state_dict`; fp8 needs its scale."""
+    castable = can_compute(node) and tensor.dtype.is_floating_point and tensor.dtype.itemsize > 1
+    if tensor.dtype != torch_dtype(node) and not castable:
+        raise SourceError(f"its dtype is {node.dtype}, which cannot be loaded as {tensor.dtype}.")

@@ -1,0 +1,1 @@
+"""A checkpoint as named tensors, and the model among them."""

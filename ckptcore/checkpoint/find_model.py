@@ -1,0 +1,136 @@
+"""Finds the model inside a training state, and its own names inside the trainer's."""
+
+import re
+from collections.abc import Iterable
+
+from ckptcore.checkpoint.checkpoint import Checkpoint, Path, flat_name
+from ckptcore.errors import OptionError, SourceError, some, suggestion
+
+TOP_LEVEL = "."  # how --select names the tensors that have no prefix
+
+_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_MODEL = re.compile(r"model|module|net|(model_)?state_dict|model_state|(model_)?weights")
+_TRAINING = re.compile(
+    r"opt|optim|optimizers?(_\w+)?|optim_\w+|\w+_optimizer|(lr_)?schedulers?(_\w+)?|dataloader"
+    r"|train_state|extra_state|(grad_)?scaler|rng(_states?)?"
+)
+_AVERAGED = re.compile(r"(\w+_)?(ema|swa)(_\w+)?")
+_PRE_FLATTENED = ("app.model.", "state.model.")
+_MOMENT = re.compile(r"(?:^|\.)state\.(.+)\.[^.]+$")
+
+
+def model_names(checkpoint: Checkpoint, select: str = "model") -> tuple[str, dict[str, str]]:
+    """The selected prefix, and for each tensor under it the stored name mapped to the model's."""
+    groups = _groups(checkpoint)
+    if select == "model":
+        prefix = _choose(groups, checkpoint.url)
+    else:
+        prefix = "" if select == TOP_LEVEL else select.removesuffix(".") + "."
+    if select in ("model", TOP_LEVEL):
+        names = groups.get(prefix, [])
+    else:
+        names = [name for name in checkpoint.tensors if name.startswith(prefix)]
+    if not names:
+        raise OptionError(
+            f"--select {select} matches no tensor.{suggestion(prefix, groups)} "
+            f"The choices are: {_choices(groups)}, all."
+        )
+    return prefix, dict(zip(names, _cleaned(n[len(prefix) :] for n in names), strict=True))
+
+
+def parameter_of(name: str) -> str | None:
+    """`w` for the optimizer's `optimizer.state.w.exp_avg`."""
+    match = _MOMENT.search(name)
+    return _cleaned([match[1]], whole_model=False)[0] if match else None
+
+
+def natural_key(name: str) -> list[tuple[int, str]]:
+    """Sorts `layers.2` before `layers.10`."""
+    runs = re.split(r"([0-9]+)", name)
+    return [(len(run) if position % 2 else 0, run) for position, run in enumerate(runs)]
+
+
+def is_training_state(name: str) -> bool:
+    return bool(_TRAINING.fullmatch(name))
+
+
+def _groups(checkpoint: Checkpoint) -> dict[str, list[str]]:
+    """The tensors that could be a model's, by prefix."""
+    groups: dict[str, list[str]] = {}
+    for name in checkpoint.tensors:
+        prefix = _prefix(checkpoint.path(name))
+        if prefix is not None:
+            groups.setdefault(prefix if name.startswith(prefix) else "", []).append(name)
+    return groups
+
+
+def _prefix(path: Path) -> str | None:
+    """The prefix of the dict that a tensor belongs to; None for the optimizer's and the like.
+
+    Keys have dots of their own, so only the nesting tells the trainer's `model.` from the model's.
+    """
+    *containers, key = map(str, path)
+    for depth, container in enumerate(containers, 1):
+        if is_training_state(container):
+            return None
+        if _MODEL.fullmatch(container) or _AVERAGED.fullmatch(container):
+            containers, key = containers[:depth], flat_name(path[depth:])
+            break
+    outer = "".join(f"{container}." for container in containers)
+    first, dot, rest = key.partition(".")
+    in_model = bool(containers) and _MODEL.fullmatch(containers[-1])
+    if first in ("app", "state") and not in_model:
+        if key.startswith(_PRE_FLATTENED):
+            return f"{outer}{first}.model."
+        if is_training_state(rest.partition(".")[0]):
+            return None
+    is_layer = key.endswith((".weight", ".bias")) and not first.startswith("optim")
+    if is_training_state(first) and not in_model and not is_layer:
+        return None
+    return f"{outer}{first}." if dot and _AVERAGED.fullmatch(first) else outer
+
+
+def _choose(groups: dict[str, list[str]], url: str) -> str:
+    def is_named_model(prefix: str) -> bool:
+        last = prefix.removesuffix(".").rpartition(".")[2]
+        return bool(_MODEL.fullmatch(last) or _AVERAGED.fullmatch(last))
+
+    def has_weights(prefix: str) -> bool:
+        return any(name.endswith(("weight", "bias")) for name in groups[prefix])
+
+    def mirrors(prefix: str, other: str) -> bool:
+        theirs = {name[len(other) :] for name in groups[other]}
+        return any(name[len(prefix) :] in theirs for name in groups[prefix])
+
+    likely = [p for p in groups if is_named_model(p) or has_weights(p)] or list(groups)
+    if len(likely) == 1:
+        (only,) = likely
+        alone = not _AVERAGED.fullmatch(only.removesuffix(".").rpartition(".")[2])
+        likely = [p for p in groups if p == only or not alone or mirrors(p, only)]
+    if not likely:
+        raise SourceError(
+            f"{url} holds no model weights. To export what it does hold, pass --select all."
+        )
+    if len(likely) > 1:
+        raise OptionError(
+            f"{url} holds more than one model. Choose one with --select: "
+            f"{_choices({prefix: groups[prefix] for prefix in likely})}; or all."
+        )
+    return likely[0]
+
+
+def _choices(groups: dict[str, list[str]]) -> str:
+    return some(f"{prefix or TOP_LEVEL} ({len(names)} tensors)" for prefix, names in groups.items())
+
+
+def _cleaned(names: Iterable[str], whole_model: bool = True) -> list[str]:
+    cleaned = [".".join(p for p in name.split(".") if p not in _WRAPPERS) for name in names]
+    # DDP's and Accessory's prefixes are on every name; a model's own `module` is on some.
+    for prefix in ("module.", "llma."):
+        while all(name.startswith(prefix) for name in cleaned):
+            cleaned = [name.removeprefix(prefix) for name in cleaned]
+    # A wrapper whose attribute is `model`, around a model that has one too.
+    doubled = any(name.startswith(("model.model.", "model.lm_head.")) for name in cleaned)
+    if whole_model and doubled and all(name.startswith("model.") for name in cleaned):
+        return [name.removeprefix("model.") for name in cleaned]
+    return cleaned

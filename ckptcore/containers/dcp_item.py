@@ -1,0 +1,135 @@
+"""Tensors and values that are `torch.save` archives of their own, inside a larger file.
+
+An archive is opened only when it is read, so a plan of a million of them costs no IO, and the
+optimizer's are never touched.
+"""
+
+import os
+import tempfile
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ckptcore.containers import torchzip
+from ckptcore.containers.zipread import Zip
+from ckptcore.errors import SourceError, parsing
+from ckptcore.storage import store
+from ckptcore.storage.base import File, MemoryFile
+from ckptcore.storage.local import LocalFile
+from ckptcore.tensors.boxes import Box
+from ckptcore.tensors.checksums import Blob, Unsettled, check_rest
+from ckptcore.tensors.node import immutable
+from ckptcore.tensors.reader import SMALL, Array, Reader
+from ckptcore.tensors.stored import Leaf, Stored
+from ckptcore.util.sizes import GiB, MiB, format_size
+
+MAX_INFLATED_VALUE = GiB
+_FRAMING = 64 * 1024  # far more than the 1.5 kB of zip around a tensor
+
+
+@immutable
+class Archived(Leaf):
+    url: str
+    offset: int
+    length: int
+    zstd: bool
+
+    @property
+    def file(self) -> str:
+        return self.url
+
+    @property
+    def extent(self) -> Blob:
+        return Blob(self.url, self.offset, self.length)
+
+    def locate(self, reader: Reader) -> Stored | None:
+        return None if self.zstd else self._open(reader)[0]
+
+    def read(self, box: Box, out: Array, reader: Reader) -> None:
+        stored, held = reader.opened(self, lambda: self._open(reader), self.numel, box.numel)
+        stored.read_from(held or reader.file(self.extent), box, out, reader)
+
+    def _open(self, reader: Reader) -> tuple[Stored, File | None]:
+        """The tensor, and a file to read it from if that is not the original."""
+        file = reader.file(self.extent)
+        held: File | None = None
+        if self.zstd:
+            held, size = _inflate(file, self.extent, limit=self.nbytes + _FRAMING)
+            stored = torchzip.load(held, 0, size)
+        else:
+            if self.length <= SMALL:
+                held = MemoryFile(self.url, file.read(self.offset, self.length), self.offset)
+            stored = torchzip.load(held or file, self.offset, self.length)
+        if type(stored) is not Stored or (stored.dtype, stored.shape) != (self.dtype, self.shape):
+            raise SourceError(
+                f"{self.url} does not hold {self.dtype} {list(self.shape)} at byte {self.offset}, "
+                "as the metadata says. The two are from different saves, or one is damaged."
+            )
+        if held and self.zstd:  # nobody can reread this blob later, so it is checked now
+            check_rest(held, Unsettled(stored.blob, "", []))
+            stored = replace(stored, blob=stored.blob._replace(crc=None))
+        return stored, held
+
+
+@dataclass(frozen=True)
+class ArchivedValue:
+    """A value that is no tensor. DCP to DCP copies its bytes and never looks inside."""
+
+    extent: Blob
+    zstd: bool
+
+    def load(self) -> Any:
+        value = torchzip.load(*self._archive())
+        if self.zstd and torchzip.holds_tensors(value):
+            raise SourceError(
+                f"{self.extent.url} has tensors inside a compressed value; only --to dcp keeps it."
+            )
+        return value
+
+    def check(self) -> None:
+        """Check its CRCs without interpreting it."""
+        file, offset, size = self._archive()
+        with parsing(file.url):
+            archive = Zip(file, offset, size)
+            for name, member in archive.members.items():
+                if member.crc:
+                    check_rest(file, Unsettled(archive.blob(name), "", []))
+
+    def _archive(self) -> tuple[File, int, int]:
+        url, offset, size, _ = self.extent
+        file = store(url).open(url)
+        if self.zstd:
+            file, size = _inflate(file, self.extent, MAX_INFLATED_VALUE)
+        return file, 0 if self.zstd else offset, size
+
+
+class _Stream:
+    """A stretch of a file, as the stream that zstandard reads."""
+
+    def __init__(self, file: File, extent: Blob) -> None:
+        self._file, self._at, self._end = file, extent.offset, extent.offset + extent.size
+
+    def read(self, size: int) -> bytes:
+        data = self._file.read(self._at, min(size, self._end - self._at))
+        self._at += len(data)
+        return data
+
+
+def _inflate(file: File, extent: Blob, limit: int) -> tuple[File, int]:
+    """A zstd stream cannot be read from the middle, so a large one goes to a temporary file."""
+    import zstandard
+
+    source: Any = _Stream(file, extent)
+    stream = zstandard.ZstdDecompressor().stream_reader(source, MiB, read_across_frames=True)
+    with tempfile.SpooledTemporaryFile(SMALL) as spool:
+        try:
+            while data := stream.read(min(MiB, limit + 1)):
+                spool.write(data)
+                if spool.tell() > limit:
+                    raise zstandard.ZstdError(f"it inflates past its limit of {format_size(limit)}")
+        except zstandard.ZstdError as error:
+            raise SourceError(f"{file.url} is damaged at byte {extent.offset}: {error}.") from error
+        size = spool.tell()
+        spool.seek(0)
+        if size <= SMALL:
+            return MemoryFile(file.url, spool.read()), size
+        return LocalFile(file.url, os.dup(spool.fileno())), size

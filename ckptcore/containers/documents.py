@@ -1,0 +1,122 @@
+"""JSON, YAML and TOML files, as editors really save them."""
+
+import codecs
+import json
+import tomllib
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from ckptcore.errors import OptionError, SourceError
+from ckptcore.storage import store, urls
+from ckptcore.storage.base import Entry
+from ckptcore.storage.folder import Inputs
+from ckptcore.util.sizes import MiB, format_size
+
+MAX_JSON = 100 * MiB  # the index of a 1T-parameter mixture of experts is 13 MB
+MAX_TYPED = MiB  # YAML and TOML parse slowly, and people type them
+MAX_ITEMS = 1_000_000  # with YAML's aliases written out
+
+
+def read_json(entry: Entry) -> dict[str, Any]:
+    """A JSON object that is part of a checkpoint."""
+    try:
+        return _read(entry, "json")
+    except ValueError as error:
+        raise SourceError(f"{entry.url} cannot be read: {error}") from error
+
+
+def read_typed(url: str, inputs: Inputs) -> dict[str, Any]:
+    """A file that an option names, in the format of its extension; else YAML, which reads JSON."""
+    entry = inputs.stat(urls.normalize(url))
+    if entry is None or entry.is_folder:
+        raise OptionError(f"{url} is no file.")
+    try:
+        return _read(inputs.use(entry), entry.url.rpartition(".")[2].lower())
+    except ValueError as error:
+        raise OptionError(f"{url} cannot be read: {error}") from error
+
+
+def dump_json(value: object) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"
+
+
+def unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
+    """A dict that refuses a key given twice with two values, where parsers keep the last."""
+    listed = list(pairs)
+    result = dict(listed)
+    if len(result) < len(listed):
+        counts = Counter(key for key, _ in listed)
+        for key, value in listed:
+            if counts[key] > 1 and value != result[key]:
+                raise ValueError(f"the key {key!r} is there twice, with different values")
+    return result
+
+
+def _read(entry: Entry, kind: str) -> dict[str, Any]:
+    limit = MAX_JSON if kind == "json" else MAX_TYPED
+    if entry.size > limit:
+        raise ValueError(f"it is {format_size(entry.size)}, past the limit of {format_size(limit)}")
+    text = _decode(store(entry.url).open(entry.url).read(0, entry.size))
+    if not text.strip():
+        raise ValueError("it is empty")
+    try:
+        if kind == "json":
+            value = json.loads(text, object_pairs_hook=unique)
+        else:
+            value = tomllib.loads(text) if kind == "toml" else _parse_yaml(text)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"it is no valid JSON, which has no comments or last commas: {error}"
+        ) from None
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    if not isinstance(value, dict):
+        raise ValueError("it must hold keys with values at the top")
+    return value
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"byte {error.start} is not UTF-8; save the file as UTF-8") from None
+
+
+def _parse_yaml(text: str) -> Any:
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+            keys = [(k.value, v) for k, v in node.value if isinstance(k, yaml.ScalarNode)]
+            unique((key, repr(getattr(value, "value", ""))) for key, value in keys)
+            return super().construct_mapping(node, deep)
+
+    # YAML would turn a folder `2026-01-31` into a date, `0500` into 320 and `no` into False.
+    # Scalars stay text, and the field that takes one decides what it is.
+    Loader.yaml_implicit_resolvers = {
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in Loader.yaml_implicit_resolvers.items()
+    }
+    try:
+        loader = Loader(text)
+        root = loader.get_single_node()
+        _refuse_alias_bomb(root)
+        return {} if root is None else loader.construct_document(root)
+    except yaml.YAMLError as error:
+        hint = " (a value that begins with * needs quotes)" if "alias" in str(error) else ""
+        raise ValueError(" ".join(str(error).split()) + hint) from None
+
+
+def _refuse_alias_bomb(root: Any) -> None:
+    pending, seen = [root], 0
+    while pending:
+        item = pending.pop()
+        inside = item if isinstance(item, tuple) else getattr(item, "value", None)
+        if isinstance(inside, list | tuple):
+            pending.extend(inside)
+            seen += len(inside)
+        if seen > MAX_ITEMS:
+            raise ValueError(f"it has more than {MAX_ITEMS:,} items")

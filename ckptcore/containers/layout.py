@@ -1,0 +1,71 @@
+"""What a target makes of a checkpoint: files, each a row of literal bytes and tensors."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from ckptcore.tensors.boxes import Box, Region
+from ckptcore.tensors.checksums import Blob
+from ckptcore.tensors.dtypes import U8
+from ckptcore.tensors.node import Node
+from ckptcore.tensors.stored import Stored
+
+
+@dataclass(frozen=True, slots=True)
+class Literal:
+    """Bytes known in advance, but for CRC-32s of earlier payloads, which the writer fills in.
+
+    Each of `crcs` is a position in `data`, and how many payloads back (from 1) its CRC is.
+    """
+
+    data: bytes
+    crcs: tuple[tuple[int, int], ...] = ()
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.data)
+
+
+@dataclass(frozen=True, slots=True)
+class Payload:
+    """The row-major bytes of `node`, which is `region` of the tensor `name`.
+
+    Without a region they are no tensor's, but bytes copied from another file.
+    """
+
+    name: str
+    node: Node
+    region: Region | None
+
+    @staticmethod
+    def whole(name: str, node: Node) -> "Payload":
+        return Payload(name, node, Region(Box.whole(node.shape)))
+
+    @staticmethod
+    def copy(name: str, blob: Blob) -> "Payload":
+        return Payload(name, Stored.dense(U8, (blob.size,), blob), None)
+
+    @property
+    def nbytes(self) -> int:
+        return self.node.nbytes
+
+
+Part = Literal | Payload
+
+
+class Role(IntEnum):
+    """What a file is for. Where files appear one by one, they appear in this order."""
+
+    SIDE = 0
+    WEIGHTS = 1
+    MARKER = 2  # makes the folder loadable
+
+
+@dataclass(frozen=True)
+class FileLayout:
+    name: str
+    role: Role
+    parts: list[Part]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts)

@@ -1,0 +1,1 @@
+"""Pickles as data: read and written without running anything that they name."""

@@ -1,0 +1,137 @@
+"""The unpickler's short cut through runs of small objects, which are nearly all of DCP's metadata.
+
+One regular expression takes an object's twenty opcodes at once. It gives exactly what the opcodes
+would, and leaves to them every object that it is not sure of.
+"""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
+from functools import cache
+from operator import itemgetter
+from typing import Any
+
+from ckptcore.containers.pickle.plain_data import checked_keys
+from ckptcore.containers.pickle.records import Fields, Global, Record
+
+# `(?:x|)` is quicker than `(?:x)?`, which the engine treats as a loop.
+_GET = rb"(?:h.|j....)"
+_NUMBER = rb"(?:K.|M..|J....|\x8a\x05.....)"
+_TUPLE = rb"(?:%b(?:\x85|%b(?:\x86|%b\x87))|\(%b{4,16}t)\x94" % ((_NUMBER,) * 4)
+_CALL = rb"%b\x85\x94R\x94" % _TUPLE  # of a class with one tuple, as for torch.Size
+_VALUE = rb"%b(?:%b|)|%b|N|\x8c.[^\x94]{0,255}+\x94" % (_GET, _CALL, _NUMBER)
+_FIELD = rb"(%b)(%b)" % (_GET, _VALUE)
+_OBJECT = rb"(%b)\)\x81\x94}\x94\(%b%b(?:%b|)ub" % (_GET, _FIELD, _FIELD, _FIELD)
+_LONGEST = 256  # bytes, of an object that is looked up whole
+_KEPT_VALUES = 2**18
+
+Make = Callable[[Any, tuple[Any, ...]], Any]
+_Object = tuple[Fields, int, int]  # with the length of its opcodes, and its entries in the memo
+_Pick = Callable[[tuple[Any, ...]], tuple[Any, ...]]  # the wanted fields, from the stored ones
+
+
+@cache
+def _compiled(pattern: bytes) -> re.Pattern[bytes]:
+    return re.compile(pattern, re.DOTALL)
+
+
+class _Unsure(Exception):
+    pass
+
+
+class _Values(dict[bytes | None, tuple[Any, int]]):
+    """What the opcodes of a `_VALUE` give, and how many entries they add to the memo."""
+
+    def __init__(self, memo: dict[int, Any], call: Make) -> None:
+        self._memo, self._call = memo, call
+
+    def __missing__(self, opcodes: bytes | None) -> tuple[Any, int]:
+        if len(self) > _KEPT_VALUES:
+            self.clear()
+        found = self[opcodes] = self._decode(opcodes or b"N")
+        return found
+
+    def _decode(self, opcodes: bytes) -> tuple[Any, int]:
+        op, argument = opcodes[:1], opcodes[1:]
+        if op in b"KMJ\x8a":
+            digits = argument[1:] if op == b"\x8a" else argument
+            return int.from_bytes(digits, "little", signed=len(digits) > 2), 0
+        if op == b"N":
+            return None, 0
+        if op == b"\x8c":
+            if argument[0] != len(argument) - 2 or not argument[1:-1].isascii():
+                raise _Unsure
+            return argument[1:-1].decode(), 1
+        width = 1 if op == b"h" else 4
+        index, call = int.from_bytes(argument[:width], "little"), argument[width:]
+        # It may be a part of this very object, or one that still has to become `Fields`.
+        if index not in self._memo or type(self._memo[index]) is Record:
+            raise _Unsure
+        if not call:
+            return checked_keys([self._memo[index]])[0], 0
+        numbers = tuple(self[number][0] for number in _compiled(_NUMBER).findall(call))
+        made = self._call(self._memo[index], (numbers,))
+        if type(made) is not tuple:  # only what is immutable can be shared
+            raise _Unsure
+        return made, 3
+
+
+class FlatObjects:
+    """Reads objects of the classes in `compact` that have two or three simple fields.
+
+    `fetched` are the memo's indices that something may refer to. Nothing here is put in the memo,
+    so an object that has one of them is left to the opcodes.
+    """
+
+    def __init__(
+        self,
+        data: bytes,
+        memo: dict[int, Any],
+        fetched: set[int],
+        compact: Mapping[str, tuple[str, ...]],
+        call: Make,
+    ) -> None:
+        self._data, self._compact = data, compact
+        self._fetched = [*sorted(fetched), 2**62]
+        self._values = _Values(memo, call)
+        self._known: dict[bytes, _Object] = {}
+        self._picks: dict[tuple[bytes | None, ...], _Pick] = {}
+
+    def push_run(self, stack: list[Any], at: int, memoized: int) -> tuple[int, int]:
+        """Push the objects from `at` on. Returns where they end, and the memo's length there."""
+        data, known = self._data, self._known
+        limit = self._fetched[bisect_left(self._fetched, memoized)]
+        try:
+            while True:
+                # All layers have the same chunks. An object ends in `ub`, mostly at the first.
+                opcodes = data[at : data.find(b"ub", at, at + _LONGEST) + 2]
+                fields, length, entries = known.get(opcodes) or self._read(at, opcodes)
+                if memoized + entries > limit:
+                    return at, memoized
+                stack.append(fields)
+                at, memoized = at + length, memoized + entries
+        except _Unsure:
+            return at, memoized
+
+    def _read(self, at: int, guess: bytes) -> _Object:
+        if not (found := _compiled(_OBJECT).match(self._data, at)):
+            raise _Unsure
+        maker, key_a, a, key_b, b, key_c, c = found.groups()
+        keys, values = (maker, key_a, key_b, key_c), self._values
+        pick = self._picks.get(keys) or self._pick(keys)
+        (a, in_a), (b, in_b), (c, in_c) = values[a], values[b], values[c]
+        read = Fields(pick((a, b, c, None))), found.end() - at, 2 + in_a + in_b + in_c
+        if key_c is None and len(guess) == read[1]:  # those with a third field never recur
+            if len(self._known) > _KEPT_VALUES:
+                self._known.clear()
+            self._known[guess] = read
+        return read
+
+    def _pick(self, keys: tuple[bytes | None, ...]) -> _Pick:
+        maker, *names = (self._values[key][0] for key in keys if key)
+        fields = self._compact.get(maker.name, ()) if type(maker) is Global else ()
+        if len(fields) < 2 or any(type(name) is not str for name in names):
+            raise _Unsure
+        places = {name: place for place, name in enumerate(names)}
+        self._picks[keys] = itemgetter(*(places.get(field, -1) for field in fields))
+        return self._picks[keys]

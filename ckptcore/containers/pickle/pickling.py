@@ -1,0 +1,111 @@
+"""Writes plain data and records as a pickle, in the opcodes that `weights_only=True` accepts."""
+
+import struct
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ckptcore.containers.pickle.records import Global, Persistent, Record
+from ckptcore.errors import SourceError
+
+_BUILTINS = "__builtin__"  # protocol 2's name for them
+
+
+def dumps(value: Any, substitute: Callable[[Any], Any] | None = None) -> bytes:
+    """`substitute` turns objects of other types into ones that can be written."""
+    writer = _Writer(substitute)
+    writer.write(value)
+    return b"\x80\x02" + bytes(writer.out) + b"."
+
+
+class _Writer:
+    def __init__(self, substitute: Callable[[Any], Any] | None) -> None:
+        self.out, self.substitute = bytearray(), substitute
+        self.memo: dict[str | Global, int] = {}
+
+    def write(self, value: Any) -> None:
+        match value:
+            case None | bool():
+                self.out += {None: b"N", True: b"\x88", False: b"\x89"}[value]
+            case int():
+                self.integer(value)
+            case str() | Global():
+                self.name(value)
+            case tuple():
+                self.marked(value, b"t")
+            case Record():
+                self.record(value)
+            case Counter():
+                self.record(Record(Global("collections", "Counter"), (dict(value),)))
+            case dict():
+                self.out += b"}"
+                self.marked((half for pair in value.items() for half in pair), b"u")
+            case list():
+                self.out += b"]"
+                self.marked(value, b"e")
+            case float():
+                self.out += b"G" + struct.pack(">d", value)
+            case Persistent():
+                self.write(value.key)
+                self.out += b"Q"
+            case _:
+                self.write(self.as_record(value))
+
+    def as_record(self, value: Any) -> Any:
+        match value:
+            case bytes():
+                return Record(Global("_codecs", "encode"), (value.decode("latin1"), "latin1"))
+            case bytearray():
+                return Record(Global(_BUILTINS, "bytearray"), (bytes(value),))
+            case set() | frozenset():  # sorted, since their order changes from run to run
+                return Record(Global(_BUILTINS, type(value).__name__), (sorted(value, key=repr),))
+            case complex():
+                return Record(Global(_BUILTINS, "complex"), (value.real, value.imag))
+        if self.substitute is None or (other := self.substitute(value)) is None:
+            raise SourceError(f"it holds a {type(value).__name__}, which cannot be written here.")
+        return other
+
+    def integer(self, value: int) -> None:
+        if 0 <= value < 256:
+            self.out += bytes((0x4B, value))
+        elif -(2**31) <= value < 2**31:
+            self.out += b"J" + struct.pack("<i", value)
+        else:
+            data = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
+            size = len(data)
+            self.out += bytes((0x8A, size)) if size < 256 else b"\x8b" + struct.pack("<I", size)
+            self.out += data
+
+    def name(self, value: str | Global) -> None:
+        if (index := self.memo.get(value)) is not None:
+            self.out += bytes((0x68, index)) if index < 256 else b"j" + struct.pack("<I", index)
+            return
+        if isinstance(value, Global):
+            if "\n" in str(value):
+                raise SourceError("it names a class with a line break, which cannot be written.")
+            self.out += f"c{value.module}\n{value.name}\n".encode("utf-8", "surrogatepass")
+        else:
+            data = value.encode("utf-8", "surrogatepass")
+            self.out += b"X" + struct.pack("<I", len(data)) + data
+        self.out += b"r" + struct.pack("<I", len(self.memo))
+        self.memo[value] = len(self.memo)
+
+    def marked(self, items: Iterable[Any], closing: bytes) -> None:
+        self.out += b"("
+        for item in items:
+            self.write(item)
+        self.out += closing
+
+    def record(self, record: Record) -> None:
+        self.write(record.maker)
+        self.write(record.args)
+        if record.keywords is not None:
+            self.write(record.keywords)
+        self.out += b"\x92" if record.keywords is not None else b"R" if record.called else b"\x81"
+        if record.items:
+            self.marked(record.items, b"e")
+        if record.entries:
+            self.marked((half for pair in record.entries.items() for half in pair), b"u")
+        if record.state is not None:
+            self.write(record.state)
+            self.out += b"b"

@@ -1,0 +1,127 @@
+"""Files for the official loaders: on a local disk, and unpickled without running what they name."""
+
+import collections
+import os
+import pickle
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from ckptcore.checkpoint.find_model import natural_key
+from ckptcore.storage import store
+from ckptcore.storage.base import Entry
+from ckptcore.util.sizes import MiB
+
+Fetchers = dict[str, Callable[[], torch.Tensor]]  # by name, each loading its tensor when called
+
+
+@contextmanager
+def local_copy(folder: str, files: Iterable[Entry] | None = None) -> Iterator[str]:
+    """A local folder as it is, and of a remote one a temporary copy: of `files`, or of all."""
+    if store(folder).is_local:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="ckptflow-") as copy:
+        for entry in store(folder).walk(folder) if files is None else files:
+            path = os.path.join(copy, entry.url.removeprefix(f"{folder}/"))
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            source = store(folder).open(entry.url)
+            with open(path, "wb") as file:
+                for offset in range(0, entry.size, 16 * MiB):
+                    file.write(source.read(offset, min(16 * MiB, entry.size - offset)))
+        yield copy
+
+
+class Inert(dict[Any, Any]):
+    """Stands for any class that is not allowed. It keeps its arguments and its attributes."""
+
+    args: tuple[Any, ...] = ()
+    state: Any = None
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+
+    def __new__(cls, *args: Any, **_: Any) -> "Inert":
+        made = super().__new__(cls)
+        made.args = args
+        return made
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __call__(self, *args: Any) -> "Inert":
+        return Inert(*args)
+
+    def extend(self, _: Any) -> None:
+        pass
+
+    append = extend
+
+    def field(self, name: str, default: Any = None) -> Any:
+        halves = self.state if isinstance(self.state, tuple) else (self.state,)
+        return next((h[name] for h in halves if isinstance(h, dict) and name in h), default)
+
+
+def _from_type(make: Any, kind: Any, args: Any, state: Any) -> Any:
+    made = make(*args)
+    if isinstance(made, Inert):
+        made = kind(*args)
+        made.state = state
+    return made
+
+
+_ALLOWED: dict[str, Callable[..., Any]] = {
+    "collections.OrderedDict": collections.OrderedDict,
+    "torch.Size": tuple,
+    "torch._utils._rebuild_tensor": torch._utils._rebuild_tensor,
+    "torch._utils._rebuild_tensor_v2": lambda *args: torch._utils._rebuild_tensor(*args[:4]),
+    "torch._utils._rebuild_tensor_v3": torch._utils._rebuild_tensor_v3,
+    "torch._utils._rebuild_parameter": lambda data, *_: data,
+    "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
+    "torch._tensor._rebuild_from_type_v2": _from_type,
+}
+
+
+class Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if allowed := _ALLOWED.get(f"{module}.{name}"):
+            return lambda *args: allowed(
+                *args
+            )  # a copy, so that a pickle cannot alter the original
+        if (module, name) == ("torch.storage", "UntypedStorage"):  # only its dtype is asked for
+            return SimpleNamespace(dtype=torch.uint8)
+        if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
+            return dtype
+        return type(name, (Inert,), {})
+
+
+def load(path: Path) -> Any:
+    """`torch.load`, mapped, so that only the tensor in use takes memory."""
+    restricted = SimpleNamespace(Unpickler=Unpickler, __name__="pickle")
+    return torch.load(str(path), "cpu", restricted, weights_only=False, mmap=True)
+
+
+def flat(value: Any, prefix: str = "") -> dict[str, Any]:
+    """The tensors and DTensors in a nested value, by dotted name."""
+    if isinstance(value, torch.Tensor) or type(value).__name__ == "DTensor":
+        return {prefix.removesuffix("."): value}
+    if not isinstance(value, dict | list | tuple):
+        return {}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {n: t for key, item in items for n, t in flat(item, f"{prefix}{key}.").items()}
+
+
+def ready(tensors: dict[str, torch.Tensor]) -> Fetchers:
+    return {name: tensor.detach for name, tensor in tensors.items()}
+
+
+def numbered(folder: Path, glob: str) -> list[Path]:
+    """The matching files in the order of the numbers in their names."""
+    return sorted(folder.glob(glob), key=lambda path: natural_key(path.name))

@@ -1,0 +1,1 @@
+"""What people type: a job's options and sharding specs."""

@@ -1,0 +1,221 @@
+"""The job: one model for the flags, the job file, the event payload and the Prefect form."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from ckptcore.job.schema import Settings
+from ckptcore.job.sharding import MAX_RANKS
+from ckptcore.storage import urls
+from ckptcore.util.sizes import parse_size
+
+_DTYPES = {
+    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
+    **dict.fromkeys(("fp16", "float16", "f16", "half"), "fp16"),
+    **dict.fromkeys(("fp32", "float32", "f32", "float"), "fp32"),
+}
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _dtype(value: Any) -> Any:
+    name = _word(str(value)).removeprefix("torch.")
+    if value is not None and name not in _DTYPES:
+        raise ValueError(f"{value!r} is none of bf16, fp16 and fp32")
+    return _DTYPES.get(name)
+
+
+def _size(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("give a size such as 5GB")
+    return parse_size(value) if isinstance(value, str) else value
+
+
+def _url(value: Any) -> Any:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(value, str) and (not value.strip() or "\0" in value):
+        raise ValueError("give a path or URL")
+    return value
+
+
+def _several(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _renames(value: Any) -> Any:
+    return (
+        [f"{k}={v or ''}" for k, v in value.items()] if isinstance(value, dict) else _several(value)
+    )
+
+
+def split_rename(text: str) -> tuple[re.Pattern[str], str]:
+    pattern, equals, new = text.rpartition("=")  # the last one: `(?=...)` may be in the pattern
+    if not equals:
+        raise ValueError(f"{text!r} must be REGEX=NEW")
+    try:
+        compiled = re.compile(pattern)
+        compiled.sub(new, "")
+    except (re.error, IndexError, OverflowError, RecursionError) as error:
+        raise ValueError(f"{text!r} is no valid REGEX=NEW: {error}") from None
+    return compiled, new
+
+
+def split_weight(text: str) -> tuple[str, float]:
+    """`PATH[:WEIGHT]`. A path that itself ends in a colon and a number needs a final slash."""
+    path, _, tail = text.rpartition(":")
+    try:
+        weight = float(tail) if path else None
+    except ValueError:
+        weight = None
+    if weight is not None and not (math.isfinite(weight) and weight > 0):
+        raise ValueError(f"the weight in {text!r} must be above 0")
+    return (text, 1.0) if weight is None else (path, weight)
+
+
+def _passing(check: Callable[[str], object]) -> AfterValidator:
+    return AfterValidator(lambda text: (check(text), text)[1])
+
+
+Url = Annotated[str, BeforeValidator(_url)]
+Size = Annotated[int, BeforeValidator(_size), Field(gt=0)]
+Texts = Annotated[tuple[str, ...], BeforeValidator(_several)]
+Urls = Annotated[tuple[Url, ...], BeforeValidator(_several)]
+Target = Literal["hf", "dcp", "meta", "colossal"]
+Level = Literal["reload", "source", "model"]
+
+
+class Options(Settings):
+    """Everything about a job but its source and destination."""
+
+    to: Annotated[Target, BeforeValidator(_word)] = Field(
+        "hf", description="The format to write: Hugging Face, PyTorch DCP, Meta Llama, ColossalAI."
+    )
+    select: str | None = Field(
+        None,
+        min_length=1,
+        description="What to export. `model`: the weights, without nesting and wrapper prefixes "
+        "(default for hf and meta). `all`: everything under its stored name (default for dcp and "
+        "colossal). Or a prefix such as `ema.`.",
+    )
+    include: Texts = Field((), description="Keep only the names that match one of these globs.")
+    exclude: Texts = Field((), description="Drop the names that match one of these globs.")
+    rename: Annotated[
+        tuple[Annotated[str, _passing(split_rename)], ...], BeforeValidator(_renames)
+    ] = Field((), description="REGEX=NEW, applied in order after include and exclude.")
+    dtype: Annotated[Literal["bf16", "fp16", "fp32"] | None, BeforeValidator(_dtype)] = Field(
+        None, description="Cast floating weights to this. By default nothing is cast."
+    )
+    split_experts: bool = Field(
+        False, description="Write fused mixture-of-experts weights as one tensor per expert."
+    )
+    max_shard_size: Size = Field(
+        5_000_000_000, description="The most weight bytes per Hugging Face file, such as 5GB."
+    )
+    file_map: Url | None = Field(
+        None,
+        description="Cut files as this JSON says: a base model's index, or tensor name to number.",
+    )
+    assets: Url | None = Field(
+        None, description="A folder with the config and tokenizer, if not beside the checkpoint."
+    )
+    diff: Urls = Field((), description="Weight diffs to add to the source, in order.")
+    lora: Url | None = Field(None, description="A PEFT LoRA adapter to fold into the weights.")
+    average: Annotated[
+        tuple[Annotated[Url, _passing(split_weight)], ...], BeforeValidator(_several)
+    ] = Field((), description="PATH[:WEIGHT] to average with the source, whose weight is 1.")
+    ranks: int | None = Field(
+        None, ge=1, le=MAX_RANKS, description="How many ranks to write for (dcp, meta, colossal)."
+    )
+    sharding: Url | None = Field(
+        None, description="A file of sharding specs by name pattern (dcp, colossal)."
+    )
+    replicas: Annotated[Literal["compare", "first"], BeforeValidator(_word)] = Field(
+        "compare", description="Refuse replicas that differ, or take the first rank's unchecked."
+    )
+    verify: Annotated[Level, BeforeValidator(_word)] = Field(
+        "reload",
+        description="`reload` reads every byte back. `source` also compares with the source as "
+        "torch loads it. `model` also loads and runs the model with transformers.",
+    )
+    reference_logits: Url | None = Field(
+        None, description="For verify `model`: a safetensors file of `input_ids` and `logits`."
+    )
+    check_finite: bool = Field(False, description="Do not publish tensors with NaN or Inf.")
+    within: Urls = Field(
+        (), description="Read nothing outside these folders, also not through symlinks."
+    )
+    workers: int | None = Field(
+        None, ge=1, le=1024, description="Threads per process. By default, one per core up to 16."
+    )
+    memory: Size = Field(128_000_000, description="The budget for buffers, such as 128MB.")
+    dask: str | None = Field(
+        None, description="The address of a Dask scheduler that runs the write and verify tasks."
+    )
+    overwrite: bool = Field(
+        False, description="Replace a checkpoint at the destination, once the new one has verified."
+    )
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> Self:
+        needs_target = {
+            "ranks": ("dcp", "meta", "colossal"),
+            "sharding": ("dcp", "colossal"),
+            "file_map": ("hf",),
+        }
+        for name, targets in needs_target.items():
+            if getattr(self, name) and self.to not in targets:
+                raise ValueError(
+                    f"--{name.replace('_', '-')} needs --to {' or '.join(targets)}, not {self.to}"
+                )
+        if self.verify == "model" and self.to != "hf":
+            raise ValueError("--verify model needs --to hf")
+        if self.reference_logits and self.verify != "model":
+            raise ValueError("--reference-logits needs --verify model")
+        return self
+
+    @property
+    def selection(self) -> str:
+        return self.select or ("all" if self.to in ("dcp", "colossal") else "model")
+
+    def with_paths(self, change: Callable[[str], str]) -> Self:
+        """A copy with `change` applied to every path that is read."""
+        update: dict[str, Any] = {
+            name: change(path)
+            for name in ("file_map", "assets", "lora", "sharding", "reference_logits")
+            if (path := getattr(self, name))
+        }
+        update["diff"] = tuple(map(change, self.diff))
+        update["average"] = tuple(f"{change(p)}:{w}" for p, w in map(split_weight, self.average))
+        return self.model_copy(update=update)
+
+
+class _Ends(Settings):
+    source: Url = Field(description="The checkpoint: a folder or file, local or an fsspec URL.")
+    dest: Url = Field(description="The folder to create, local or an fsspec URL.")
+
+
+class Job(Options, _Ends):
+    """One conversion."""
+
+    def absolute(self) -> "Job":
+        """The same job for a process that has another working folder."""
+        ends = {"source": urls.normalize(self.source), "dest": urls.normalize(self.dest)}
+        within = tuple(map(urls.normalize, self.within))
+        return self.with_paths(urls.normalize).model_copy(update={**ends, "within": within})
+
+    def recipe(self) -> dict[str, Any]:
+        """The fields that decide the bytes of the export, for a job whose paths are absolute."""
+        how = {"dest", "within", "workers", "memory", "dask", "overwrite"}
+        checks = {"verify", "reference_logits", "check_finite"}
+        return self.model_dump(mode="json", exclude=how | checks) | {"select": self.selection}
+
+
+def checkpoints_read(job: Job) -> list[str]:
+    averaged = (split_weight(text)[0] for text in job.average)
+    return [job.source, *job.diff, *filter(None, [job.lora]), *averaged]

@@ -1,7 +1,0 @@
-"""The deeper verification levels. They use torch's loaders, and none of the engine's reading."""
-
-from ckptcore.reference.files import local_copy
-from ckptcore.reference.model import run_model
-from ckptcore.reference.source import compare_with_source
-
-__all__ = ["compare_with_source", "local_copy", "run_model"]

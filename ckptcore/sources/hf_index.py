@@ -1,0 +1,90 @@
+"""A model in one weights file, or in several under an index, as transformers saves it."""
+
+import re
+from collections.abc import Callable, Mapping
+
+from ckptcore.containers.documents import read_json
+from ckptcore.errors import (
+    IncompleteError,
+    OptionError,
+    SourceError,
+    concerning,
+    expect,
+    parsing,
+    some,
+)
+from ckptcore.storage.base import Entry
+from ckptcore.storage.folder import Folder
+from ckptcore.tensors.node import Node
+
+Load = Callable[[Entry], Mapping[str, Node]]
+
+_NUMBERED = re.compile(r"(.*)-([0-9]{5,6})-of-([0-9]{5,6})(\.\w+)")
+
+
+def is_index(name: str, extension: str) -> bool:
+    """ColossalAI may put a variant before `.json`, and indexes its optimizer the same way."""
+    return "optim" not in name and bool(re.search(rf"\.{extension}\.index(\.[^.]+)?\.json$", name))
+
+
+def choose(folder: Folder, candidates: list[str], single: str, index: str) -> str:
+    """The file or index that stands for the model. `single` and `index` are the usual names."""
+    if folder.focus:
+        return folder.focus
+    if single in candidates and index in candidates:
+        if single not in _weight_map(folder.file(index)).values():
+            raise OptionError(
+                f"{folder.url} has both {single} and {index}, and one is probably left over "
+                "from another save. Give the path of the right one."
+            )
+        return index
+    choices = (
+        [name for name in (index, single) if name in candidates]
+        or [name for name in candidates if name.endswith(".json")]
+        or list({_NUMBERED.sub(r"\1\3\4", name): name for name in candidates}.values())
+    )
+    if len(choices) > 1:
+        raise OptionError(f"{folder.url} holds several checkpoints. Give one: {some(choices, 20)}.")
+    return choices[0]
+
+
+def is_sharded(name: str) -> bool:
+    return name.endswith(".json") or bool(_NUMBERED.fullmatch(name))
+
+
+def files_of_model(folder: Folder, chosen: str) -> tuple[list[str], dict[str, str]]:
+    """The weight files, and the index's map from tensor to file if there is one."""
+    if chosen.endswith(".json"):
+        owners = _weight_map(folder.file(chosen))
+        for name, file in owners.items():
+            with concerning(f"Tensor {name}"):
+                folder.file(file)
+        return sorted(set(owners.values())), owners
+    if match := _NUMBERED.fullmatch(chosen):
+        stem, number, count, extension = match.groups()
+        numbers = range(1, int(count) + 1)
+        return [f"{stem}-{i:0{len(number)}}-of-{count}{extension}" for i in numbers], {}
+    return [chosen], {}
+
+
+def read_model(folder: Folder, chosen: str, load: Load) -> dict[str, Node]:
+    files, owners = files_of_model(folder, chosen)
+    tensors: dict[str, Node] = {}
+    for file, held in zip(files, folder.each(load, files), strict=True):
+        for name, node in held.items():
+            if name in tensors and name not in owners:
+                raise SourceError(
+                    f"Tensor {name} is in {file} and in another file of {folder.url}."
+                )
+            if owners.get(name, file) == file:
+                tensors[name] = node
+    for name in owners.keys() - tensors.keys():
+        raise IncompleteError(
+            f"Tensor {name} is not in {folder.file(owners[name]).url}, where {chosen} puts it."
+        )
+    return tensors
+
+
+def _weight_map(entry: Entry) -> dict[str, str]:
+    with parsing(entry.url):
+        return {name: expect(file, str) for name, file in read_json(entry)["weight_map"].items()}

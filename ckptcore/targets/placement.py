@@ -1,0 +1,52 @@
+"""Gives each tensor of a checkpoint its shards, by a --sharding file or a target's own rule."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.checkpoint.find_model import model_names, parameter_of
+from ckptcore.containers.documents import read_typed
+from ckptcore.errors import CkptError, OptionError, concerning, some
+from ckptcore.job.options import Options
+from ckptcore.job.sharding import ReplicateSpec, Shard, Sharding, Spec
+from ckptcore.storage.folder import Inputs
+from ckptcore.tensors.boxes import Box
+
+
+def place(
+    checkpoint: Checkpoint, options: Options, inputs: Inputs, natural: Callable[[str], Spec]
+) -> tuple[int, dict[str, list[Shard]]]:
+    """The number of ranks, and each tensor's shards.
+
+    A pattern may use a weight's stored name or the model's own. An optimizer's moment has the
+    spec of its parameter. What has no dims is replicated.
+    """
+    document = read_typed(options.sharding, inputs) if options.sharding else {}
+    sharding = Sharding.parse(document, str(options.sharding))
+    world, own_names = sharding.world(options.ranks), _own_names(checkpoint)
+    stored_names = {own: stored for stored, own in own_names.items()}
+    shards, used = {}, set()
+    for name, node in checkpoint.tensors.items():
+        leader = stored_names.get(parameter_of(name) or "", name)
+        is_odd_slot = checkpoint.tensors[leader].shape != node.shape
+        leader = name if is_odd_slot else leader
+        pattern = sharding.pattern_for(leader, own_names.get(leader, leader))
+        spec = sharding.tensors[pattern] if pattern is not None else natural(leader)
+        if not node.shape and not isinstance(spec, ReplicateSpec):
+            spec = ReplicateSpec()
+        used.add(pattern)
+        with concerning(f"Tensor {name}"):
+            shards[name] = spec.cut(Box.whole(node.shape), world)
+    if unused := [pattern for pattern in sharding.tensors if pattern not in used]:
+        raise OptionError(
+            f"The patterns {some(unused)} in {options.sharding} decide no tensor. The first match "
+            f"wins, and names are like {some(checkpoint.tensors, 3)}."
+        )
+    return world.size, shards
+
+
+def _own_names(checkpoint: Checkpoint) -> dict[str, str]:
+    for selection in ("model", "model."):
+        with suppress(CkptError):  # no model or several: patterns then have the stored names
+            return model_names(checkpoint, selection)[1]
+    return {}

@@ -1,0 +1,144 @@
+"""What the stages leave for one another in the staging area, and where."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from ckptcore.containers.layout import Part, Role
+from ckptcore.containers.manifest import FileRecord
+from ckptcore.errors import IncompleteError, Stopped
+from ckptcore.job.options import Job
+from ckptcore.storage import read_bytes, read_lines, store, urls
+from ckptcore.storage.base import Entry
+from ckptcore.tensors.checksums import Blob, Stretch, Unsettled
+from ckptcore.workspace import plan_codec
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class PlannedFile(Model):
+    name: str
+    size: int
+    role: Role
+    tensors: int
+    from_ranks: dict[int, int] = Field({}, description="Bytes by the source's rank or group.")
+
+
+class Outline(Model):
+    """What a job will do, for people."""
+
+    source: str
+    format: str
+    ranks: int
+    ranks_per_group: int = Field(1, description="Source ranks that `from_ranks` counts as one.")
+    dest: str
+    to: str
+    tensors: int
+    files: list[PlannedFile]
+    notes: list[str]
+    warnings: list[str]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def weight_files(self) -> list[str]:
+        return [file.name for file in self.files if file.role is Role.WEIGHTS]
+
+
+class Plan(Model):
+    job: Job
+    fingerprint: str
+    inputs: list[Entry]
+    outline: Outline
+
+    def refuse_changed_inputs(self) -> None:
+        for before in self.inputs:
+            now = store(before.url).stat(before.url)
+            if now is None or (now.size, now.stamp) != (before.size, before.stamp):
+                raise IncompleteError(
+                    f"{before.url} {'changed' if now else 'was removed'} during the run, so the "
+                    "export could mix two saves. Nothing was published. Run it again once the "
+                    "checkpoint is at rest."
+                )
+
+
+class Receipt(NamedTuple):
+    record: FileRecord
+    unsettled: list[Unsettled]
+
+
+class Work(Model):
+    """All that a task needs besides a file name: the plan's address, and its own budget."""
+
+    dest: str
+    folder: str = Field(description="Named after the fingerprint, so that two jobs never mix.")
+    workers: int | None
+    memory: int
+    remote: bool
+    check_finite: bool
+    reads_once: bool  # so that the source can leave the page cache to the export
+
+    @property
+    def export(self) -> str:
+        return urls.join(self.folder, "export")
+
+    @property
+    def drafts(self) -> str:
+        return urls.join(self.folder, "drafts")
+
+    @property
+    def receipts(self) -> str:
+        return urls.join(self.folder, "receipts")
+
+    @property
+    def running(self) -> str:
+        """Exists while the run is on. Workers on other machines stop when it goes."""
+        return urls.join(self.folder, "running")
+
+    @property
+    def duplicates(self) -> str:
+        return self.in_plan("duplicates.jsonl")
+
+    def in_plan(self, name: str = "") -> str:
+        return urls.join(self.folder, "plan", name).rstrip("/")
+
+    def layout(self, file: str) -> str:
+        return self.in_plan(f"{_flat(file)}.layout")
+
+    def plan(self) -> Plan:
+        data = read_bytes(self.in_plan("plan.json"))
+        if data is None:
+            raise Stopped(f"The run that was writing {self.dest} has ended.")
+        return Plan.model_validate(json.loads(data))
+
+    def parts(self, file: str) -> tuple[int, Iterator[Part]]:
+        """A file's size, and its parts as a stream."""
+        lines = read_lines(self.layout(file))
+        return int(next(lines)), map(plan_codec.load_part, lines)
+
+    def receipt(self, file: str) -> Receipt | None:
+        try:
+            record, accounts = json.loads(read_bytes(self._receipt(file)) or b"")
+        except ValueError:  # there is none, or a power cut tore it
+            return None
+        return Receipt(record, [_account(*fields) for fields in accounts])
+
+    def leave_receipt(self, file: str, receipt: Receipt) -> None:
+        store(self.folder).write_bytes(self._receipt(file), plan_codec.line(receipt))
+
+    def _receipt(self, file: str) -> str:
+        return urls.join(self.receipts, f"{_flat(file)}.json")
+
+
+def _flat(file: str) -> str:
+    return file.replace("/", "%")
+
+
+def _account(blob: list[Any], tensor: str, stretches: list[list[int]]) -> Unsettled:
+    return Unsettled(Blob(*blob), tensor, [Stretch(*stretch) for stretch in stretches])

@@ -1,0 +1,140 @@
+"""A run's hold on its destination: the lock, the threads, and what is kept when it ends."""
+
+import errno
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import ClassVar, Self
+
+from ckptcore.engine.pool import Crew
+from ckptcore.errors import (
+    BusyError,
+    OptionError,
+    SourceError,
+    Stopped,
+    VerificationError,
+    storage_faults,
+)
+from ckptcore.job.options import Job, checkpoints_read
+from ckptcore.storage import store, urls
+from ckptcore.util.periodic import every
+from ckptcore.workspace.plan_store import Work
+from ckptcore.workspace.staging import Staging
+
+log = logging.getLogger(__name__)
+
+FILES_AT_ONCE = 4  # they share the crew; more than one hides the wait for a flush
+_WATCH_SECONDS = 0.5  # how often a worker on another machine asks whether its run is still on
+
+
+class Run:
+    """Inside `with Run(job)`, the destination is ours. On leaving, no thread writes any more."""
+
+    _here: ClassVar[dict[str, "Run"]] = {}  # by destination, of which each has one run
+
+    def __init__(self, job: Job) -> None:
+        self.job = job.absolute()
+        self.staging = Staging(self.job.dest)
+        remote = any(map(urls.protocol, (self.job.dest, *checkpoints_read(self.job))))
+        self.crew = Crew(job.workers, job.memory, remote)
+        self.work: Work | None = None
+        self._stage, self._total = "plan", 0
+        self.seconds: dict[str, float] = {}
+
+    def __enter__(self) -> Self:
+        with storage_faults():
+            self.lock = self.staging.claim()
+        self._here[self.staging.dest] = self
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        try:
+            self.crew.close()
+            self._tidy(error)
+        except (OSError, BusyError) as fault:
+            log.warning(f"Could not tidy {self.staging.url} ({fault}); `ckptflow clean` will.")
+        finally:
+            del self._here[self.staging.dest]
+            self.staging.release(self.lock)
+
+    @classmethod
+    def on(cls, dest: str) -> "Run | None":
+        """The run of this process that is writing `dest`."""
+        return cls._here.get(urls.real(urls.normalize(dest)))
+
+    @classmethod
+    def holding(cls, dest: str) -> "Run":
+        run = cls.on(dest)
+        if run is None:
+            raise Stopped(f"No run of this process holds {dest}.")
+        return run
+
+    def begin(self, fingerprint: str) -> Work:
+        self.work = Work(
+            dest=self.staging.dest,
+            folder=urls.join(self.staging.url, fingerprint),
+            workers=self.job.workers,
+            memory=self.job.memory,
+            remote=self.crew.remote,
+            check_finite=self.job.check_finite,
+            reads_once=self.job.to == "hf",  # a sharded target's ranks may share the source's rows
+        )
+        return self.work
+
+    @contextmanager
+    def timed(self, stage: str, total: int = 0) -> Iterator[None]:
+        self._stage, self._total, self.crew.done = stage, total, 0
+        started = time.perf_counter()
+        yield
+        self.seconds[stage] = time.perf_counter() - started
+
+    def progress(self) -> tuple[str, int, int]:
+        """The stage, its bytes done, and its bytes in all, which are 0 if it does not count any."""
+        return self._stage, min(self.crew.done, self._total), self._total
+
+    def _tidy(self, error: BaseException | None) -> None:
+        """Keep finished files for the next run, unless that would fail in the same way."""
+        if self.work is None:
+            return
+        self.lock.check()
+        self.staging.store.remove(self.work.running)
+        self.staging.recover()
+        hopeless = isinstance(error, OptionError | SourceError | VerificationError)
+        if error is None or hopeless or not self.staging.store.entries(self.work.receipts):
+            self.staging.clear()
+
+
+@contextmanager
+def crew_for(work: Work) -> Iterator[Crew]:
+    """The run's crew in its own process. Elsewhere, one that stops when the run has ended."""
+    with storage_faults(), _lost_inputs_named(work):
+        if run := Run.on(work.dest):
+            run.crew.pulse()
+            yield run.crew
+            return
+        if not store(work.running).stat(work.running):
+            raise Stopped(
+                f"The run that was writing {work.dest} has ended, or this worker cannot see "
+                f"{work.folder}: all workers need the same paths."
+            )
+        crew = Crew(work.workers, work.memory, work.remote)
+        with crew, every(_WATCH_SECONDS, lambda: _stop_if_ended(work, crew)):
+            yield crew
+
+
+@contextmanager
+def _lost_inputs_named(work: Work) -> Iterator[None]:
+    """A trainer that keeps only its last few checkpoints may delete this one at any time."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) or error.errno == errno.ESTALE:
+            work.plan().refuse_changed_inputs()
+        raise
+
+
+def _stop_if_ended(work: Work, crew: Crew) -> None:
+    with suppress(OSError):
+        if not store(work.running).stat(work.running):
+            crew.stop.set()

@@ -1,0 +1,122 @@
+"""Looking at a site's folders: which checkpoints there are, and whether they are finished."""
+
+import re
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from prefect import get_run_logger, task
+from prefect.cache_policies import NO_CACHE
+
+from ckptcore import sources
+from ckptcore.checkpoint.find_model import is_training_state
+from ckptcore.containers import manifest
+from ckptcore.errors import CkptError, IncompleteError, storage_faults
+from ckptcore.job.options import Job
+from ckptcore.sources import hf_index
+from ckptcore.stages.plan import draft
+from ckptcore.storage import store, urls
+from ckptcore.storage.base import Entry
+from ckptcore.storage.folder import Folder, Inputs
+from ckptflow.tasks.intake.site import Site
+
+MAX_DEPTH = 8  # below a root
+_POLL_SECONDS = 2
+_ABSENT_SECONDS = 30  # what is not there at all is a typo, or NFS being late
+_LOGS = re.compile(r".*(\.(log|out|err|jsonl|csv)|tfevents.*)")  # they may grow for ever
+
+
+class Found(NamedTuple):
+    source: str
+    name: str
+
+
+def snapshot(url: str, depth: int = sources.MAX_DEPTH) -> list[Entry]:
+    """The files that may belong to the checkpoint at `url`."""
+    entry = store(url).stat(url)
+    if entry is None or not entry.is_folder:
+        return [entry] if entry else []
+    files = []
+    for name, inner in store(url).entries(url).items():
+        if not inner.is_folder and not _LOGS.fullmatch(name):
+            files.append(inner)
+        elif inner.is_folder and depth and urls.real(inner.url) == inner.url and name[0] != ".":
+            files += snapshot(inner.url, depth - 1)
+    return files
+
+
+def why_unfinished(job: Job, settle_seconds: float) -> str | None:
+    """None if the checkpoint is whole and at rest, or has a fault that waiting will not mend."""
+    before = snapshot(job.source)
+    age = time.time() - max((entry.modified for entry in before), default=0)
+    time.sleep(min(max(settle_seconds - age, 0), settle_seconds))
+    try:
+        draft(job)
+    except IncompleteError as error:
+        return str(error)
+    except CkptError:
+        pass  # the conversion reports it
+    return None if snapshot(job.source) == before else f"{job.source} is still being written."
+
+
+@task(task_run_name="wait for the checkpoint", cache_policy=NO_CACHE, persist_result=False)
+def wait_until_finished(job: Job, site: Site) -> None:
+    started, told = time.monotonic(), None
+    with storage_faults():
+        while reason := why_unfinished(job, site.settle_seconds):
+            waited = time.monotonic() - started
+            is_absent = waited >= _ABSENT_SECONDS and not store(job.source).stat(job.source)
+            if waited >= site.wait_seconds or is_absent:
+                raise IncompleteError(f"{reason} Gave up after waiting {waited:.0f} s.")
+            if reason != told:
+                get_run_logger().info("Waiting: %s", told := reason)
+            time.sleep(_POLL_SECONDS)
+
+
+def checkpoints_under(site: Site) -> Iterator[Found]:
+    for folder in _folders(site.sources, skip=site.exports):
+        form = sources.detect(folder)
+        if form is None or manifest.NAME in folder.names or folder.url == site.sources:
+            continue
+        if is_training_state(urls.name(folder.url)):  # such as Accelerate's `optimizer_0`
+            continue
+        outer = folder.at(sources.outer_folder(folder.url))
+        is_inner = outer.url not in (folder.url, site.sources)
+        if is_inner and sources.detect(outer) not in (None, sources.torch_save):
+            continue  # the outer folder is a checkpoint itself, and stands for this one
+        named = outer.url if is_inner and form is not sources.deepspeed else folder.url
+        name = named.removeprefix(site.sources).strip("/")
+        if form is not sources.torch_save:
+            yield Found(folder.url, name)
+        elif not any(sources.detect(inner) for inner in folder.subfolders()):
+            yield from _loose(folder, name)
+
+
+def _loose(folder: Folder, name: str) -> Iterator[Found]:
+    """Files such as `epoch-3.ckpt` are a checkpoint each; `model.pt` stands for its folder."""
+    files = [file for file in folder.names if sources.torch_save.detect([file])]
+    if any(map(hf_index.is_sharded, files)) or (
+        len(files) == 1 and not re.search("[0-9]", files[0])
+    ):
+        yield Found(folder.url, name)
+    else:
+        yield from (Found(urls.join(folder.url, file), f"{name}/{file}") for file in files)
+
+
+def exports_under(site: Site) -> list[str]:
+    return [folder.url for folder in _folders(site.exports) if manifest.NAME in folder.names]
+
+
+def _folders(root: str, skip: str | None = None) -> Iterator[Folder]:
+    """No symlinks, no hidden folders, and none that cannot be listed."""
+    level = [Folder(root, Inputs())]
+    for _ in range(MAX_DEPTH + 1):
+        below = []
+        for folder in level:
+            try:
+                below += folder.subfolders()
+            except PermissionError as error:
+                get_run_logger().warning("Passing over %s: %s", folder.url, error)
+                continue
+            yield folder
+        level = [folder for folder in below if urls.real(folder.url) == folder.url != skip]

@@ -1,0 +1,111 @@
+"""The artifacts of a run: live progress, and a report of how it ended."""
+
+import base64
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, cast
+from uuid import UUID
+
+from prefect.artifacts import (
+    create_markdown_artifact,
+    create_progress_artifact,
+    update_progress_artifact,
+)
+
+from ckptcore.stages.result import Result
+from ckptcore.util.periodic import every
+from ckptcore.util.sizes import format_size
+from ckptcore.workspace.run import Run
+from ckptflow.tasks.reporting.picture import ranks_to_files
+
+_MAX_ROWS = 64
+_SHARE = {"write": (2, 78), "consolidate": (80, 0), "verify": (80, 19), "publish": (99, 0)}
+_LEVELS = {
+    "reload": "every stored byte read back as written, through the format's reader",
+    "source": "read back, and equal to the source as torch loads it",
+    "model": "read back, equal to the source as torch loads it, and run by transformers",
+}
+
+
+def literal(text: object, in_table: bool = False) -> str:
+    """Markdown that shows `text` as it is: a name such as `layers.*.__x__` would lose parts."""
+    line = " ".join(str(text).split("\n"))
+    fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
+    line = line.replace("|", "\\|") if in_table else line
+    return f"{fence} {line} {fence}"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    listed = list(rows)
+    lines = [header, ["---"] * len(header), *listed[:_MAX_ROWS]]
+    more = f"\n\n... and {len(listed) - _MAX_ROWS} more." if len(listed) > _MAX_ROWS else ""
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines) + more
+
+
+def post(key: str, description: str, *sections: str) -> None:
+    create_markdown_artifact("\n\n".join(sections), key=key, description=description)
+
+
+def report(result: Result) -> None:
+    svg = base64.b64encode(ranks_to_files(result).encode()).decode()
+    saved = result.savings
+    facts = [
+        ("Source", f"{literal(result.source, True)} ({result.format}, {result.ranks} ranks)"),
+        ("Export", f"{literal(result.dest, True)} ({result.to}, {format_size(result.size)})"),
+        *(("Plan", literal(note, True)) for note in result.notes),
+        *(("Warning", literal(warning, True)) for warning in result.warnings),
+        (
+            "Dedup",
+            f"saved {format_size(saved.replica_bytes)} of replicas and "
+            f"{format_size(saved.tied_bytes)} of tied weights",
+        ),
+        *([("Resumed", f"{result.kept} files kept from an earlier run")] if result.kept else []),
+        ("Verified", _LEVELS[str(result.verified)]),
+    ]
+    stages = [
+        (
+            stage,
+            f"{seconds:.2f} s",
+            f"{format_size(result.size / seconds)}/s" if stage in ("write", "verify") else "",
+        )
+        for stage, seconds in result.seconds.items()
+    ]
+    files = [
+        (literal(f.name, True), format_size(f.size), str(f.tensors or "")) for f in result.files
+    ]
+    title = "Published" if result.status == "published" else "Already exported"
+    post(
+        "export-report",
+        f"{title}: {result.tensors} tensors, {format_size(result.size)}, verified",
+        f"# {title} and verified",
+        table(("What", "Result"), facts),
+        f"![Source ranks and output files](data:image/svg+xml;base64,{svg})",
+        table(("Stage", "Time", "Rate"), stages),
+        table(("File", "Size", "Tensors"), files),
+    )
+
+
+def report_failure(source: str, cause: str) -> None:
+    sections = ("# Failed", literal(cause), f"Source: {literal(source)}", "Nothing was published.")
+    post("export-failure", f"Failed: {literal(cause[:300])}", *sections)
+
+
+@contextmanager
+def live_progress(run: Run) -> Iterator[None]:
+    """A progress artifact that follows `run`, once a second."""
+    artifact = cast(UUID, create_progress_artifact(0, key="export-progress", description="plan"))
+
+    def update(percent: float, text: str) -> None:
+        with suppress(Exception):  # a busy server must not fail the export
+            cast(Any, update_progress_artifact)(artifact, percent, text, _sync=True)
+
+    def follow() -> None:
+        stage, done, total = run.progress()
+        base, share = _SHARE.get(stage, (1, 0))
+        amount = f": {format_size(done)} of {format_size(total)}" if total else ""
+        update(base + share * done / max(total, 1), stage + amount)
+
+    with every(1, follow):
+        yield
+    update(100, "done")

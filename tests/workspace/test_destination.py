@@ -1,0 +1,248 @@
+import json
+import os
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import ckptcore
+from ckptcore.stages import write
+from ckptcore.storage import linux, lock
+from ckptcore.workspace.run import Run
+from tests.support.tensors import (
+    FIXTURES,
+    assert_same,
+    digests,
+    exported,
+    flip_bit,
+    save_dcp,
+    save_hf,
+    weights,
+)
+
+
+@pytest.fixture
+def source(tmp_path):
+    return save_dcp(weights(), tmp_path / "in")
+
+
+def test_an_empty_folder_and_this_very_export_are_taken(convert, source, out):
+    out.mkdir()
+    assert convert(source, "--json").json["status"] == "published"
+    stamp = (out / "model.safetensors").stat()
+    assert convert(source, "--json", "--workers", 1).json["status"] == "unchanged"
+    assert os.path.samestat(stamp, (out / "model.safetensors").stat())
+    assert "--overwrite" in convert(source, "--dtype", "bf16", code=5).err
+    flip_bit(out / "model.safetensors", weights()["layer1.weight"])
+    assert "layer1.weight" in convert(source, code=4).err
+
+
+def test_a_source_saved_again_is_another_export(convert, source):
+    convert(source)
+    times = {path: path.stat() for path in source.iterdir()}
+    save_dcp(weights(seed=1), source)
+    for path, before in times.items():
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    convert(source, code=5)
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_overwriting_leaves_no_stale_file(
+    convert, source, tmp_path, out, monkeypatch, can_exchange
+):
+    if not can_exchange:
+        monkeypatch.setattr(linux, "exchange", lambda *_: False)
+    save_hf(weights(seed=1), out)
+    convert(source, "--overwrite", "--max-shard-size", 100)
+    assert not (out / "model.safetensors").exists()
+    assert_same(exported(out), weights())
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out"]
+
+
+def test_the_old_export_stays_until_the_new_one_has_verified(convert, source, tmp_path, out):
+    convert(source)
+    before = digests(out, "*")
+    bad = save_hf(
+        {"fine": torch.ones(1), "w": torch.tensor([float("inf")]).bfloat16()}, tmp_path / "bad"
+    )
+    assert "NaN or Inf: w." in convert(bad, "--overwrite", "--check-finite", code=4).err
+    assert digests(out, "*") == before
+
+
+def test_what_overwrite_never_replaces(convert, source, tmp_path, out):
+    assert "contains the source" in convert(source, "--overwrite", dest=tmp_path, code=5).err
+    assert "contains the source" in convert(source, "--overwrite", dest=source, code=5).err
+    out.mkdir()
+    (out / "thesis.txt").write_text("mine")
+    assert "no checkpoint" in convert(source, "--overwrite", code=5).err
+    assert "is a file" in convert(source, "--overwrite", dest=out / "thesis.txt", code=5).err
+    save_hf(weights(), out)
+    (links := tmp_path / "links").mkdir()
+    (links / "model.safetensors").symlink_to(out / "model.safetensors")
+    assert "contains the source" in convert(links, "--overwrite", code=5).err
+    (out / "checkpoint-500").mkdir()
+    assert "checkpoint-500" in convert(source, "--overwrite", code=5).err
+    assert (out / "thesis.txt").read_text() == "mine"
+
+
+def test_a_dry_run_writes_nothing(cli, source, tmp_path):
+    result = cli("convert", source, tmp_path / "a" / "b", "--dry-run", "--json").json
+    assert (result["status"], result["tensors"]) == ("planned", 3)
+    assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize("has_flock", [True, False])
+def test_of_two_runs_one_wins(convert, cli, source, tmp_path, out, monkeypatch, has_flock):
+    def unsupported(*_):
+        raise OSError(38, "Function not implemented")
+
+    if not has_flock:
+        monkeypatch.setattr(lock.fcntl, "flock", unsupported)
+    with Run(ckptcore.Job(source=source, dest=out)):
+        assert "another run is writing it" in convert(source, code=5).err
+        assert "in use" in cli("clean", tmp_path, "--remove").out
+    convert(source)
+
+
+def test_too_little_space_is_refused_before_writing(convert, source, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
+    assert "Not enough space" in convert(source, code=5).err
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def after_each_write(monkeypatch, act):
+    real = write.Work.leave_receipt
+
+    def leave_receipt(work, file, receipt):
+        real(work, file, receipt)
+        act(work, file)
+
+    monkeypatch.setattr(write.Work, "leave_receipt", leave_receipt)
+
+
+def test_a_source_that_changes_during_the_run_fails_it(convert, source, monkeypatch):
+    after_each_write(monkeypatch, lambda *_: save_dcp(weights(seed=1), source))
+    assert "changed during the run" in convert(source, code=3).err
+
+
+def test_a_bad_write_is_caught_by_the_reload(convert, source, tmp_path, monkeypatch):
+    def damage(work, file):
+        flip_bit(tmp_path / work.export / file, weights()["layer2.weight"])
+
+    after_each_write(monkeypatch, damage)
+    assert "layer2.weight" in convert(source, code=4).err
+
+
+def test_the_level_source_catches_a_fault_in_our_own_reading(convert, trained, monkeypatch):
+    from ckptcore.sources import dcp
+
+    def shifted(shape, pieces):  # the first two of three shards change places
+        if len(pieces) == 3 and pieces[0][1].shape == pieces[1][1].shape:
+            pieces = [(pieces[0][0], pieces[1][1]), (pieces[1][0], pieces[0][1]), pieces[2]]
+        return real(shape, pieces)
+
+    real = dcp.assemble
+    monkeypatch.setattr(dcp, "assemble", shifted)
+    assert "as torch loads it" in convert(trained / "checkpoint", "--verify", "source", code=4).err
+    convert(trained / "checkpoint")
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda f: (f / "model-00002-of-00003.safetensors").unlink(), "is missing"),
+        (lambda f: (f / "model.safetensors").write_bytes(b""), "another save"),
+        (lambda f: (f / "ckptflow.json").write_text("{}"), "damaged"),
+        (lambda f: (f / "ckptflow.json").write_text('{"format_version": 99}'), "Upgrade"),
+        (
+            lambda f: flip_bit(
+                f / "model.safetensors.index.json", torch.tensor(list(b"layer"), dtype=torch.uint8)
+            ),
+            "index.json has changed",
+        ),
+    ],
+)
+def test_verify_finds_later_damage(convert, cli, source, out, damage, words):
+    convert(source, "--max-shard-size", 100)
+    assert cli("verify", out, "--json").json["tensors"] == 3
+    damage(out)
+    assert words in cli("verify", out, code=4).err
+
+
+def test_an_export_of_format_version_1_still_verifies(cli):
+    cli("verify", FIXTURES / "export-v1")
+    cli("diff", FIXTURES / "export-v1", FIXTURES / "colossal-tp2-dp2" / "checkpoint")
+
+
+def test_the_manifest_has_the_job_and_no_credential(cli, out):
+    import fsspec
+
+    data = (save_hf(weights(), out.with_name("in")) / "model.safetensors").read_bytes()
+    fsspec.filesystem("memory").pipe_file("/me:hunter2@host/model.safetensors", data)
+    result = cli("convert", "memory://me:hunter2@host", out, "--direct", "--dtype", "half")
+    text = (out / "ckptflow.json").read_text()
+    assert "hunter2" not in text + result.out + result.err
+    manifest = json.loads(text)
+    assert (manifest["format_version"], manifest["source"]["url"]) == (1, "memory://host")
+    assert manifest["job"]["dtype"] == "fp16"
+
+
+def test_a_store_that_only_streams(cli, tmp_path, out):
+    tensors = weights(shape=(3000, 1000))
+    source = save_dcp(tensors, tmp_path / "in")
+    cli("convert", source, "memory://exports/a", "--direct", "--to", "dcp", "--ranks", 2)
+    cli("convert", "memory://exports/a", out, "--direct", "--verify", "source")
+    assert_same(exported(out), tensors)
+
+
+@pytest.mark.parametrize("tensors", ["embeddings.safetensors", "model.safetensors"])
+def test_a_project_folder_with_a_tensor_file_is_no_checkpoint(convert, source, out, tensors):
+    out.mkdir()
+    for name in (tensors, "train.py"):
+        (out / name).write_text("mine")
+    assert "no checkpoint" in convert(source, "--overwrite", code=5).err
+
+
+def test_a_sink_that_recycles_its_pages_writes_the_same(convert, tmp_path, out, monkeypatch):
+    monkeypatch.setattr("ckptcore.storage.paging.Paging.recycles", lambda _: True)
+    convert(save_dcp(tensors := weights(shape=(1531, 1009)), tmp_path / "in"))
+    assert_same(exported(out), tensors)
+
+
+def test_a_source_that_is_removed_during_the_run_is_the_sources_fault(convert, source, monkeypatch):
+    real = write.Work.parts
+    monkeypatch.setattr(write.Work, "parts", lambda *a: (shutil.rmtree(source), real(*a))[1])
+    assert "was removed during the run" in convert(source, code=3).err
+
+
+def test_overwrite_spares_what_a_merged_checkpoint_links_to(convert, source, tmp_path, out):
+    save_hf(weights(seed=1), out)
+    (links := tmp_path / "links").mkdir()
+    (links / "model.safetensors").symlink_to(out / "model.safetensors")
+    for flag in ("--average", "--diff"):
+        assert "contains the source" in convert(source, flag, links, "--overwrite", code=5).err
+
+
+def test_the_old_exports_links_are_not_followed(convert, source, tmp_path, out, monkeypatch):
+    def exchange_and_stop(*folders):
+        real(*folders)
+        raise KeyboardInterrupt
+
+    save_hf(weights(seed=1), out)
+    kept, real = digests(save_hf(weights(), tmp_path / "cache")), linux.exchange
+    (out / ".cache").symlink_to(tmp_path / "cache")
+    (out / "dangling.txt").symlink_to(tmp_path / "nothing")
+    with monkeypatch.context() as patch:
+        patch.setattr(linux, "exchange", exchange_and_stop)
+        convert(source, "--overwrite", code=130)
+    convert(source, "--overwrite")
+    assert digests(tmp_path / "cache") == kept
+    assert sorted(os.listdir(out)) == ["ckptflow.json", "model.safetensors"]
+
+
+def test_a_private_destination_stays_private(convert, source, out, monkeypatch):
+    out.mkdir(0o700)
+    monkeypatch.chdir(out)
+    assert "`cd` into it again" in convert(source).err
+    assert out.stat().st_mode & 0o777 == 0o700
