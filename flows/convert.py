@@ -12,7 +12,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from ckptcore.errors import OptionError, StorageError
 from ckptcore.job.options import Job
-from ckptcore.stages.plan import Planned
+from ckptcore.stages.plan import PlanReceipt
 from ckptcore.stages.result import Result
 from ckptcore.workspace.run import FILES_AT_ONCE, Run
 from ckptflow.tasks import stages
@@ -50,36 +50,36 @@ def export(job: Job) -> Result:
 def _stages(run: Run, runner: Any) -> Result:
     with run.timed("plan"):
         planned = stages.plan(run.job)
-    work, size = planned.work, planned.outline.size
+    workspace, size = planned.workspace, planned.summary.size
     if planned.is_published:
         with run.timed("verify", size):
-            stages.verify_published(work)
+            stages.verify_published(workspace)
         return Result.of(run, planned)
     with run.timed("dedup"):
-        savings = stages.dedup(work)
+        savings = stages.dedup(workspace)
     with run.timed("write", size):
         written = _per_file(stages.write, planned, run, runner)
     with run.timed("consolidate"):
-        stages.consolidate(work)
+        stages.consolidate(workspace)
     with run.timed("verify", size):
         not_finite = _per_file(stages.verify_file, planned, run, runner)
-        stages.verify(work, [name for names in not_finite for name in names])
+        stages.verify(workspace, [name for names in not_finite for name in names])
     with run.timed("publish"):
-        stages.publish(work)
+        stages.publish(workspace)
     return Result.of(run, planned, savings, written)
 
 
-def _per_file(task: Task[..., T], planned: Planned, run: Run, runner: Any) -> list[T]:
+def _per_file(task: Task[..., T], planned: PlanReceipt, run: Run, runner: Any) -> list[T]:
     """Map a task over the weight files. The first failure does not wait for the rest."""
-    files = planned.outline.weight_files
-    futures = runner.map(task, {"work": unmapped(planned.work), "file": files})
-    sizes = {file.name: file.size for file in planned.outline.files}
+    files = planned.summary.weight_files
+    futures = runner.map(task, {"workspace": unmapped(planned.workspace), "file": files})
+    sizes = {file.name: file.size for file in planned.summary.files}
     size_of = {future: sizes[file] for future, file in zip(futures, files, strict=True)}
     results, finished = [], 0
     for future in as_completed(futures):
         results.append(future.result())
         finished += size_of[future]
-        run.crew.advance(max(0, finished - run.crew.done))  # the bytes of other machines
+        run.pool.advance(max(0, finished - run.pool.done))  # the bytes of other machines
     return results
 
 

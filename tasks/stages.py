@@ -13,56 +13,56 @@ from ckptcore.stages import plan as planning
 from ckptcore.stages import publish as publishing
 from ckptcore.stages import verify as verifying
 from ckptcore.stages import write as writing
-from ckptcore.workspace.plan_store import Work
+from ckptcore.workspace.plan_store import Workspace
 from ckptcore.workspace.run import Run
 from ckptflow.tasks.reporting.logs import forward_logs
 
 
 @task(task_run_name="plan", cache_policy=NO_CACHE, persist_result=False)
-def plan(job: Job) -> planning.Planned:
+def plan(job: Job) -> planning.PlanReceipt:
     """Describe the source, apply the transforms and lay out the files."""
     return planning.plan(Run.holding(job.dest))
 
 
 @task(task_run_name="dedup", cache_policy=NO_CACHE, persist_result=False)
-def dedup(work: Work) -> deduplicating.Savings:
+def dedup(workspace: Workspace) -> deduplicating.Savings:
     """Prove that replicas and tied weights are equal."""
-    return deduplicating.dedup(work)
+    return deduplicating.dedup(workspace)
 
 
 @task(task_run_name="write {file}", cache_policy=NO_CACHE, persist_result=False)
-def write(work: Work, file: str) -> writing.Written:
+def write(workspace: Workspace, file: str) -> writing.Written:
     """Stream one weight file into the staging area."""
     forward_logs()  # this may be a cluster's worker
-    return writing.write(work, file)
+    return writing.write(workspace, file)
 
 
 @task(task_run_name="consolidate", cache_policy=NO_CACHE, persist_result=False)
-def consolidate(work: Work) -> None:
+def consolidate(workspace: Workspace) -> None:
     """Add the index, config, tokenizer and manifest."""
-    consolidating.consolidate(work)
+    consolidating.consolidate(workspace)
 
 
 @task(task_run_name="verify {file}", cache_policy=NO_CACHE, persist_result=False)
-def verify_file(work: Work, file: str) -> list[str]:
+def verify_file(workspace: Workspace, file: str) -> list[str]:
     """Read one weight file back."""
     forward_logs()
-    return verifying.verify_file(work, file)
+    return verifying.verify_file(workspace, file)
 
 
 @task(task_run_name="verify", cache_policy=NO_CACHE, persist_result=False)
-def verify(work: Work, not_finite: list[str]) -> None:
+def verify(workspace: Workspace, not_finite: list[str]) -> None:
     """Reload the whole export, to the job's level."""
-    verifying.verify(work, not_finite)
+    verifying.verify(workspace, not_finite)
 
 
 @task(task_run_name="verify the existing export", cache_policy=NO_CACHE, persist_result=False)
-def verify_published(work: Work) -> None:
+def verify_published(workspace: Workspace) -> None:
     """The destination is this export already."""
-    verifying.verify_published(work)
+    verifying.verify_published(workspace)
 
 
 @task(task_run_name="publish", cache_policy=NO_CACHE, persist_result=False)
-def publish(work: Work) -> None:
+def publish(workspace: Workspace) -> None:
     """Make the export visible, all at once."""
-    publishing.publish(Run.holding(work.dest), work)
+    publishing.publish(Run.holding(workspace.dest), workspace)

@@ -9,7 +9,7 @@ import numpy as np
 from ckptcore.architectures import llama, tying
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.checkpoint.find_model import natural_key
-from ckptcore.engine.pool import Crew
+from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.stream import settle
 from ckptcore.errors import concerning, redact, storage_faults
 from ckptcore.storage import urls
@@ -25,11 +25,11 @@ _STEP = 2**18  # elements at a time: a few float64 arrays of them stay in the ca
 def compare(first: str, second: str, selection: str = "model") -> dict[str, Any]:
     """Names on one side only, and for each tensor that differs, how."""
     remote = any(urls.protocol(urls.normalize(url)) for url in (first, second))
-    with storage_faults(), Crew(remote=remote) as crew:
+    with storage_faults(), WorkerPool(remote=remote) as pool:
         models = open_model(first, selection), open_model(second, selection)
         a, b = _aligned(*models, selection)
         shared = sorted(a.keys() & b.keys(), key=natural_key)
-        gaps = _largest_gaps({n: (a[n], b[n]) for n in shared if a[n].shape == b[n].shape}, crew)
+        gaps = _largest_gaps({n: (a[n], b[n]) for n in shared if a[n].shape == b[n].shape}, pool)
     different = {
         name: {
             "shapes": [list(a[name].shape), list(b[name].shape)],
@@ -68,9 +68,9 @@ def _aligned(
     return tying.alike(sides[0], sides[1], config)
 
 
-def _largest_gaps(pairs: dict[str, tuple[Node, Node]], crew: Crew) -> dict[str, float]:
+def _largest_gaps(pairs: dict[str, tuple[Node, Node]], pool: WorkerPool) -> dict[str, float]:
     """Only for the tensors whose values or bits differ."""
-    reader, lock = Reader(crew.slab, crew.stop), threading.Lock()
+    reader, lock = Reader(pool.slab, pool.stop), threading.Lock()
     gaps: dict[str, float] = {}
 
     def boxes() -> Iterator[tuple[str, Box]]:
@@ -85,8 +85,8 @@ def _largest_gaps(pairs: dict[str, tuple[Node, Node]], crew: Crew) -> dict[str, 
             if gap is not None:
                 gaps[name] = max(gaps.get(name, 0.0), gap)
 
-    crew.each(measure, boxes())
-    settle(reader.ledger.unsettled(), crew)
+    pool.each(measure, boxes())
+    settle(reader.crc_tracker.unsettled(), pool)
     return gaps
 
 

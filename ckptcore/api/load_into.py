@@ -8,10 +8,10 @@ from typing import Any, Literal, NamedTuple
 import torch
 
 from ckptcore.api.open_checkpoint import materialized
-from ckptcore.api.torch_fill import Fill, fill, torch_dtype
+from ckptcore.api.torch_fill import Transfer, fill, torch_dtype
 from ckptcore.api.torch_shards import Specs, fills_for
 from ckptcore.architectures import llama, tying
-from ckptcore.checkpoint.checkpoint import Checkpoint, Path, flat_name
+from ckptcore.checkpoint.checkpoint import Checkpoint, KeyPath, flat_name
 from ckptcore.checkpoint.find_model import model_names
 from ckptcore.containers.pickle.records import Global, Record
 from ckptcore.errors import CkptError, OptionError, SourceError, concerning, some
@@ -31,7 +31,7 @@ class LoadResult(NamedTuple):
 class _Slot(NamedTuple):
     """A leaf of the caller's state dict."""
 
-    path: Path
+    path: KeyPath
     holder: Any
     key: Any
     value: Any
@@ -93,7 +93,7 @@ def load_into(
     return result
 
 
-def _slots(holder: Any, path: Path, instead: Mapping[Any, Any]) -> list[_Slot]:
+def _slots(holder: Any, path: KeyPath, instead: Mapping[Any, Any]) -> list[_Slot]:
     slots = []
     for key, value in holder.items() if isinstance(holder, Mapping) else enumerate(holder):
         value = instead.get(key, value)
@@ -186,7 +186,7 @@ def _compare_names(source: Checkpoint, slots: dict[str, _Slot], strict: bool) ->
 
 def _plan(
     source: Checkpoint, slots: dict[str, _Slot], resize: bool, specs: Specs | None, rank: int | None
-) -> tuple[list[Fill], dict[str, tuple[int, ...]]]:
+) -> tuple[list[Transfer], dict[str, tuple[int, ...]]]:
     """What to read, and the tensors that need another shape first."""
     fills, resized, seen = [], {}, set()
     for name, slot in slots.items():

@@ -138,9 +138,9 @@ def materialized(name: str, value: Any) -> Any:
 def _read(name: str, node: Node) -> "torch.Tensor":
     import torch
 
-    from ckptcore.api.torch_fill import Fill, fill, torch_dtype
+    from ckptcore.api.torch_fill import Transfer, fill, torch_dtype
 
     tensor = torch.empty(node.shape, dtype=torch_dtype(node), device="cpu")
     with storage_faults():
-        fill([Fill(name, node, tensor)], None, remote=any(map(urls.protocol, files_of(node))))
+        fill([Transfer(name, node, tensor)], None, remote=any(map(urls.protocol, files_of(node))))
     return tensor

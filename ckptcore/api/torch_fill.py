@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ckptcore.engine.pool import Crew
+from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.stream import settle
 from ckptcore.errors import concerning
 from ckptcore.tensors.boxes import Box, slab_boxes
@@ -18,7 +18,7 @@ _PAGE = 4 * KiB  # a smaller gap between rows costs the disk the same whether re
 _DIRECT_SLAB = 32 * MiB  # it needs no buffer, so it only has to leave work for every thread
 
 
-class Fill(NamedTuple):
+class Transfer(NamedTuple):
     """`target` is to hold `node`, which has its shape."""
 
     name: str
@@ -31,19 +31,19 @@ def torch_dtype(node: Node) -> torch.dtype:
     return dtype
 
 
-def fill(fills: Iterable[Fill], threads: int | None, remote: bool, add: bool = False) -> None:
+def fill(fills: Iterable[Transfer], threads: int | None, remote: bool, add: bool = False) -> None:
     """Straight into a CPU tensor of the stored dtype, and through a slab into any other."""
-    with Crew(threads, memory=2**40, remote=remote) as crew:
-        reader = Reader(crew.slab, crew.stop, skip=_PAGE)
+    with WorkerPool(threads, memory=2**40, remote=remote) as pool:
+        reader = Reader(pool.slab, pool.stop, skip=_PAGE)
 
-        def slabs() -> Iterator[tuple[Fill, Box, Array | None]]:
+        def slabs() -> Iterator[tuple[Transfer, Box, Array | None]]:
             for each in fills:
                 array = None if add else _memory_of(each)
-                size = crew.slab if array is None or remote else _DIRECT_SLAB
+                size = pool.slab if array is None or remote else _DIRECT_SLAB
                 boxes = slab_boxes(each.node.shape, size // each.node.dtype.size)
                 yield from ((each, box, array) for box in boxes)
 
-        def read(item: tuple[Fill, Box, Array | None]) -> None:
+        def read(item: tuple[Transfer, Box, Array | None]) -> None:
             (reader.tensor, node, target), box, array = item
             with concerning(f"Tensor {reader.tensor}"):
                 if array is None:
@@ -51,12 +51,12 @@ def fill(fills: Iterable[Fill], threads: int | None, remote: bool, add: bool = F
                 else:
                     node.read(box, array[box.slices], reader)
 
-        crew.each(read, slabs())
+        pool.each(read, slabs())
         # A CRC covers a whole blob. The rest of one is read only if it is mere padding.
-        settle(reader.ledger.unsettled(least_share=0.95), crew)
+        settle(reader.crc_tracker.unsettled(least_share=0.95), pool)
 
 
-def _memory_of(fill: Fill) -> Array | None:
+def _memory_of(fill: Transfer) -> Array | None:
     """The target as an array, if the stored bytes can go into it as they are."""
     _, node, target = fill
     if target.device.type != "cpu" or target.dtype != torch_dtype(node):

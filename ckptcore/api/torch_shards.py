@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ckptcore.api.torch_fill import Fill
+from ckptcore.api.torch_fill import Transfer
 from ckptcore.errors import OptionError
 from ckptcore.job.sharding import Sharding, Spec
 from ckptcore.tensors.boxes import Box, Shape
@@ -19,7 +19,7 @@ Specs = Spec | Sharding | Mapping[str, Any]
 
 def fills_for(
     name: str, node: Node, tensor: Any, specs: Specs | None, rank: int | None
-) -> tuple[Shape, list[Fill]]:
+) -> tuple[Shape, list[Transfer]]:
     """The shape that `tensor` must have, and what to read into it if it has."""
     if _is(tensor, "torch.distributed.tensor", "DTensor"):
         held = _of_dtensor(tensor)
@@ -33,7 +33,9 @@ def fills_for(
         raise OptionError("it is on the meta device, which holds no values. Use to_empty() first.")
     if tuple(tensor.shape) != node.shape:
         return node.shape, []
-    fills = [Fill(name, crop(node, Box(start, tuple(local.shape))), local) for start, local in held]
+    fills = [
+        Transfer(name, crop(node, Box(start, tuple(local.shape))), local) for start, local in held
+    ]
     return node.shape, fills
 
 

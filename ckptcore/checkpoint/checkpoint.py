@@ -10,7 +10,7 @@ from ckptcore.errors import OptionError, SourceError
 from ckptcore.storage.base import Entry
 from ckptcore.tensors.node import Node
 
-Path = tuple[str | int, ...]  # keys of dicts, and positions in lists
+KeyPath = tuple[str | int, ...]  # keys of dicts, and positions in lists
 
 
 class NumberKey(str):
@@ -23,7 +23,7 @@ class Checkpoint:
     url: str
     tensors: dict[str, Node] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
-    paths: dict[str, Path] = field(default_factory=dict)  # of the names that were nested
+    paths: dict[str, KeyPath] = field(default_factory=dict)  # of the names that were nested
     ranks: dict[str, int] = field(default_factory=dict)  # who wrote each file, where that is known
     is_diff: bool = False
     shapes_inferred: bool = False  # so that a lost last rank looks like smaller tensors
@@ -37,14 +37,14 @@ class Checkpoint:
     def world_size(self) -> int:
         return max(self.ranks.values(), default=0) + 1
 
-    def path(self, name: str) -> Path:
+    def path(self, name: str) -> KeyPath:
         return self.paths.get(name, (name,))
 
     def value(self, name: str) -> Any:
         value = self.values[name]
         return value.load() if isinstance(value, ArchivedValue) else value
 
-    def put(self, path: Path, value: Any) -> None:
+    def put(self, path: KeyPath, value: Any) -> None:
         """Add a nested value under flat names, as DCP flattens: `a.0.b` for `x["a"][0]["b"]`."""
         for leaf_path, leaf in flatten(value, path):
             name = flat_name(leaf_path)
@@ -75,7 +75,7 @@ def flat_name(path: Iterable[str | int]) -> str:
     return ".".join(map(str, path))
 
 
-def flatten(value: Any, path: Path = ()) -> Iterable[tuple[Path, Any]]:
+def flatten(value: Any, path: KeyPath = ()) -> Iterable[tuple[KeyPath, Any]]:
     if isinstance(value, Record) and value.entries:  # a subclass of dict
         value = value.entries if _has_nodes(value.entries) else value
     if isinstance(value, dict) and value and all(isinstance(key, str | int) for key in value):
@@ -88,7 +88,7 @@ def flatten(value: Any, path: Path = ()) -> Iterable[tuple[Path, Any]]:
         yield path, value
 
 
-def nest(items: Iterable[tuple[Path, Any]]) -> Any:
+def nest(items: Iterable[tuple[KeyPath, Any]]) -> Any:
     """The inverse of `flatten`."""
     root: dict[Any, Any] = {}
     for path, value in items:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from ckptcore.checkpoint.checkpoint import Checkpoint, Path, flat_name
+from ckptcore.checkpoint.checkpoint import Checkpoint, KeyPath, flat_name
 from ckptcore.errors import OptionError, SourceError, some, suggestion
 
 TOP_LEVEL = "."  # how --select names the tensors that have no prefix
@@ -64,7 +64,7 @@ def _groups(checkpoint: Checkpoint) -> dict[str, list[str]]:
     return groups
 
 
-def _prefix(path: Path) -> str | None:
+def _prefix(path: KeyPath) -> str | None:
     """The prefix of the dict that a tensor belongs to; None for the optimizer's and the like.
 
     Keys have dots of their own, so only the nesting tells the trainer's `model.` from the model's.

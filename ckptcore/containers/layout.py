@@ -11,10 +11,10 @@ from ckptcore.tensors.stored import Stored
 
 
 @dataclass(frozen=True, slots=True)
-class Literal:
-    """Bytes known in advance, but for CRC-32s of earlier payloads, which the writer fills in.
+class RawBytes:
+    """Bytes known in advance, but for CRC-32s of earlier tensors, which the writer fills in.
 
-    Each of `crcs` is a position in `data`, and how many payloads back (from 1) its CRC is.
+    Each of `crcs` is a position in `data`, and how many tensors back (from 1) its CRC is.
     """
 
     data: bytes
@@ -26,7 +26,7 @@ class Literal:
 
 
 @dataclass(frozen=True, slots=True)
-class Payload:
+class TensorBytes:
     """The row-major bytes of `node`, which is `region` of the tensor `name`.
 
     Without a region they are no tensor's, but bytes copied from another file.
@@ -37,19 +37,19 @@ class Payload:
     region: Region | None
 
     @staticmethod
-    def whole(name: str, node: Node) -> "Payload":
-        return Payload(name, node, Region(Box.whole(node.shape)))
+    def whole(name: str, node: Node) -> "TensorBytes":
+        return TensorBytes(name, node, Region(Box.whole(node.shape)))
 
     @staticmethod
-    def copy(name: str, blob: Blob) -> "Payload":
-        return Payload(name, Stored.dense(U8, (blob.size,), blob), None)
+    def copy(name: str, blob: Blob) -> "TensorBytes":
+        return TensorBytes(name, Stored.dense(U8, (blob.size,), blob), None)
 
     @property
     def nbytes(self) -> int:
         return self.node.nbytes
 
 
-Part = Literal | Payload
+Section = RawBytes | TensorBytes
 
 
 class Role(IntEnum):
@@ -64,8 +64,8 @@ class Role(IntEnum):
 class FileLayout:
     name: str
     role: Role
-    parts: list[Part]
+    sections: list[Section]
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in self.parts)
+        return sum(section.nbytes for section in self.sections)

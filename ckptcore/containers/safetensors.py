@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ckptcore.containers.documents import unique
-from ckptcore.containers.layout import Literal, Part, Payload
+from ckptcore.containers.layout import RawBytes, Section, TensorBytes
 from ckptcore.errors import OptionError, SourceError, concerning, parsing
 from ckptcore.storage import store
 from ckptcore.storage.base import Entry
@@ -70,7 +70,7 @@ def _tensor(name: str, info: dict[str, Any], url: str, base: int) -> Stored:
     return tensor
 
 
-def save(tensors: Mapping[str, Node]) -> list[Part]:
+def save(tensors: Mapping[str, Node]) -> list[Section]:
     """Wide dtypes come first, which aligns every tensor without the gaps that the format bans."""
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.size)
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
@@ -85,5 +85,5 @@ def save(tensors: Mapping[str, Node]) -> list[Part]:
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER:
         raise OptionError("Too many tensors for one safetensors file. Lower --max-shard-size.")
-    payloads = [Payload.whole(name, node) for name, node in ordered]
-    return [Literal(struct.pack("<Q", len(text)) + text), *payloads]
+    contents = [TensorBytes.whole(name, node) for name, node in ordered]
+    return [RawBytes(struct.pack("<Q", len(text)) + text), *contents]

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
-from ckptcore.containers.layout import Part, Payload
+from ckptcore.containers.layout import Section, TensorBytes
 from ckptcore.containers.pickle import pickling, unpickle
 from ckptcore.containers.pickle.records import Global, Persistent, Record
 from ckptcore.containers.zipread import Zip
-from ckptcore.containers.zipwrite import zip_parts
+from ckptcore.containers.zipwrite import zip_sections
 from ckptcore.errors import SourceError, expect, parsing
 from ckptcore.storage import store
 from ckptcore.storage.base import Entry, File
@@ -179,30 +179,33 @@ def torch_size(shape: Shape) -> Record:
     return Record(Global("torch", "Size"), (shape,))
 
 
-def save(value: Any) -> list[Part]:
-    """The archive that `torch.save(value)` would write, with a `Payload` for each tensor."""
-    payloads: list[Payload] = []
+def save(value: Any) -> list[Section]:
+    """The archive that `torch.save(value)` would write, with a `TensorBytes` for each tensor."""
+    tensors: list[TensorBytes] = []
 
     def as_tensor(item: Any) -> Record | None:
         if isinstance(item, Stored):  # inside a value that we only pass on
-            item = Payload("a value's tensor", item, None)
-        if not isinstance(item, Payload):
+            item = TensorBytes("a value's tensor", item, None)
+        if not isinstance(item, TensorBytes):
             return None
-        payloads.append(item)
-        return _rebuild_call(item, key=str(len(payloads) - 1))
+        tensors.append(item)
+        return _rebuild_call(item, key=str(len(tensors) - 1))
 
     try:
         pickle = pickling.dumps(value, as_tensor)
     except RecursionError:
         raise SourceError("it holds an object that refers to itself.") from None
-    members: list[tuple[str, bytes | Payload]] = [("data.pkl", pickle), ("byteorder", b"little")]
-    members += [(f"data/{key}", payload) for key, payload in enumerate(payloads)]
+    members: list[tuple[str, bytes | TensorBytes]] = [
+        ("data.pkl", pickle),
+        ("byteorder", b"little"),
+    ]
+    members += [(f"data/{key}", tensor) for key, tensor in enumerate(tensors)]
     members.append(("version", b"3\n"))
-    return zip_parts([(f"archive/{name}", content) for name, content in members])
+    return zip_sections([(f"archive/{name}", content) for name, content in members])
 
 
-def _rebuild_call(payload: Payload, key: str) -> Record:
-    node, hooks = payload.node, Record(Global("collections", "OrderedDict"))
+def _rebuild_call(tensor: TensorBytes, key: str) -> Record:
+    node, hooks = tensor.node, Record(Global("collections", "OrderedDict"))
     view = (0, node.shape, row_major_strides(node.shape), False, hooks)
     if node.dtype.storage:
         typed = Persistent(("storage", Global("torch", node.dtype.storage), key, "cpu", node.numel))

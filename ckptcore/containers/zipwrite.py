@@ -1,4 +1,4 @@
-"""Lays out a zip as torch does: stored, aligned, with ZIP64. The writer fills in payloads' CRCs."""
+"""Lays out a zip as torch does: stored, aligned, with ZIP64. The writer fills in tensors' CRCs."""
 
 import struct
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from ckptcore.containers.layout import Literal, Part, Payload
+from ckptcore.containers.layout import RawBytes, Section, TensorBytes
 from ckptcore.containers.zipread import CENTRAL, END, END64, LOCAL, LOCATOR64, TOO_BIG
 
 ALIGNMENT = 64  # `torch.load(mmap=True)` uses the bytes where they lie
@@ -20,36 +20,36 @@ class _Member(NamedTuple):
     header: int
     size: int
     crc: int
-    payload: int | None  # its number among the payloads, if its CRC comes from the writer
+    tensor: int | None  # its number among the tensors, if its CRC comes from the writer
 
     @property
     def flags(self) -> int:
-        return _UTF8 if self.payload is None else _UTF8 | _CRC_FOLLOWS
+        return _UTF8 if self.tensor is None else _UTF8 | _CRC_FOLLOWS
 
 
-def zip_parts(contents: Sequence[tuple[str, bytes | Payload]]) -> list[Part]:
-    parts: list[Part] = []
+def zip_sections(contents: Sequence[tuple[str, bytes | TensorBytes]]) -> list[Section]:
+    sections: list[Section] = []
     members: list[_Member] = []
-    offset = payloads = 0
+    offset = tensors = 0
     for name, content in contents:
-        new: list[Part]
+        new: list[Section]
         if isinstance(content, bytes):
             member = _Member(name.encode(), offset, len(content), crc32(content), None)
-            new = [Literal(_local_header(member) + content)]
+            new = [RawBytes(_local_header(member) + content)]
         else:
-            member = _Member(name.encode(), offset, content.nbytes, 0, payloads)
-            new = [Literal(_local_header(member)), content, _descriptor(member)]
-            payloads += 1
+            member = _Member(name.encode(), offset, content.nbytes, 0, tensors)
+            new = [RawBytes(_local_header(member)), content, _descriptor(member)]
+            tensors += 1
         members.append(member)
-        parts += new
-        offset += sum(part.nbytes for part in new)
-    directory = [_central_header(member, payloads) for member in members]
+        sections += new
+        offset += sum(section.nbytes for section in new)
+    directory = [_central_header(member, tensors) for member in members]
     size = sum(entry.nbytes for entry in directory)
-    return [*parts, *directory, Literal(_end(len(members), offset, size))]
+    return [*sections, *directory, RawBytes(_end(len(members), offset, size))]
 
 
 def _local_header(member: _Member) -> bytes:
-    size = member.size if member.payload is None else 0
+    size = member.size if member.tensor is None else 0
     extra = struct.pack("<2H2Q", 1, 16, size, size) if member.size >= TOO_BIG else b""
     padding = -(member.header + LOCAL.size + len(member.name) + len(extra) + 4) % ALIGNMENT
     size = TOO_BIG if extra else size
@@ -58,19 +58,19 @@ def _local_header(member: _Member) -> bytes:
     return LOCAL.pack(b"PK\x03\x04", *fields, len(member.name), len(extra)) + member.name + extra
 
 
-def _descriptor(member: _Member) -> Literal:
+def _descriptor(member: _Member) -> RawBytes:
     form = "<4sI2Q" if member.size >= TOO_BIG else "<4s3I"
-    return Literal(struct.pack(form, b"PK\x07\x08", 0, member.size, member.size), ((4, 1),))
+    return RawBytes(struct.pack(form, b"PK\x07\x08", 0, member.size, member.size), ((4, 1),))
 
 
-def _central_header(member: _Member, payloads: int) -> Literal:
+def _central_header(member: _Member, tensors: int) -> RawBytes:
     wide = [value for value in (member.size, member.size, member.header) if value >= TOO_BIG]
     extra = struct.pack(f"<2H{len(wide)}Q", 1, 8 * len(wide), *wide) if wide else b""
     size, header = min(member.size, TOO_BIG), min(member.header, TOO_BIG)
     fields = (_VERSION, _VERSION, member.flags, 0, 0, _DATE, member.crc, size, size)
     data = CENTRAL.pack(b"PK\x01\x02", *fields, len(member.name), len(extra), 0, 0, 0, 0, header)
-    crcs = () if member.payload is None else ((_CRC_IN_CENTRAL, payloads - member.payload),)
-    return Literal(data + member.name + extra, crcs)
+    crcs = () if member.tensor is None else ((_CRC_IN_CENTRAL, tensors - member.tensor),)
+    return RawBytes(data + member.name + extra, crcs)
 
 
 def _end(count: int, start: int, size: int) -> bytes:

@@ -1,6 +1,6 @@
 """The level `source`: the export against the source, both as torch loads them.
 
-The job is prepared again, but on tensors from the reference loaders, and its recipes are then
+The job is transformed again, but on tensors from the reference loaders, and its recipes are then
 worked out with whole torch tensors. Memory is a few times the largest tensor.
 """
 
@@ -24,7 +24,7 @@ from ckptcore.tensors.compute import Compute, Product
 from ckptcore.tensors.node import Node, immutable
 from ckptcore.tensors.reader import Array, Reader
 from ckptcore.tensors.views import Reshape, Shuffle, Tiled, Transpose, Window
-from ckptcore.transforms.apply import prepare
+from ckptcore.transforms.apply import apply_transforms
 
 
 @immutable
@@ -49,7 +49,7 @@ def compare_with_source(export: str, job: Job) -> None:
             return replace(checkpoint, tensors=loaded)
 
         try:
-            expected = prepare(job, Inputs(job.within), open_with_torch).export
+            expected = apply_transforms(job, Inputs(job.within), open_with_torch).export
             _compare(expected, _open(export, Inputs(), copies)[1], job)
         except (CkptError, OSError):
             raise

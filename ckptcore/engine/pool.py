@@ -22,7 +22,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class Crew:
+class WorkerPool:
     """All files of a run share these threads, so one file uses them all and many use no more."""
 
     def __init__(
@@ -36,7 +36,7 @@ class Crew:
         self.stop = threading.Event()
         self.done = 0  # bytes, for progress
         self._lock = threading.Lock()
-        self._pool = ThreadPoolExecutor(self.workers, "ckptcore", give_up_on, (self.stop,))
+        self._executor = ThreadPoolExecutor(self.workers, "ckptcore", give_up_on, (self.stop,))
 
     def __enter__(self) -> Self:
         return self
@@ -47,9 +47,9 @@ class Crew:
     def close(self) -> None:
         """Stop, and return once no thread writes any more."""
         self.stop.set()
-        self._pool.shutdown()
+        self._executor.shutdown()
 
-    def pulse(self) -> None:
+    def raise_if_stopped(self) -> None:
         if self.stop.is_set():
             raise Stopped("Stopped.")
 
@@ -65,7 +65,7 @@ class Crew:
         def loop() -> None:
             try:
                 while not errors:
-                    self.pulse()
+                    self.raise_if_stopped()
                     with lock:
                         taken = list(islice(pending, 1))
                     if not taken:
@@ -77,7 +77,7 @@ class Crew:
         futures = []
         try:
             for _ in range(self.workers):
-                futures.append(self._pool.submit(loop))
+                futures.append(self._executor.submit(loop))
             wait(futures)
         except BaseException as error:  # Ctrl-C, or a pool that has been shut down
             errors.append(Stopped("Stopped.") if self.stop.is_set() else error)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from ckptcore.containers.layout import Part
+from ckptcore.containers.layout import Section
 from ckptcore.util.sizes import MiB
 
 # Tensors are hashed in blocks of this size, so that a hash does not depend on who wrote what.
@@ -12,9 +12,9 @@ BLOCK = MiB
 
 
 class Segment(NamedTuple):
-    """Bytes `start` to `stop` of a part, which go to `position` in the slab."""
+    """Bytes `start` to `stop` of a section, which go to `position` in the slab."""
 
-    part: Part
+    section: Section
     start: int
     stop: int
     position: int
@@ -31,15 +31,15 @@ class Slab(NamedTuple):
     segments: list[Segment]
 
 
-def cut_slabs(parts: Iterable[Part], size: int) -> Iterator[Slab]:
+def cut_slabs(sections: Iterable[Section], size: int) -> Iterator[Slab]:
     """All but the last have from `size` to `size + BLOCK` bytes. Parts are cut only at blocks."""
     number = offset = filled = 0
     segments: list[Segment] = []
-    for part in parts:
-        start, total = 0, part.nbytes
+    for section in sections:
+        start, total = 0, section.nbytes
         while True:
             stop = min(total, start + -(-(size - filled) // BLOCK) * BLOCK)
-            segments.append(Segment(part, start, stop, filled))
+            segments.append(Segment(section, start, stop, filled))
             filled += stop - start
             if filled >= size:
                 yield Slab(number, offset, filled, segments)

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptcore.containers.layout import Part, Payload
+from ckptcore.containers.layout import Section, TensorBytes
 from ckptcore.containers.manifest import FileRecord
-from ckptcore.engine.hashing import Digest, Tally
-from ckptcore.engine.pool import Crew
+from ckptcore.engine.hashing import Digest, FileHasher
+from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.slabs import BLOCK, Segment, Slab, cut_slabs
 from ckptcore.errors import Stopped, concerning
 from ckptcore.storage import store
@@ -30,7 +30,7 @@ from ckptcore.util.sizes import KiB
 _CRUMB = 8 * KiB
 _crumbs = threading.Lock()
 
-Look = Callable[[Payload, Array], None]
+Look = Callable[[TensorBytes, Array], None]
 
 
 class Streamed(NamedTuple):
@@ -39,75 +39,79 @@ class Streamed(NamedTuple):
 
 
 def stream(
-    parts: Iterable[Part],
-    crew: Crew,
+    sections: Iterable[Section],
+    pool: WorkerPool,
     sink: Sink | None = None,
     look: Look | None = None,
     once: bool = True,
 ) -> Streamed:
-    """Send `parts` to `sink`, on all threads. `look` sees the elements of every payload.
+    """Send `sections` to `sink`, on all threads. `look` sees the elements of every tensor.
 
     `once` says that nobody will read the same bytes again soon, so they need not be cached.
     """
-    size = max(crew.slab, sink.least_write if sink else 0)
-    reader, tally, turns = Reader(crew.slab, crew.stop, once=once), Tally(), _Turns()
+    size = max(pool.slab, sink.least_write if sink else 0)
+    reader, hasher, turns = Reader(pool.slab, pool.stop, once=once), FileHasher(), _Turns()
 
     def move(slab: Slab) -> None:
         with turns.failing_together(), scratch((size + BLOCK,), np.uint8) as buffer:
-            with _prefetch(slab, reader) if crew.remote else _alone_if_crumbs(slab):
+            with _prefetch(slab, reader) if pool.remote else _alone_if_crumbs(slab):
                 digests = [_fill(segment, buffer, reader, look) for segment in slab.segments]
             data = buffer[: slab.size].data
             with turns.take(slab.number):
-                tally.add(slab, digests, data)
+                hasher.add(slab, digests, data)
                 if sink and sink.in_order:
                     sink.write(slab.number, slab.offset, data)
             if sink and not sink.in_order and slab.size:
                 sink.write(slab.number, slab.offset, data)
-        crew.advance(slab.size)
+        pool.advance(slab.size)
 
-    crew.each(move, cut_slabs(parts, size))
-    return Streamed(tally.record(), reader.ledger.unsettled())
+    pool.each(move, cut_slabs(sections, size))
+    return Streamed(hasher.record(), reader.crc_tracker.unsettled())
 
 
-def settle(accounts: Iterable[Unsettled], crew: Crew) -> None:
+def settle(accounts: Iterable[Unsettled], pool: WorkerPool) -> None:
     """Finish checking the CRCs of blobs that no single reader saw whole."""
 
     def check(account: Unsettled) -> None:
         with concerning(f"Tensor {account.tensor}, or one that shares its storage"):
-            check_rest(store(account.blob.url).open(account.blob.url), account, crew.pulse)
+            check_rest(
+                store(account.blob.url).open(account.blob.url), account, pool.raise_if_stopped
+            )
 
-    crew.each(check, pooled(accounts))
+    pool.each(check, pooled(accounts))
 
 
-def _elements(segment: Segment, payload: Payload) -> tuple[int, int]:
-    size = payload.node.dtype.size
+def _elements(segment: Segment, tensor: TensorBytes) -> tuple[int, int]:
+    size = tensor.node.dtype.size
     return segment.start // size, segment.stop // size
 
 
 def _fill(segment: Segment, buffer: Array, reader: Reader, look: Look | None) -> Digest | None:
-    payload = segment.part
-    if not isinstance(payload, Payload):
+    tensor = segment.section
+    if not isinstance(tensor, TensorBytes):
         return None
-    node, target = payload.node, buffer[segment.position : segment.position + segment.size]
+    node, target = tensor.node, buffer[segment.position : segment.position + segment.size]
     if segment.size:
-        reader.tensor, out = payload.name, target.view(node.dtype.carrier)
-        with concerning(f"Tensor {payload.name}" if payload.region else payload.name):
+        reader.tensor, out = tensor.name, target.view(node.dtype.carrier)
+        with concerning(f"Tensor {tensor.name}" if tensor.region else tensor.name):
             if out.size == node.numel:
                 node.read(Box.whole(node.shape), out.reshape(node.shape), reader)
             else:
                 flat = reshape(node, (node.numel,))
-                flat.read(Box.span(*_elements(segment, payload)), out, reader)
+                flat.read(Box.span(*_elements(segment, tensor)), out, reader)
         if look:
-            look(payload, out)
+            look(tensor, out)
     return Digest.of(target.data)
 
 
 def _alone_if_crumbs(slab: Slab) -> AbstractContextManager[object]:
     """Threads that read tiny pieces side by side only hand each other the interpreter's lock."""
-    payloads = (
-        s.part for s in slab.segments if isinstance(s.part, Payload) and s.size == s.part.nbytes
+    tensors = (
+        s.section
+        for s in slab.segments
+        if isinstance(s.section, TensorBytes) and s.size == s.section.nbytes
     )
-    nodes = (node for payload in payloads for node in payload.node.walk())
+    nodes = (node for tensor in tensors for node in tensor.node.walk())
     is_crumbs = next(islice(nodes, slab.size // _CRUMB, None), None) is not None
     return _crumbs if is_crumbs else nullcontext()
 
@@ -116,8 +120,8 @@ def _prefetch(slab: Slab, reader: Reader) -> AbstractContextManager[None]:
     return reader.prefetched(
         leaf.extent
         for segment in slab.segments
-        if isinstance(segment.part, Payload) and segment.size
-        for leaf in leaves(flat_range(segment.part.node, *_elements(segment, segment.part)))
+        if isinstance(segment.section, TensorBytes) and segment.size
+        for leaf in leaves(flat_range(segment.section.node, *_elements(segment, segment.section)))
     )
 
 

@@ -1,4 +1,4 @@
-"""The job: one model for the flags, the job file, the event payload and the Prefect form."""
+"""The job: one model for the flags, the job file, the event tensor and the Prefect form."""
 
 import math
 import os
@@ -209,7 +209,7 @@ class Job(Options, _Ends):
         within = tuple(map(urls.normalize, self.within))
         return self.with_paths(urls.normalize).model_copy(update={**ends, "within": within})
 
-    def recipe(self) -> dict[str, Any]:
+    def output_options(self) -> dict[str, Any]:
         """The fields that decide the bytes of the export, for a job whose paths are absolute."""
         how = {"dest", "within", "workers", "memory", "dask", "overwrite"}
         checks = {"verify", "reference_logits", "check_finite"}

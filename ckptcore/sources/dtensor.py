@@ -4,7 +4,7 @@ import re
 from math import prod
 from typing import Any
 
-from ckptcore.checkpoint.checkpoint import Checkpoint, Path, flat_name, flatten
+from ckptcore.checkpoint.checkpoint import Checkpoint, KeyPath, flat_name, flatten
 from ckptcore.containers import torchzip
 from ckptcore.containers.pickle.records import Record
 from ckptcore.errors import OptionError, SourceError, concerning, parsing, some
@@ -45,7 +45,7 @@ def describe(folder: Folder) -> Checkpoint:
 
 
 def _add(checkpoint: Checkpoint, folder: Folder, key: str, names: list[str]) -> None:
-    held: dict[Path, list[tuple[str, Any]]] = {}
+    held: dict[KeyPath, list[tuple[str, Any]]] = {}
     for rank, saved in enumerate(folder.each(torchzip.load_file, names)):
         url = folder.file(names[rank]).url
         checkpoint.ranks[url] = rank

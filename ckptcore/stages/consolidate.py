@@ -1,47 +1,47 @@
 """consolidate: finish the source's CRCs, then add the index, config, tokenizer and manifest."""
 
 from ckptcore.containers import manifest
-from ckptcore.containers.layout import Literal, Role
+from ckptcore.containers.layout import RawBytes, Role
 from ckptcore.engine.stream import settle, stream
 from ckptcore.errors import StorageError, redact
 from ckptcore.stages.write import write
 from ckptcore.storage import store, urls
 from ckptcore.version import VERSION
-from ckptcore.workspace.plan_store import Plan, Receipt, Work
-from ckptcore.workspace.run import crew_for
+from ckptcore.workspace.plan_store import Plan, Receipt, Workspace
+from ckptcore.workspace.run import pool_for
 
 
-def consolidate(work: Work) -> None:
-    with crew_for(work) as crew:
-        plan = work.plan()
-        for file in plan.outline.files:
+def consolidate(workspace: Workspace) -> None:
+    with pool_for(workspace) as pool:
+        plan = workspace.plan()
+        for file in plan.summary.files:
             if file.role is not Role.WEIGHTS:
-                write(work, file.name)
-        receipts = {file.name: _receipt(work, file.name) for file in plan.outline.files}
+                write(workspace, file.name)
+        receipts = {file.name: _receipt(workspace, file.name) for file in plan.summary.files}
         plan.refuse_changed_inputs()
-        settle((account for r in receipts.values() for account in r.unsettled), crew)
+        settle((account for r in receipts.values() for account in r.unsettled), pool)
         data = manifest.dump(_manifest(plan, receipts))
-        url = urls.join(work.export, manifest.NAME)
-        with store(url).create(url, len(data), scratch=work.drafts) as sink:
-            stream([Literal(data)], crew, sink)
+        url = urls.join(workspace.export, manifest.NAME)
+        with store(url).create(url, len(data), scratch=workspace.drafts) as sink:
+            stream([RawBytes(data)], pool, sink)
 
 
-def _receipt(work: Work, file: str) -> Receipt:
-    receipt = work.receipt(file)
+def _receipt(workspace: Workspace, file: str) -> Receipt:
+    receipt = workspace.receipt(file)
     if receipt is None:
-        raise StorageError(f"The receipt of {file} has vanished from {work.receipts}.")
+        raise StorageError(f"The receipt of {file} has vanished from {workspace.receipts}.")
     return receipt
 
 
 def _manifest(plan: Plan, receipts: dict[str, Receipt]) -> manifest.Manifest:
-    job, outline = plan.job, plan.outline
+    job, summary = plan.job, plan.summary
     checks = {"verify": job.verify, "check_finite": job.check_finite}
     public = job.with_paths(redact).model_copy(update={"source": redact(job.source)})
     return {
         "format_version": manifest.FORMAT_VERSION,
         "ckptflow_version": VERSION,
         "fingerprint": plan.fingerprint,
-        "source": {"url": outline.source, "format": outline.format, "ranks": outline.ranks},
-        "job": public.recipe() | checks,
+        "source": {"url": summary.source, "format": summary.format, "ranks": summary.ranks},
+        "job": public.output_options() | checks,
         "files": {name: receipt.record for name, receipt in receipts.items()},
     }

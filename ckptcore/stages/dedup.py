@@ -6,8 +6,8 @@ from dataclasses import fields
 from typing import NamedTuple
 
 from ckptcore.architectures.tying import HEAD
-from ckptcore.containers.layout import Payload
-from ckptcore.engine.pool import Crew
+from ckptcore.containers.layout import TensorBytes
+from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.stream import settle, stream
 from ckptcore.errors import SourceError, concerning, some
 from ckptcore.storage import read_lines
@@ -16,8 +16,8 @@ from ckptcore.tensors.reader import Reader
 from ckptcore.tensors.stored import Leaf, files_of
 from ckptcore.util.sizes import format_size
 from ckptcore.workspace.plan_codec import load_node
-from ckptcore.workspace.plan_store import Model, Work
-from ckptcore.workspace.run import crew_for
+from ckptcore.workspace.plan_store import Model, Workspace
+from ckptcore.workspace.run import pool_for
 
 log = logging.getLogger(__name__)
 
@@ -35,17 +35,17 @@ class _Group(NamedTuple):
     nodes: list[Node]
 
 
-def dedup(work: Work) -> Savings:
+def dedup(workspace: Workspace) -> Savings:
     saved = {"replica": 0, "tie": 0}
-    with crew_for(work) as crew:
-        trusting = work.plan().job.replicas == "first"
+    with pool_for(workspace) as pool:
+        trusting = workspace.plan().job.replicas == "first"
         groups = []
-        for kind, name, nodes in map(json.loads, read_lines(work.duplicates)):
+        for kind, name, nodes in map(json.loads, read_lines(workspace.duplicates)):
             group = _Group(kind, name, [load_node(node) for node in nodes])
             saved[kind] += sum(node.nbytes for node in group.nodes[1:])
             if kind == "tie" or not trusting:
                 groups.append(group)
-        _compare_bytes(_unproven(groups, crew), crew)
+        _compare_bytes(_unproven(groups, pool), pool)
     if saved["replica"]:
         how = "taken from the first rank, unchecked" if trusting else "compared, and are read once"
         log.info(f"Replicas of {format_size(saved['replica'])} were {how}")
@@ -54,16 +54,16 @@ def dedup(work: Work) -> Savings:
     return Savings(replica_bytes=saved["replica"], tied_bytes=saved["tie"])
 
 
-def _unproven(groups: list[_Group], crew: Crew) -> list[_Group]:
+def _unproven(groups: list[_Group], pool: WorkerPool) -> list[_Group]:
     """The groups that stored CRCs do not show to be equal."""
-    reader, doubtful = Reader(stop=crew.stop), set()
+    reader, doubtful = Reader(stop=pool.stop), set()
 
     def look(number: int) -> None:
         with concerning(f"Tensor {groups[number].name}"):
             if len({_signature(node, reader) for node in groups[number].nodes}) > 1:
                 doubtful.add(number)
 
-    crew.each(look, range(len(groups)))
+    pool.each(look, range(len(groups)))
     return [groups[number] for number in sorted(doubtful)]
 
 
@@ -79,9 +79,9 @@ def _signature(item: object, reader: Reader) -> object:
     return tuple(_signature(each, reader) for each in item) if isinstance(item, tuple) else item
 
 
-def _compare_bytes(groups: list[_Group], crew: Crew) -> None:
-    streamed = stream((Payload.whole(g.name, node) for g in groups for node in g.nodes), crew)
-    settle(streamed.unsettled, crew)  # damage is named as damage, not as a difference
+def _compare_bytes(groups: list[_Group], pool: WorkerPool) -> None:
+    streamed = stream((TensorBytes.whole(g.name, node) for g in groups for node in g.nodes), pool)
+    settle(streamed.unsettled, pool)  # damage is named as damage, not as a difference
     pieces = iter(streamed.record["tensors"])
     for kind, name, nodes in groups:
         found = [

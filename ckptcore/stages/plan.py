@@ -10,7 +10,7 @@ from xxhash import xxh3_128_hexdigest
 
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers.documents import dump_json
-from ckptcore.containers.layout import FileLayout, Literal, Payload, Role
+from ckptcore.containers.layout import FileLayout, RawBytes, Role, TensorBytes
 from ckptcore.errors import parsing, redact, storage_faults
 from ckptcore.job.options import Job
 from ckptcore.storage import store, urls
@@ -19,11 +19,11 @@ from ckptcore.targets import TARGETS
 from ckptcore.tensors.checksums import Blob
 from ckptcore.tensors.stored import leaves
 from ckptcore.tensors.views import Replicated
-from ckptcore.transforms.apply import Prepared, prepare
+from ckptcore.transforms.apply import Transformed, apply_transforms
 from ckptcore.util.gc_pause import without_gc
 from ckptcore.version import VERSION
 from ckptcore.workspace import destination, plan_codec
-from ckptcore.workspace.plan_store import Model, Outline, Plan, PlannedFile, Work
+from ckptcore.workspace.plan_store import Model, Plan, PlannedFile, Summary, Workspace
 from ckptcore.workspace.run import Run
 
 log = logging.getLogger(__name__)
@@ -31,69 +31,78 @@ log = logging.getLogger(__name__)
 _RANK_GROUPS = 16  # as many as a picture of ranks and files can show
 
 
-class Planned(Model):
-    work: Work
-    outline: Outline
+class PlanReceipt(Model):
+    workspace: Workspace
+    summary: Summary
     is_published: bool  # the destination is this very export already
 
 
-class Draft(NamedTuple):
+class ExportLayout(NamedTuple):
     plan: Plan
-    prepared: Prepared
-    layouts: list[FileLayout]
+    transformed: Transformed
+    files: list[FileLayout]
     is_published: bool
 
 
-def draft(job: Job) -> Draft:
+def lay_out_export(job: Job) -> ExportLayout:
     """Everything that can be decided and refused without writing. `job` has absolute paths."""
     inputs = Inputs(job.within)
     with storage_faults(), without_gc():
-        prepared = prepare(job, inputs)
+        transformed = apply_transforms(job, inputs)
         with parsing(f"The config or the values of {job.source}"):
-            layouts = TARGETS[job.to](prepared.export, job, inputs) + _side_files(prepared, job)
+            layouts = TARGETS[job.to](transformed.export, job, inputs) + _side_files(
+                transformed, job
+            )
         if job.reference_logits:
             inputs.check(job.reference_logits)
         used = sorted(inputs.used.values())
-        fingerprint = xxh3_128_hexdigest(plan_codec.line([job.recipe(), [e[:3] for e in used]]))
+        fingerprint = xxh3_128_hexdigest(
+            plan_codec.line([job.output_options(), [e[:3] for e in used]])
+        )
         is_published = not job.overwrite and destination.is_this_export(job, fingerprint)
         if not is_published:
-            destination.check_free(job, _weight_files(prepared, job, inputs))
-            prepared.export.warnings += destination.warnings(job.dest)
-        outline = _outline(job, prepared, layouts)
-    plan = Plan(job=job, fingerprint=fingerprint, inputs=used, outline=outline)
-    return Draft(plan, prepared, layouts, is_published)
+            destination.check_free(job, _weight_files(transformed, job, inputs))
+            transformed.export.warnings += destination.warnings(job.dest)
+        summary = _summary(job, transformed, layouts)
+    plan = Plan(job=job, fingerprint=fingerprint, inputs=used, summary=summary)
+    return ExportLayout(plan, transformed, layouts, is_published)
 
 
-def plan(run: Run) -> Planned:
-    drafted = draft(run.job)
-    outline = drafted.plan.outline
-    log.info(f"{outline.source} is a {outline.format} checkpoint of {outline.ranks} rank(s)")
-    for note in outline.notes:
+def plan(run: Run) -> PlanReceipt:
+    layout = lay_out_export(run.job)
+    summary = layout.plan.summary
+    log.info(f"{summary.source} is a {summary.format} checkpoint of {summary.ranks} rank(s)")
+    for note in summary.notes:
         log.info(note)
-    for warning in outline.warnings:
+    for warning in summary.warnings:
         log.warning(warning)
     # Another version may lay out the same job differently, so its files are not resumed.
-    work = run.begin(f"{drafted.plan.fingerprint}-{VERSION}")
+    workspace = run.begin(f"{layout.plan.fingerprint}-{VERSION}")
     with storage_faults(), without_gc():
-        _write_down(drafted, run, work)
-    return Planned(work=work, outline=outline, is_published=drafted.is_published)
+        _write_down(layout, run, workspace)
+    return PlanReceipt(workspace=workspace, summary=summary, is_published=layout.is_published)
 
 
-def _write_down(drafted: Draft, run: Run, work: Work) -> None:
+def _write_down(layout: ExportLayout, run: Run, workspace: Workspace) -> None:
     place = run.staging.store
-    run.staging.clear(keep=work.folder)
-    place.remove(work.drafts)
-    place.make_folder(work.export)
-    files = {urls.join(work.export, file.name) for file in drafted.layouts}
-    staged = _keep_only(files, work.export)
-    for folder in (work.in_plan(), work.receipts, work.drafts, *set(map(urls.parent, files))):
+    run.staging.clear(keep=workspace.folder)
+    place.remove(workspace.drafts)
+    place.make_folder(workspace.export)
+    files = {urls.join(workspace.export, file.name) for file in layout.files}
+    staged = _keep_only(files, workspace.export)
+    for folder in (
+        workspace.in_plan(),
+        workspace.receipts,
+        workspace.drafts,
+        *set(map(urls.parent, files)),
+    ):
         place.make_folder(folder)
-    if not drafted.is_published:
-        destination.check_space(run.staging.url, drafted.plan.outline.size - staged)
-        run.crew.each(lambda file: _write_layout(file, work, run), drafted.layouts)
-        place.write_bytes(work.duplicates, b"".join(_duplicates(drafted.prepared)))
-    place.write_bytes(work.in_plan("plan.json"), plan_codec.line(drafted.plan.model_dump()))
-    place.write_bytes(work.running, b"on")
+    if not layout.is_published:
+        destination.check_space(run.staging.url, layout.plan.summary.size - staged)
+        run.pool.each(lambda file: _write_layout(file, workspace, run), layout.files)
+        place.write_bytes(workspace.duplicates, b"".join(_duplicates(layout.transformed)))
+    place.write_bytes(workspace.in_plan("plan.json"), plan_codec.line(layout.plan.model_dump()))
+    place.write_bytes(workspace.running, b"on")
 
 
 def _keep_only(wanted: set[str], folder: str) -> int:
@@ -110,60 +119,63 @@ def _keep_only(wanted: set[str], folder: str) -> int:
     return size
 
 
-def _write_layout(file: FileLayout, work: Work, run: Run) -> None:
+def _write_layout(file: FileLayout, workspace: Workspace, run: Run) -> None:
     lines = [plan_codec.line(file.nbytes)]
-    for part in file.parts:
-        run.crew.pulse()
-        lines.append(plan_codec.dump_part(part))
-    run.staging.store.write_bytes(work.layout(file.name), b"".join(lines))
+    for section in file.sections:
+        run.pool.raise_if_stopped()
+        lines.append(plan_codec.dump_section(section))
+    run.staging.store.write_bytes(workspace.layout(file.name), b"".join(lines))
 
 
-def _side_files(prepared: Prepared, job: Job) -> list[FileLayout]:
-    export = prepared.export
+def _side_files(transformed: Transformed, job: Job) -> list[FileLayout]:
+    export = transformed.export
     files = [
-        FileLayout(name, Role.SIDE, [Payload.copy(name, Blob(entry.url, 0, entry.size))])
+        FileLayout(name, Role.SIDE, [TensorBytes.copy(name, Blob(entry.url, 0, entry.size))])
         for name, entry in sorted(export.assets.items())
     ]
     if export.config:
         role = Role.MARKER if job.to == "hf" else Role.SIDE
-        files.append(FileLayout("config.json", role, [Literal(dump_json(export.config))]))
+        files.append(FileLayout("config.json", role, [RawBytes(dump_json(export.config))]))
     return files
 
 
-def _weight_files(prepared: Prepared, job: Job, inputs: Inputs) -> list[str]:
+def _weight_files(transformed: Transformed, job: Job, inputs: Inputs) -> list[str]:
     """The files that are read, which may be symlinks into the destination.
 
     Side files from elsewhere are left out, since those may well come from the old export.
     """
-    side = {entry.url for entry in prepared.export.assets.values()} | {job.file_map, job.sharding}
+    side = {entry.url for entry in transformed.export.assets.values()} | {
+        job.file_map,
+        job.sharding,
+    }
     return [
         url
         for url in inputs.used
-        if urls.parent(url) == prepared.source.url
+        if urls.parent(url) == transformed.source.url
         or not (url in side or urls.name(url) == "config.json")
     ]
 
 
-def _duplicates(prepared: Prepared) -> Iterator[bytes]:
+def _duplicates(transformed: Transformed) -> Iterator[bytes]:
     """For dedup: per line a kind, a name, and nodes that must be equal."""
     seen: set[int] = set()
-    for name, tensor in prepared.export.tensors.items():
+    for name, tensor in transformed.export.tensors.items():
         for node in tensor.walk():
             if isinstance(node, Replicated) and id(node) not in seen:
                 seen.add(id(node))
                 copies = map(plan_codec.dump_node, (node.inner, *node.copies))
                 yield plan_codec.line(["replica", name, list(copies)])
-    if prepared.tie:
-        name, *pair = prepared.tie
+    if transformed.tie:
+        name, *pair = transformed.tie
         yield plan_codec.line(["tie", name, [plan_codec.dump_node(node) for node in pair]])
 
 
-def _from_ranks(payloads: list[Payload], source: Checkpoint, per_group: int) -> Counter[int]:
+def _from_ranks(tensors: list[TensorBytes], source: Checkpoint, per_group: int) -> Counter[int]:
     """Roughly how many bytes each group of ranks gives: a tensor's pieces count as equal."""
     by_file: dict[str, int] = {}
-    for payload in payloads:
-        pieces = leaves(payload.node)
-        share = payload.nbytes // max(len(pieces), 1)
+    for tensor in tensors:
+        pieces = leaves(tensor.node)
+        share = tensor.nbytes // max(len(pieces), 1)
         for leaf in pieces:
             by_file[leaf.file] = by_file.get(leaf.file, 0) + share
     by_group: Counter[int] = Counter()
@@ -172,22 +184,26 @@ def _from_ranks(payloads: list[Payload], source: Checkpoint, per_group: int) -> 
     return by_group
 
 
-def _outline(job: Job, prepared: Prepared, layouts: list[FileLayout]) -> Outline:
-    source, export = prepared.source, prepared.export
+def _summary(job: Job, transformed: Transformed, layouts: list[FileLayout]) -> Summary:
+    source, export = transformed.source, transformed.export
     per_group = -(-source.world_size // _RANK_GROUPS)
     files = []
     for file in layouts:
-        payloads = [part for part in file.parts if isinstance(part, Payload) and part.region]
+        tensors = [
+            section
+            for section in file.sections
+            if isinstance(section, TensorBytes) and section.region
+        ]
         files.append(
             PlannedFile(
                 name=file.name,
                 size=file.nbytes,
                 role=file.role,
-                tensors=len(payloads),
-                from_ranks=_from_ranks(payloads, source, per_group),
+                tensors=len(tensors),
+                from_ranks=_from_ranks(tensors, source, per_group),
             )
         )
-    return Outline(
+    return Summary(
         source=redact(source.url),
         format=source.format,
         ranks=source.world_size,

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ckptcore.containers.layout import Payload
+from ckptcore.containers.layout import TensorBytes
 from ckptcore.containers.manifest import FileRecord, region_of
-from ckptcore.engine.pool import Crew
+from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.stream import stream
 from ckptcore.errors import IncompleteError, VerificationError, some
 from ckptcore.storage import store
@@ -15,7 +15,9 @@ from ckptcore.tensors.reader import Array
 from ckptcore.tensors.stored import Stored
 
 
-def read_back(url: str, record: FileRecord, crew: Crew, check_finite: bool = False) -> list[str]:
+def read_back(
+    url: str, record: FileRecord, pool: WorkerPool, check_finite: bool = False
+) -> list[str]:
     """Check every byte. Returns the tensors that hold NaN or Inf, if asked to look."""
     entry = store(url).stat(url)
     if entry is None or entry.size != record["size"]:
@@ -23,12 +25,12 @@ def read_back(url: str, record: FileRecord, crew: Crew, check_finite: bool = Fal
         raise VerificationError(f"{url} {state}.")
     not_finite: set[str] = set()
 
-    def look(payload: Payload, elements: Array) -> None:
-        if payload.node.dtype.floating and not all_finite(elements, payload.node.dtype):
-            not_finite.add(payload.name)
+    def look(tensor: TensorBytes, elements: Array) -> None:
+        if tensor.node.dtype.floating and not all_finite(elements, tensor.node.dtype):
+            not_finite.add(tensor.name)
 
     try:
-        found = stream(_payloads(url, record), crew, look=look if check_finite else None).record
+        found = stream(_tensors(url, record), pool, look=look if check_finite else None).record
     except IncompleteError as error:
         raise VerificationError(f"{url} shrank while it was being verified.") from error
     pairs = zip(record["tensors"], found["tensors"], strict=True)
@@ -39,14 +41,14 @@ def read_back(url: str, record: FileRecord, crew: Crew, check_finite: bool = Fal
     return sorted(not_finite)
 
 
-def _payloads(url: str, record: FileRecord) -> Iterator[Payload]:
+def _tensors(url: str, record: FileRecord) -> Iterator[TensorBytes]:
     """The file as a layout: its tensors, and the bytes between them."""
     position = 0
     for piece in record["tensors"]:
         if piece["offset"] > position:
-            yield Payload.copy(url, Blob(url, position, piece["offset"] - position))
+            yield TensorBytes.copy(url, Blob(url, position, piece["offset"] - position))
         region = region_of(piece)
         node = Stored.dense(BY_NAME[piece["dtype"]], region.shape, Blob(url, piece["offset"], 0))
-        yield Payload(piece["name"], node, region)
+        yield TensorBytes(piece["name"], node, region)
         position = piece["offset"] + node.nbytes
-    yield Payload.copy(url, Blob(url, position, record["size"] - position))
+    yield TensorBytes.copy(url, Blob(url, position, record["size"] - position))

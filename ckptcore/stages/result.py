@@ -6,13 +6,13 @@ from typing import Any, Literal
 from pydantic import Field
 
 from ckptcore.stages.dedup import Savings
-from ckptcore.stages.plan import Planned
+from ckptcore.stages.plan import PlanReceipt
 from ckptcore.stages.write import Written
-from ckptcore.workspace.plan_store import Outline
+from ckptcore.workspace.plan_store import Summary
 from ckptcore.workspace.run import Run
 
 
-class Result(Outline):
+class Result(Summary):
     """`status` is `unchanged` if the destination was this export already, and `planned` if dry."""
 
     status: Literal["published", "unchanged", "planned"]
@@ -23,10 +23,13 @@ class Result(Outline):
 
     @staticmethod
     def of(
-        run: Run, planned: Planned, savings: Savings | None = None, written: Sequence[Written] = ()
+        run: Run,
+        planned: PlanReceipt,
+        savings: Savings | None = None,
+        written: Sequence[Written] = (),
     ) -> "Result":
         return Result(
-            **dict(planned.outline),
+            **dict(planned.summary),
             status="unchanged" if planned.is_published else "published",
             verified=run.job.verify,
             kept=sum(file.kept for file in written),

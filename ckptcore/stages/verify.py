@@ -9,7 +9,7 @@ from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import manifest
 from ckptcore.containers.documents import read_json
 from ckptcore.containers.manifest import FileRecord, Manifest, region_of
-from ckptcore.engine.pool import Crew
+from ckptcore.engine.pool import WorkerPool
 from ckptcore.errors import OptionError, SourceError, VerificationError, some
 from ckptcore.job.options import Job, Level
 from ckptcore.stages.readback import read_back
@@ -18,42 +18,42 @@ from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.tensors.assembly import parts
 from ckptcore.tensors.boxes import Region, Shape, range_boxes
 from ckptcore.tensors.reader import Reader
-from ckptcore.workspace.plan_store import Work
-from ckptcore.workspace.run import crew_for
+from ckptcore.workspace.plan_store import Workspace
+from ckptcore.workspace.run import pool_for
 
 log = logging.getLogger(__name__)
 
 _WEIGHT_FILE = re.compile(r".*\.(safetensors|distcp|pth)|pytorch_model.*\.bin|.*\.index\.json")
 
 
-def verify_file(work: Work, file: str) -> list[str]:
+def verify_file(workspace: Workspace, file: str) -> list[str]:
     """Check every byte of a staged weight file. Returns its tensors that are not finite."""
-    with crew_for(work) as crew:
-        receipt = work.receipt(file)
+    with pool_for(workspace) as pool:
+        receipt = workspace.receipt(file)
         if receipt is None:
             raise VerificationError(f"{file} has no receipt.")
-        return check_file(work.export, file, receipt.record, crew, work.check_finite)
+        return check_file(workspace.export, file, receipt.record, pool, workspace.check_finite)
 
 
-def verify(work: Work, not_finite: list[str]) -> None:
+def verify(workspace: Workspace, not_finite: list[str]) -> None:
     """Finish what `verify_file` began for the weight files, which found `not_finite`."""
-    with crew_for(work) as crew:
-        plan = work.plan()
+    with pool_for(workspace) as pool:
+        plan = workspace.plan()
         _refuse_not_finite(not_finite)
-        check_export(work.export, crew, plan.job, skip=frozenset(plan.outline.weight_files))
+        check_export(workspace.export, pool, plan.job, skip=frozenset(plan.summary.weight_files))
 
 
-def verify_published(work: Work) -> None:
+def verify_published(workspace: Workspace) -> None:
     """The destination is this job's export already: see that it is still whole."""
-    with crew_for(work) as crew:
+    with pool_for(workspace) as pool:
         try:
-            check_export(work.dest, crew, work.plan().job)
+            check_export(workspace.dest, pool, workspace.plan().job)
         except VerificationError as error:
             raise VerificationError(f"{error} To export it again, pass --overwrite.") from error
 
 
 def check_export(
-    folder: str, crew: Crew, job: Job | None = None, skip: frozenset[str] = frozenset()
+    folder: str, pool: WorkerPool, job: Job | None = None, skip: frozenset[str] = frozenset()
 ) -> Manifest:
     """The level `reload`, and the deeper ones that `job` asks for."""
     found = manifest.read(folder)
@@ -64,10 +64,10 @@ def check_export(
     finite = bool(job and job.check_finite)
     files = {name: record for name, record in found["files"].items() if name not in skip}
     _refuse_not_finite(
-        [t for n, r in files.items() for t in check_file(folder, n, r, crew, finite)]
+        [t for n, r in files.items() for t in check_file(folder, n, r, pool, finite)]
     )
     try:
-        _check_reloaded(Folder(folder, Inputs()), found, crew)
+        _check_reloaded(Folder(folder, Inputs()), found, pool)
     except (SourceError, OptionError) as error:
         raise VerificationError(f"The export does not reload: {error}") from error
     log.info("Verified: every byte reads back as it was written")
@@ -76,9 +76,11 @@ def check_export(
     return found
 
 
-def check_file(folder: str, name: str, record: FileRecord, crew: Crew, finite: bool) -> list[str]:
+def check_file(
+    folder: str, name: str, record: FileRecord, pool: WorkerPool, finite: bool
+) -> list[str]:
     url = urls.join(folder, name)
-    not_finite = read_back(url, record, crew, finite)
+    not_finite = read_back(url, record, pool, finite)
     if name.endswith(".safetensors") and store(url).is_local:
         _open_officially(url, record)
     return not_finite
@@ -101,7 +103,7 @@ def _open_officially(path: str, record: FileRecord) -> None:
         raise VerificationError(f"The safetensors library finds other tensors in {path}.")
 
 
-def _check_reloaded(folder: Folder, found: Manifest, crew: Crew) -> None:
+def _check_reloaded(folder: Folder, found: Manifest, pool: WorkerPool) -> None:
     """The format's reader must find each tensor in exactly the bytes that were hashed."""
     if stray := [m[0] for m in folder.matches(_WEIGHT_FILE) if m[0] not in found["files"]]:
         raise VerificationError(f"{folder.url} has weight files of another save: {some(stray)}.")
@@ -109,12 +111,12 @@ def _check_reloaded(folder: Folder, found: Manifest, crew: Crew) -> None:
     if form is None or found["job"]["to"] != form.NAME:
         raise VerificationError(f"{folder.url} is not in the format {found['job']['to']}.")
     reloaded = sources.describe(form, folder)
-    _check_places(reloaded, found, crew)
+    _check_places(reloaded, found, pool)
     if form.NAME == "hf" and found["job"]["select"] != "all" and "config.json" in found["files"]:
         hf_checks.check_shapes(read_json(folder.file("config.json")), reloaded.tensors)
 
 
-def _check_places(reloaded: Checkpoint, found: Manifest, crew: Crew) -> None:
+def _check_places(reloaded: Checkpoint, found: Manifest, pool: WorkerPool) -> None:
     shapes: dict[str, tuple[str, Shape]] = {}
     places = set()
     for file, record in found["files"].items():
@@ -123,7 +125,7 @@ def _check_places(reloaded: Checkpoint, found: Manifest, crew: Crew) -> None:
             known = shapes.get(name, ("", region.box.stop))[1]
             shapes[name] = piece["dtype"], tuple(map(max, known, region.box.stop))
             places.add((name, urls.join(reloaded.url, file), piece["offset"], *_position(region)))
-    reader = Reader(stop=crew.stop)
+    reader = Reader(stop=pool.stop)
 
     def check(name: str) -> None:
         node = reloaded.tensors.get(name)
@@ -135,8 +137,8 @@ def _check_places(reloaded: Checkpoint, found: Manifest, crew: Crew) -> None:
             if not (stored and dense and (name, *stored.extent[:2], *_position(region)) in places):
                 raise VerificationError(f"Tensor {name} loads from the wrong bytes of {leaf.file}.")
 
-    if crew.remote:
-        crew.each(check, shapes)
+    if pool.remote:
+        pool.each(check, shapes)
     else:  # nothing waits, so threads would only fight over the interpreter
         for name in shapes:
             check(name)

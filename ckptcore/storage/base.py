@@ -121,8 +121,8 @@ class Store(ABC):
     def remove(self, url: str) -> None:
         """Remove a file, or a folder with all in it, if it is there."""
 
-    def copy(self, source: Entry, url: str, pulse: Callable[[], None]) -> None:
-        """Copy a file inside a store that cannot rename. `pulse` may raise to stop that."""
+    def copy(self, source: Entry, url: str, raise_if_stopped: Callable[[], None]) -> None:
+        """Copy a file inside a store that cannot rename."""
         raise NotImplementedError
 
     def abort_uploads(self, folder: str) -> None:  # noqa: B027 (most stores have none)

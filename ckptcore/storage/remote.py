@@ -116,7 +116,7 @@ class RemoteStore(Store):
     def make_folder(self, url: str) -> None:
         retrying(url, lambda: self.fs.makedirs(url, exist_ok=True))
 
-    def copy(self, source: Entry, url: str, pulse: Callable[[], None]) -> None:
+    def copy(self, source: Entry, url: str, raise_if_stopped: Callable[[], None]) -> None:
         retrying(url, lambda: self.fs.cp_file(source.url, url))
 
     def remove(self, url: str) -> None:

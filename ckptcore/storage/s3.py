@@ -31,13 +31,13 @@ class MultipartSink(Sink):
         return self._store.call(method, self._url, UploadId=self._upload, **arguments)
 
     def write(self, number: int, offset: int, data: memoryview) -> None:
-        answer = self._call("upload_part", PartNumber=number + 1, Body=bytes(data))
+        answer = self._call("upload_section", PartNumber=number + 1, Body=bytes(data))
         self._tags[number + 1] = answer["ETag"]
 
     def copy_part(self, number: int, source: Entry, part_size: int) -> None:
         start = number * part_size
         answer = self._call(
-            "upload_part_copy",
+            "upload_section_copy",
             PartNumber=number + 1,
             CopySource=_address(source.url),
             CopySourceRange=f"bytes={start}-{min(start + part_size, source.size) - 1}",
@@ -107,7 +107,7 @@ class S3Store(RemoteStore):
     def make_folder(self, url: str) -> None:
         """S3 has no folders, and a mistyped bucket must not be created."""
 
-    def copy(self, source: Entry, url: str, pulse: Callable[[], None]) -> None:
+    def copy(self, source: Entry, url: str, raise_if_stopped: Callable[[], None]) -> None:
         if source.size <= _COPY_PART:
             self.call("copy_object", url, CopySource=_address(source.url))
             return
@@ -117,7 +117,7 @@ class S3Store(RemoteStore):
         try:
             for part in [pool.submit(sink.copy_part, n, source, part_size) for n in numbers]:
                 while not wait([part], _PULSE_SECONDS).done:
-                    pulse()
+                    raise_if_stopped()
                 part.result()
             sink.commit()
         except BaseException:

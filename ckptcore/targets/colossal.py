@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from math import prod
 from typing import Any
 
-from ckptcore.checkpoint.checkpoint import Checkpoint, Path, flat_name, nest
+from ckptcore.checkpoint.checkpoint import Checkpoint, KeyPath, flat_name, nest
 from ckptcore.checkpoint.find_model import model_names, parameter_of
 from ckptcore.containers import torchzip
-from ckptcore.containers.layout import FileLayout, Payload, Role
+from ckptcore.containers.layout import FileLayout, Role, TensorBytes
 from ckptcore.containers.pickle.records import Global, Record
 from ckptcore.errors import OptionError, concerning, some
 from ckptcore.job.options import Options
@@ -92,7 +92,7 @@ class _State:
         self.params = {own: stored for stored, own in names.items()}
         self.slots: dict[str, dict[str, str]] = {}
         self._others: list[str] = []
-        groups: list[tuple[Path, Any]] = []
+        groups: list[tuple[KeyPath, Any]] = []
         for name in (*checkpoint.tensors, *checkpoint.values):
             path = checkpoint.path(name)
             if (param := parameter_of(name)) in self.params and name not in names:
@@ -113,7 +113,7 @@ class _State:
     def other(self) -> Any:
         def value(name: str) -> Any:
             node = self._checkpoint.tensors.get(name)
-            return Payload.whole(name, node) if node else self._checkpoint.value(name)
+            return TensorBytes.whole(name, node) if node else self._checkpoint.value(name)
 
         return nest((self._checkpoint.path(name), value(name)) for name in self._others)
 
@@ -156,11 +156,11 @@ class _State:
         tensors = self._checkpoint.tensors
         return name in tensors and tensors[name].shape == tensors[self.params[param]].shape
 
-    def _piece(self, name: str, path: Path, shard: Shard | None) -> Any:
+    def _piece(self, name: str, path: KeyPath, shard: Shard | None) -> Any:
         """What a rank stores of `name`, under the name that the format's reader will give it."""
         node = self._checkpoint.tensors.get(name)
         if node is None:
             return self._checkpoint.value(name)
         if shard is None:
-            return Payload.whole(flat_name(path), node)
-        return Payload(flat_name(path), cut(node, shard.region), shard.region)
+            return TensorBytes.whole(flat_name(path), node)
+        return TensorBytes(flat_name(path), cut(node, shard.region), shard.region)

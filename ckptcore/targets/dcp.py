@@ -6,7 +6,7 @@ from typing import Any
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import torchzip
 from ckptcore.containers.dcp_item import ArchivedValue
-from ckptcore.containers.layout import FileLayout, Literal, Part, Payload, Role
+from ckptcore.containers.layout import FileLayout, RawBytes, Role, Section, TensorBytes
 from ckptcore.containers.pickle import pickling
 from ckptcore.containers.pickle.records import Global, Record
 from ckptcore.containers.torchzip import torch_size
@@ -44,7 +44,7 @@ def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[Fi
         "storage_meta": None,
         "version": "1.0.0",
     }
-    pickle = Literal(pickling.dumps(_instance("Metadata", metadata)))
+    pickle = RawBytes(pickling.dumps(_instance("Metadata", metadata)))
     return [*files.layouts, FileLayout(".metadata", Role.MARKER, [pickle])]
 
 
@@ -61,20 +61,20 @@ class _Files:
             return
         value.check()
         extra = {"transform_descriptors": ["stream.zstd/1"]} if value.zstd else {}
-        self._add(0, index, [Payload.copy(name, value.extent)], **extra)
+        self._add(0, index, [TensorBytes.copy(name, value.extent)], **extra)
 
     def add_chunk(self, name: str, node: Node, box: Box, number: int, holders: list[int]) -> None:
         """Of replicas, DCP stores one: here that of the rank with the least to write so far."""
         index = {"fqn": name, "index": number, "offset": torch_size(box.start)}
-        parts = torchzip.save(Payload(name, node, Region(box)))
-        self._add(min(holders, key=self._sizes.__getitem__), index, parts)
+        sections = torchzip.save(TensorBytes(name, node, Region(box)))
+        self._add(min(holders, key=self._sizes.__getitem__), index, sections)
 
-    def _add(self, rank: int, index: dict[str, Any], parts: list[Part], **extra: Any) -> None:
-        file, length = self.layouts[rank], sum(part.nbytes for part in parts)
+    def _add(self, rank: int, index: dict[str, Any], sections: list[Section], **extra: Any) -> None:
+        file, length = self.layouts[rank], sum(section.nbytes for section in sections)
         info = {"relative_path": file.name, "offset": self._sizes[rank], "length": length, **extra}
         module = "torch.distributed.checkpoint.filesystem"
         self.places[_instance("MetadataIndex", index)] = _instance("_StorageInfo", info, module)
-        file.parts.extend(parts)
+        file.sections.extend(sections)
         self._sizes[rank] += length
 
 

@@ -6,7 +6,7 @@ from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.checkpoint.find_model import natural_key
 from ckptcore.containers import safetensors
 from ckptcore.containers.documents import dump_json, read_typed
-from ckptcore.containers.layout import FileLayout, Literal, Role
+from ckptcore.containers.layout import FileLayout, RawBytes, Role
 from ckptcore.errors import OptionError, some
 from ckptcore.job.options import Options
 from ckptcore.storage.folder import Inputs
@@ -32,8 +32,8 @@ def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[Fi
             "metadata": {"total_size": sum(node.nbytes for node in tensors.values())},
             "weight_map": {name: file for file, held in files.items() for name in held},
         }
-        parts = [Literal(dump_json(index))]
-        layouts.append(FileLayout("model.safetensors.index.json", Role.MARKER, list(parts)))
+        sections = [RawBytes(dump_json(index))]
+        layouts.append(FileLayout("model.safetensors.index.json", Role.MARKER, list(sections)))
     return layouts
 
 

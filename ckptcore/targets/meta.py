@@ -7,7 +7,7 @@ from ckptcore.architectures import llama, llama_params
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import torchzip
 from ckptcore.containers.documents import dump_json
-from ckptcore.containers.layout import FileLayout, Literal, Payload, Role
+from ckptcore.containers.layout import FileLayout, RawBytes, Role, TensorBytes
 from ckptcore.errors import OptionError, some
 from ckptcore.job.options import Options
 from ckptcore.storage.folder import Inputs
@@ -37,7 +37,7 @@ def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[Fi
             n: _piece(n, node, splits[n], ranks, rank) for n, node in checkpoint.tensors.items()
         }
         files.append(FileLayout(f"consolidated.{rank:02}.pth", Role.WEIGHTS, torchzip.save(state)))
-    return [*files, FileLayout("params.json", Role.MARKER, [Literal(dump_json(params))])]
+    return [*files, FileLayout("params.json", Role.MARKER, [RawBytes(dump_json(params))])]
 
 
 def _params(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -66,6 +66,6 @@ def _split(name: str, checkpoint: Checkpoint, params: dict[str, Any]) -> int | N
     return 0 if llama_params.is_llama3(params) else 1
 
 
-def _piece(name: str, node: Node, dim: int | None, ranks: int, rank: int) -> Payload:
+def _piece(name: str, node: Node, dim: int | None, ranks: int, rank: int) -> TensorBytes:
     box = Box.whole(node.shape) if dim is None else grid(node.shape, [dim], [ranks])[rank]
-    return Payload(name, crop(node, box), Region(box))
+    return TensorBytes(name, crop(node, box), Region(box))

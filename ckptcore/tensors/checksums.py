@@ -53,7 +53,7 @@ class _Account:
     unseen: int = 0  # bytes that were read, but in pieces too small to keep track of
 
 
-class Ledger:
+class CrcTracker:
     """A blob is checked and forgotten as soon as all of it has been seen."""
 
     def __init__(self) -> None:
@@ -112,11 +112,13 @@ def pooled(accounts: Iterable[Unsettled]) -> list[Unsettled]:
     return list(by_blob.values())
 
 
-def check_rest(file: File, account: Unsettled, pulse: Callable[[], None] = lambda: None) -> None:
-    """Read what nobody has read of a blob, and check its CRC. `pulse` may raise to stop that."""
+def check_rest(
+    file: File, account: Unsettled, raise_if_stopped: Callable[[], None] = lambda: None
+) -> None:
+    """Read what nobody has read of a blob, and check its CRC."""
     blob, known = account.blob, joined(account.stretches)
     for start, stop in list(_gaps(known, blob.size)):
-        pulse()
+        raise_if_stopped()
         known.append(Stretch(start, stop, crc32(file.read(blob.offset + start, stop - start))))
     blob.check(joined(known)[0].crc if known else 0)
 

@@ -1,4 +1,4 @@
-"""What nodes read through: open files, scratch memory and the CRC ledger."""
+"""What nodes read through: open files, scratch memory and the tracker of CRCs."""
 
 import threading
 from bisect import bisect_right
@@ -18,7 +18,7 @@ from ckptcore.errors import Stopped
 from ckptcore.storage import store
 from ckptcore.storage.base import File, MemoryFile
 from ckptcore.tensors.boxes import Shape
-from ckptcore.tensors.checksums import Blob, Ledger
+from ckptcore.tensors.checksums import Blob, CrcTracker
 from ckptcore.util.sizes import KiB, MiB
 
 Array: TypeAlias = NDArray[Any]
@@ -63,7 +63,7 @@ class Reader:
         once: bool = False,
     ) -> None:
         self.slab, self._skip = slab, skip
-        self.ledger = Ledger()
+        self.crc_tracker = CrcTracker()
         self._stop = stop or threading.Event()
         self._open = lru_cache(_OPEN_FILES)(lambda url: store(url).open(url, once))
         self._pieces: dict[Hashable, _Opened] = {}

@@ -89,7 +89,7 @@ class Stored(Leaf):
             for part in box.halves(axis):
                 self.read_from(file, part, out[part.seen_from(box.start).slices], reader)
         elif by_rows:
-            reader.ledger.note_unseen(self.blob, row_size * box.shape[axis], reader.tensor)
+            reader.crc_tracker.note_unseen(self.blob, row_size * box.shape[axis], reader.tensor)
             self._read_rows(file, box, axis, row_size, out)
         else:
             with scratch((stop - start,), np.uint8) as memory:
@@ -108,7 +108,7 @@ class Stored(Leaf):
         )
 
     def _read_rows(self, file: File, box: Box, axis: int, row_size: int, out: Array) -> None:
-        """One read per index of `axis`. Too many for the ledger, which rereads the blob later."""
+        """One read per index of `axis`. Too many to track CRCs, so the blob is reread later."""
         offset, size = self.blob.offset + self._bytes(box)[0], self.dtype.size
         with scratch((box.shape[axis], row_size), np.uint8) as rows:
             for index, row in enumerate(rows):
@@ -126,7 +126,7 @@ class Stored(Leaf):
 
     def _fetch(self, file: File, start: int, buffer: memoryview, reader: Reader) -> None:
         file.read_into(self.blob.offset + start, buffer)
-        reader.ledger.note(self.blob, start, buffer, reader.tensor)
+        reader.crc_tracker.note(self.blob, start, buffer, reader.tensor)
 
 
 def leaves(node: Node) -> list[Leaf]:

@@ -19,13 +19,15 @@ from ckptcore.transforms.opening import asset_folders, selected
 from ckptcore.transforms.select import filter_names, rename
 
 
-class Prepared(NamedTuple):
+class Transformed(NamedTuple):
     source: Checkpoint
     export: Checkpoint
     tie: Tie | None
 
 
-def prepare(job: Job, inputs: Inputs, open_source: Open = sources.open_source) -> Prepared:
+def apply_transforms(
+    job: Job, inputs: Inputs, open_source: Open = sources.open_source
+) -> Transformed:
     source = open_source(job.source, inputs)
     if source.is_diff:
         raise OptionError(
@@ -44,10 +46,10 @@ def prepare(job: Job, inputs: Inputs, open_source: Open = sources.open_source) -
         if state.config:
             state.config = hf_config.for_export(state.config, state.tensors.values())
         if job.to != "hf" or job.selection == "all":
-            return Prepared(source, state, None)
+            return Transformed(source, state, None)
         state.warnings += hf_checks.check_unwrapped(state.config or {}, state.tensors)
         tensors, tie = tying.without_head(state.tensors, state.config)
-        return Prepared(source, replace(state, tensors=tensors), tie)
+        return Transformed(source, replace(state, tensors=tensors), tie)
 
 
 def _edited(state: Checkpoint, job: Job, stored_names: list[str]) -> Checkpoint:

@@ -6,7 +6,7 @@ from base64 import b64decode, b64encode
 from typing import Any
 
 from ckptcore.containers.dcp_item import Archived
-from ckptcore.containers.layout import Literal, Part, Payload
+from ckptcore.containers.layout import RawBytes, Section, TensorBytes
 from ckptcore.tensors.boxes import Box, Region
 from ckptcore.tensors.checksums import Blob
 from ckptcore.tensors.compute import Compute, Product
@@ -22,21 +22,21 @@ def line(value: object) -> bytes:
     return _encode(value).encode() + b"\n"
 
 
-def dump_part(part: Part) -> bytes:
-    if isinstance(part, Literal):
-        return line([b64encode(part.data).decode(), part.crcs])
-    return line([part.name, dump_node(part.node), part.region])
+def dump_section(section: Section) -> bytes:
+    if isinstance(section, RawBytes):
+        return line([b64encode(section.data).decode(), section.crcs])
+    return line([section.name, dump_node(section.node), section.region])
 
 
-def load_part(text: bytes) -> Part:
+def load_section(text: bytes) -> Section:
     fields = json.loads(text)
     if len(fields) == 2:
-        return Literal(b64decode(fields[0]), tuple(map(tuple, fields[1])))
+        return RawBytes(b64decode(fields[0]), tuple(map(tuple, fields[1])))
     name, node, region = fields
     if region:
         (start, shape), flat = region
         region = Region(Box(tuple(start), tuple(shape)), flat and tuple(flat))
-    return Payload(name, load_node(node), region)
+    return TensorBytes(name, load_node(node), region)
 
 
 def dump_node(node: Node) -> list[Any]:

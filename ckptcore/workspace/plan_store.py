@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from ckptcore.containers.layout import Part, Role
+from ckptcore.containers.layout import Role, Section
 from ckptcore.containers.manifest import FileRecord
 from ckptcore.errors import IncompleteError, Stopped
 from ckptcore.job.options import Job
@@ -28,7 +28,7 @@ class PlannedFile(Model):
     from_ranks: dict[int, int] = Field({}, description="Bytes by the source's rank or group.")
 
 
-class Outline(Model):
+class Summary(Model):
     """What a job will do, for people."""
 
     source: str
@@ -55,7 +55,7 @@ class Plan(Model):
     job: Job
     fingerprint: str
     inputs: list[Entry]
-    outline: Outline
+    summary: Summary
 
     def refuse_changed_inputs(self) -> None:
         for before in self.inputs:
@@ -73,7 +73,7 @@ class Receipt(NamedTuple):
     unsettled: list[Unsettled]
 
 
-class Work(Model):
+class Workspace(Model):
     """All that a task needs besides a file name: the plan's address, and its own budget."""
 
     dest: str
@@ -117,10 +117,10 @@ class Work(Model):
             raise Stopped(f"The run that was writing {self.dest} has ended.")
         return Plan.model_validate(json.loads(data))
 
-    def parts(self, file: str) -> tuple[int, Iterator[Part]]:
-        """A file's size, and its parts as a stream."""
+    def sections(self, file: str) -> tuple[int, Iterator[Section]]:
+        """A file's size, and its sections as a stream."""
         lines = read_lines(self.layout(file))
-        return int(next(lines)), map(plan_codec.load_part, lines)
+        return int(next(lines)), map(plan_codec.load_section, lines)
 
     def receipt(self, file: str) -> Receipt | None:
         try:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import ClassVar, Self
 
-from ckptcore.engine.pool import Crew
+from ckptcore.engine.pool import WorkerPool
 from ckptcore.errors import (
     BusyError,
     OptionError,
@@ -19,12 +19,12 @@ from ckptcore.errors import (
 from ckptcore.job.options import Job, checkpoints_read
 from ckptcore.storage import store, urls
 from ckptcore.util.periodic import every
-from ckptcore.workspace.plan_store import Work
+from ckptcore.workspace.plan_store import Workspace
 from ckptcore.workspace.staging import Staging
 
 log = logging.getLogger(__name__)
 
-FILES_AT_ONCE = 4  # they share the crew; more than one hides the wait for a flush
+FILES_AT_ONCE = 4  # they share the pool; more than one hides the wait for a flush
 _WATCH_SECONDS = 0.5  # how often a worker on another machine asks whether its run is still on
 
 
@@ -37,8 +37,8 @@ class Run:
         self.job = job.absolute()
         self.staging = Staging(self.job.dest)
         remote = any(map(urls.protocol, (self.job.dest, *checkpoints_read(self.job))))
-        self.crew = Crew(job.workers, job.memory, remote)
-        self.work: Work | None = None
+        self.pool = WorkerPool(job.workers, job.memory, remote)
+        self.workspace: Workspace | None = None
         self._stage, self._total = "plan", 0
         self.seconds: dict[str, float] = {}
 
@@ -50,7 +50,7 @@ class Run:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         try:
-            self.crew.close()
+            self.pool.close()
             self._tidy(error)
         except (OSError, BusyError) as fault:
             log.warning(f"Could not tidy {self.staging.url} ({fault}); `ckptflow clean` will.")
@@ -70,71 +70,71 @@ class Run:
             raise Stopped(f"No run of this process holds {dest}.")
         return run
 
-    def begin(self, fingerprint: str) -> Work:
-        self.work = Work(
+    def begin(self, fingerprint: str) -> Workspace:
+        self.workspace = Workspace(
             dest=self.staging.dest,
             folder=urls.join(self.staging.url, fingerprint),
             workers=self.job.workers,
             memory=self.job.memory,
-            remote=self.crew.remote,
+            remote=self.pool.remote,
             check_finite=self.job.check_finite,
             reads_once=self.job.to == "hf",  # a sharded target's ranks may share the source's rows
         )
-        return self.work
+        return self.workspace
 
     @contextmanager
     def timed(self, stage: str, total: int = 0) -> Iterator[None]:
-        self._stage, self._total, self.crew.done = stage, total, 0
+        self._stage, self._total, self.pool.done = stage, total, 0
         started = time.perf_counter()
         yield
         self.seconds[stage] = time.perf_counter() - started
 
     def progress(self) -> tuple[str, int, int]:
         """The stage, its bytes done, and its bytes in all, which are 0 if it does not count any."""
-        return self._stage, min(self.crew.done, self._total), self._total
+        return self._stage, min(self.pool.done, self._total), self._total
 
     def _tidy(self, error: BaseException | None) -> None:
         """Keep finished files for the next run, unless that would fail in the same way."""
-        if self.work is None:
+        if self.workspace is None:
             return
         self.lock.check()
-        self.staging.store.remove(self.work.running)
+        self.staging.store.remove(self.workspace.running)
         self.staging.recover()
         hopeless = isinstance(error, OptionError | SourceError | VerificationError)
-        if error is None or hopeless or not self.staging.store.entries(self.work.receipts):
+        if error is None or hopeless or not self.staging.store.entries(self.workspace.receipts):
             self.staging.clear()
 
 
 @contextmanager
-def crew_for(work: Work) -> Iterator[Crew]:
-    """The run's crew in its own process. Elsewhere, one that stops when the run has ended."""
-    with storage_faults(), _lost_inputs_named(work):
-        if run := Run.on(work.dest):
-            run.crew.pulse()
-            yield run.crew
+def pool_for(workspace: Workspace) -> Iterator[WorkerPool]:
+    """The run's pool in its own process. Elsewhere, one that stops when the run has ended."""
+    with storage_faults(), _lost_inputs_named(workspace):
+        if run := Run.on(workspace.dest):
+            run.pool.raise_if_stopped()
+            yield run.pool
             return
-        if not store(work.running).stat(work.running):
+        if not store(workspace.running).stat(workspace.running):
             raise Stopped(
-                f"The run that was writing {work.dest} has ended, or this worker cannot see "
-                f"{work.folder}: all workers need the same paths."
+                f"The run that was writing {workspace.dest} has ended, or this worker cannot see "
+                f"{workspace.folder}: all workers need the same paths."
             )
-        crew = Crew(work.workers, work.memory, work.remote)
-        with crew, every(_WATCH_SECONDS, lambda: _stop_if_ended(work, crew)):
-            yield crew
+        pool = WorkerPool(workspace.workers, workspace.memory, workspace.remote)
+        with pool, every(_WATCH_SECONDS, lambda: _stop_if_ended(workspace, pool)):
+            yield pool
 
 
 @contextmanager
-def _lost_inputs_named(work: Work) -> Iterator[None]:
+def _lost_inputs_named(workspace: Workspace) -> Iterator[None]:
     """A trainer that keeps only its last few checkpoints may delete this one at any time."""
     try:
         yield
     except OSError as error:
         if isinstance(error, FileNotFoundError) or error.errno == errno.ESTALE:
-            work.plan().refuse_changed_inputs()
+            workspace.plan().refuse_changed_inputs()
         raise
 
 
-def _stop_if_ended(work: Work, crew: Crew) -> None:
+def _stop_if_ended(workspace: Workspace, pool: WorkerPool) -> None:
     with suppress(OSError):
-        if not store(work.running).stat(work.running):
-            crew.stop.set()
+        if not store(workspace.running).stat(workspace.running):
+            pool.stop.set()

@@ -14,7 +14,7 @@ from ckptcore.containers import manifest
 from ckptcore.errors import CkptError, IncompleteError, storage_faults
 from ckptcore.job.options import Job
 from ckptcore.sources import hf_index
-from ckptcore.stages.plan import draft
+from ckptcore.stages.plan import lay_out_export
 from ckptcore.storage import store, urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder, Inputs
@@ -51,7 +51,7 @@ def why_unfinished(job: Job, settle_seconds: float) -> str | None:
     age = time.time() - max((entry.modified for entry in before), default=0)
     time.sleep(min(max(settle_seconds - age, 0), settle_seconds))
     try:
-        draft(job)
+        lay_out_export(job)
     except IncompleteError as error:
         return str(error)
     except CkptError:

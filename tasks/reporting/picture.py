@@ -4,16 +4,16 @@ from collections import Counter
 from html import escape
 
 from ckptcore.util.sizes import format_size
-from ckptcore.workspace.plan_store import Outline, PlannedFile
+from ckptcore.workspace.plan_store import PlannedFile, Summary
 
 _MAX_FILES = 16
 _ROW, _GAP, _BAR, _LEFT, _RIGHT, _WIDTH = 34, 8, 10, 130, 440, 800
 _COLOURS = ("#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#76b7b2", "#b07aa1", "#edc948", "#9c755f")
 
 
-def ranks_to_files(outline: Outline) -> str:
+def ranks_to_files(summary: Summary) -> str:
     """Bands are as wide as their bytes. Many ranks or files are drawn in groups."""
-    files = [file for file in outline.files if file.tensors]
+    files = [file for file in summary.files if file.tensors]
     step = max(1, -(-len(files) // _MAX_FILES))
     groups = [files[at : at + step] for at in range(0, len(files), step)]
     bands: Counter[tuple[int, int]] = Counter()
@@ -25,7 +25,7 @@ def ranks_to_files(outline: Outline) -> str:
     scale = height / max(bands.total(), 1)
     sent = [sum(size for (r, _), size in bands.items() if r == rank) for rank in ranks]
     received = [sum(size for (_, g), size in bands.items() if g == n) for n in range(len(groups))]
-    left, left_shapes = _column([_rank_label(r, outline) for r in ranks], sent, scale, _LEFT)
+    left, left_shapes = _column([_rank_label(r, summary) for r in ranks], sent, scale, _LEFT)
     right, right_shapes = _column([_file_label(g) for g in groups], received, scale, _RIGHT)
     bottom = max(left[-1], right[-1])
     shapes = []
@@ -63,9 +63,9 @@ def _column(
     return tops, shapes
 
 
-def _rank_label(group: int, outline: Outline) -> str:
-    first = group * outline.ranks_per_group
-    last = min(first + outline.ranks_per_group, outline.ranks) - 1
+def _rank_label(group: int, summary: Summary) -> str:
+    first = group * summary.ranks_per_group
+    last = min(first + summary.ranks_per_group, summary.ranks) - 1
     return f"rank {first}" if first == last else f"ranks {first}-{last}"
 
 

@@ -16,7 +16,7 @@ from ckptcore.containers import zipwrite
 from ckptcore.containers.zipread import Zip
 from ckptcore.errors import storage_faults
 from ckptcore.job.sharding import Placement, Sharding
-from ckptcore.stages.plan import draft
+from ckptcore.stages.plan import lay_out_export
 from ckptcore.storage.base import MemoryFile
 from ckptcore.tensors.boxes import Box, slab_boxes
 from ckptcore.tensors.reader import Reader
@@ -40,7 +40,7 @@ SPEC = {
 def plan_and_read(source, to="hf"):
     job = Job(source=source, dest=f"{source}.out", select="all", to=to)
     with suppress(CkptError), storage_faults():
-        for node in draft(job).prepared.export.tensors.values():
+        for node in lay_out_export(job).transformed.export.tensors.values():
             for box in islice(slab_boxes(node.shape, 4096), 2):
                 node.read(box, np.empty(box.shape, node.dtype.carrier), Reader())
 
@@ -54,7 +54,7 @@ def members(path):
 def repacked(contents, pickled):
     """A sound zip around another pickle, so that the pickle is reached despite the CRC."""
     listed = [(f"archive/{name}", data) for name, data in {**contents, "data.pkl": pickled}.items()]
-    return b"".join(part.data for part in zipwrite.zip_parts(listed))
+    return b"".join(part.data for part in zipwrite.zip_sections(listed))
 
 
 class Targets:

@@ -135,16 +135,16 @@ def test_archives_past_4_gb_are_read_and_written(tmp_path):
     assert tensors["huge"].shape == huge.shape and tensors["after"].shape == (5,)
 
     from ckptcore.containers import torchzip
-    from ckptcore.containers.layout import Literal, Payload
+    from ckptcore.containers.layout import RawBytes, TensorBytes
     from ckptcore.tensors.dtypes import U8
     from ckptcore.tensors.views import Tiled
 
     nodes = {"huge": Tiled(U8, (len(huge),), (), 0, 0), "after": Tiled(U8, (3,), (), 0, 0)}
     with (tmp_path / "b.pt").open("wb") as file:
-        for part in torchzip.save({name: Payload.whole(name, n) for name, n in nodes.items()}):
-            if not isinstance(part, Literal):
+        for part in torchzip.save({name: TensorBytes.whole(name, n) for name, n in nodes.items()}):
+            if not isinstance(part, RawBytes):
                 file.seek(part.nbytes - 3, os.SEEK_CUR)
-            file.write(part.data if isinstance(part, Literal) else b"\1\2\3")
+            file.write(part.data if isinstance(part, RawBytes) else b"\1\2\3")
     loaded = torch.load(tmp_path / "b.pt", mmap=True)
     assert loaded["huge"].shape == huge.shape
     assert loaded["huge"][-3:].tolist() == loaded["after"].tolist() == [1, 2, 3]

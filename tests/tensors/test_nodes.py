@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ckptcore.engine.pool import Crew
+from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.stream import settle
 from ckptcore.errors import SourceError
 from ckptcore.tensors.assembly import assemble, replicated
@@ -94,7 +94,7 @@ def read(node, box, reader, transposed=False):
 @given(st.data(), shapes, st.sampled_from([16, 40, 256, 2**20]), st.sampled_from([4, 64, 2**20]))
 def test_any_box_of_any_recipe_equals_numpy(data, shape, slab, skip):
     array = np.arange(prod(shape), dtype=np.float32).reshape(shape)
-    with tempfile.TemporaryDirectory() as folder, Crew(1) as crew:
+    with tempfile.TemporaryDirectory() as folder, WorkerPool(1) as pool:
         node = recipe(data.draw, array, Path(folder) / "data")
         node = load_node(json.loads(json.dumps(dump_node(node))))
         box, reader = box_in(data.draw, shape), Reader(slab, skip=skip)
@@ -102,13 +102,13 @@ def test_any_box_of_any_recipe_equals_numpy(data, shape, slab, skip):
         np.testing.assert_array_equal(got, array[box.slices])
         cropped = read(crop(node, box), Box.whole(box.shape), reader)
         np.testing.assert_array_equal(cropped, array[box.slices])
-        settle(reader.ledger.unsettled(), crew)
+        settle(reader.crc_tracker.unsettled(), pool)
 
 
 @settings(max_examples=150)
 @given(st.data(), shapes, st.sampled_from([16, 2**20]), st.sampled_from([4, 2**20]))
 def test_a_flipped_bit_is_found_however_the_blob_is_read(data, shape, slab, skip):
-    with tempfile.TemporaryDirectory() as folder, Crew(1) as crew:
+    with tempfile.TemporaryDirectory() as folder, WorkerPool(1) as pool:
         path = Path(folder) / "data"
         node = stored(data.draw, np.ones(shape, np.float32), path)
         content = bytearray(path.read_bytes())
@@ -118,7 +118,7 @@ def test_a_flipped_bit_is_found_however_the_blob_is_read(data, shape, slab, skip
         with pytest.raises(SourceError, match="corrupt"):
             for _ in range(data.draw(st.integers(1, 3))):
                 read(node, box_in(data.draw, shape), reader)
-            settle(reader.ledger.unsettled(), crew)
+            settle(reader.crc_tracker.unsettled(), pool)
 
 
 @given(st.data(), st.integers(1, 6), st.integers(1, 3), st.integers(1, 6))

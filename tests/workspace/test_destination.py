@@ -112,13 +112,13 @@ def test_too_little_space_is_refused_before_writing(convert, source, tmp_path, m
 
 
 def after_each_write(monkeypatch, act):
-    real = write.Work.leave_receipt
+    real = write.Workspace.leave_receipt
 
     def leave_receipt(work, file, receipt):
         real(work, file, receipt)
         act(work, file)
 
-    monkeypatch.setattr(write.Work, "leave_receipt", leave_receipt)
+    monkeypatch.setattr(write.Workspace, "leave_receipt", leave_receipt)
 
 
 def test_a_source_that_changes_during_the_run_fails_it(convert, source, monkeypatch):
@@ -211,8 +211,8 @@ def test_a_sink_that_recycles_its_pages_writes_the_same(convert, tmp_path, out, 
 
 
 def test_a_source_that_is_removed_during_the_run_is_the_sources_fault(convert, source, monkeypatch):
-    real = write.Work.parts
-    monkeypatch.setattr(write.Work, "parts", lambda *a: (shutil.rmtree(source), real(*a))[1])
+    real = write.Workspace.parts
+    monkeypatch.setattr(write.Workspace, "parts", lambda *a: (shutil.rmtree(source), real(*a))[1])
     assert "was removed during the run" in convert(source, code=3).err
 
 
