@@ -78,7 +78,11 @@ _SHAPE_FAULTS = (
 
 @contextmanager
 def parsing(what: str) -> Iterator[None]:
-    """Blame `what` when its content does not have the structure that the block expects."""
+    """Blame `what` when its content does not have the structure that the block expects.
+
+    Only for blocks that take a file's content apart: around any other, a bug of ours would pass
+    for a damaged file.
+    """
     try:
         yield
     except _SHAPE_FAULTS as error:

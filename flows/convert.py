@@ -1,10 +1,11 @@
-"""The flow `convert`: plan -> dedup -> write -> consolidate -> verify -> publish."""
+"""The flow `convert`: the stages of ckptcore, each as a task."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
-from prefect import Task, flow, unmapped
+from prefect import flow, unmapped
 from prefect.context import FlowRunContext
 from prefect.futures import as_completed
 from prefect.runtime import flow_run
@@ -12,8 +13,10 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from ckptcore.errors import OptionError, StorageError
 from ckptcore.job.options import Job
+from ckptcore.stages.pipeline import run_stages
 from ckptcore.stages.plan import PlanReceipt
 from ckptcore.stages.result import Result
+from ckptcore.workspace.plan_store import Workspace
 from ckptcore.workspace.run import FILES_AT_ONCE, Run
 from ckptflow.tasks import stages
 from ckptflow.tasks.reporting.outcome import announce, failures_announced, short_name
@@ -42,37 +45,17 @@ def export(job: Job) -> Result:
     """The pipeline, as tasks of the flow that calls it."""
     # Left in reverse: the writers are stopped before the runner waits for them.
     with _task_runner(job) as runner, Run(job) as run, live_progress(run):
-        result = _stages(run, runner)
+        result = run_stages(run, stages.TASKS, partial(_per_file, run, runner))
     announce(result)
     return result
 
 
-def _stages(run: Run, runner: Any) -> Result:
-    with run.timed("plan"):
-        planned = stages.plan(run.job)
-    workspace, size = planned.workspace, planned.summary.size
-    if planned.is_published:
-        with run.timed("verify", size):
-            stages.verify_published(workspace)
-        return Result.of(run, planned)
-    with run.timed("dedup"):
-        savings = stages.dedup(workspace)
-    with run.timed("write", size):
-        written = _per_file(stages.write, planned, run, runner)
-    with run.timed("consolidate"):
-        stages.consolidate(workspace)
-    with run.timed("verify", size):
-        not_finite = _per_file(stages.verify_file, planned, run, runner)
-        stages.verify(workspace, [name for names in not_finite for name in names])
-    with run.timed("publish"):
-        stages.publish(workspace)
-    return Result.of(run, planned, savings, written)
-
-
-def _per_file(task: Task[..., T], planned: PlanReceipt, run: Run, runner: Any) -> list[T]:
+def _per_file(
+    run: Run, runner: Any, stage: Callable[[Workspace, str], T], planned: PlanReceipt
+) -> list[T]:
     """Map a task over the weight files. The first failure does not wait for the rest."""
     files = planned.summary.weight_files
-    futures = runner.map(task, {"workspace": unmapped(planned.workspace), "file": files})
+    futures = runner.map(stage, {"workspace": unmapped(planned.workspace), "file": files})
     sizes = {file.name: file.size for file in planned.summary.files}
     size_of = {future: sizes[file] for future, file in zip(futures, files, strict=True)}
     results, finished = [], 0

@@ -9,6 +9,7 @@ from prefect import flow, get_run_logger
 from ckptcore.checkpoint.find_model import natural_key
 from ckptcore.containers import manifest
 from ckptcore.errors import CkptError, OptionError, SourceError, VerificationError, storage_faults
+from ckptcore.sources import SOURCES
 from ckptcore.storage import urls
 from ckptcore.workspace.staging import is_taken
 from ckptflow.flows.convert import convert
@@ -54,7 +55,8 @@ def _exported(site: Site) -> set[str]:
         with suppress(VerificationError):  # the audit's business
             if found := manifest.read(folder):
                 done.add(found["job"]["source"])
-                if found["source"]["format"] != "torch":  # whose folder may hold many
+                source = SOURCES.get(found["source"]["format"])
+                if source and not source.separate_files:  # whose folder may hold many
                     done.add(found["source"]["url"])
     return done
 

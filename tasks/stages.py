@@ -13,15 +13,15 @@ from ckptcore.stages import plan as planning
 from ckptcore.stages import publish as publishing
 from ckptcore.stages import verify as verifying
 from ckptcore.stages import write as writing
+from ckptcore.stages.pipeline import Stages
 from ckptcore.workspace.plan_store import Workspace
-from ckptcore.workspace.run import Run
 from ckptflow.tasks.reporting.logs import forward_logs
 
 
 @task(task_run_name="plan", cache_policy=NO_CACHE, persist_result=False)
 def plan(job: Job) -> planning.PlanReceipt:
     """Describe the source, apply the transforms and lay out the files."""
-    return planning.plan(Run.holding(job.dest))
+    return planning.plan(job)
 
 
 @task(task_run_name="dedup", cache_policy=NO_CACHE, persist_result=False)
@@ -65,4 +65,16 @@ def verify_published(workspace: Workspace) -> None:
 @task(task_run_name="publish", cache_policy=NO_CACHE, persist_result=False)
 def publish(workspace: Workspace) -> None:
     """Make the export visible, all at once."""
-    publishing.publish(Run.holding(workspace.dest), workspace)
+    publishing.publish(workspace)
+
+
+TASKS = Stages(
+    plan=plan,
+    dedup=dedup,
+    write=write,
+    consolidate=consolidate,
+    verify_file=verify_file,
+    verify=verify,
+    verify_published=verify_published,
+    publish=publish,
+)

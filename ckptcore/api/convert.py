@@ -2,19 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
 from typing import Any, TypeVar
 
 from ckptcore.containers.manifest import Manifest
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.errors import OptionError, storage_faults
 from ckptcore.job.options import Job
-from ckptcore.stages.consolidate import consolidate
-from ckptcore.stages.dedup import dedup
-from ckptcore.stages.plan import PlanReceipt, lay_out_export, plan
-from ckptcore.stages.publish import publish
+from ckptcore.stages.pipeline import Stages, run_stages
+from ckptcore.stages.plan import PlanReceipt, lay_out_export
 from ckptcore.stages.result import Result
-from ckptcore.stages.verify import check_export, verify, verify_file, verify_published
-from ckptcore.stages.write import write
+from ckptcore.stages.verify import check_export
 from ckptcore.storage import urls
 from ckptcore.workspace.plan_store import Workspace
 from ckptcore.workspace.run import FILES_AT_ONCE, Run
@@ -31,27 +29,7 @@ def convert(job: Job | Mapping[str, Any]) -> Result:
     if job.dask:
         raise OptionError("--dask needs the Prefect flow, so it does not go with --direct.")
     with Run(job) as run:
-        with run.timed("plan"):
-            planned = plan(run)
-        workspace, size = planned.workspace, planned.summary.size
-        if planned.is_published:
-            with run.timed("verify", size):
-                verify_published(workspace)
-            return Result.of(run, planned)
-        with run.timed("dedup"):
-            savings = dedup(workspace)
-        with run.timed("write", size):
-            written = _per_file(write, planned, run)
-        with run.timed("consolidate"):
-            consolidate(workspace)
-        with run.timed("verify", size):
-            verify(
-                workspace,
-                [name for names in _per_file(verify_file, planned, run) for name in names],
-            )
-        with run.timed("publish"):
-            publish(run, workspace)
-        return Result.of(run, planned, savings, written)
+        return run_stages(run, Stages(), partial(_per_file, run))
 
 
 def dry_run(job: Job) -> Result:
@@ -66,11 +44,11 @@ def verify_export(url: str) -> Manifest:
         return check_export(url, pool)
 
 
-def _per_file(stage: Callable[[Workspace, str], T], planned: PlanReceipt, run: Run) -> list[T]:
-    with ThreadPoolExecutor(FILES_AT_ONCE) as pool:
+def _per_file(run: Run, stage: Callable[[Workspace, str], T], planned: PlanReceipt) -> list[T]:
+    with ThreadPoolExecutor(FILES_AT_ONCE) as threads:
         try:
             futures = [
-                pool.submit(stage, planned.workspace, f) for f in planned.summary.weight_files
+                threads.submit(stage, planned.workspace, f) for f in planned.summary.weight_files
             ]
             return [future.result() for future in as_completed(futures)]
         except BaseException:

@@ -25,7 +25,9 @@ class Checkpoint:
     values: dict[str, Any] = field(default_factory=dict)
     paths: dict[str, KeyPath] = field(default_factory=dict)  # of the names that were nested
     ranks: dict[str, int] = field(default_factory=dict)  # who wrote each file, where that is known
+    unread: list[str] = field(default_factory=list)  # files and folders beside it with weights
     is_diff: bool = False
+    replaces: bool = False  # given as a diff, it sets its tensors instead of adding to them
     shapes_inferred: bool = False  # so that a lost last rank looks like smaller tensors
     params: dict[str, Any] | None = None  # Meta's params.json
     config: dict[str, Any] | None = None  # Hugging Face's config.json

@@ -16,6 +16,7 @@ from ckptcore.util.sizes import MiB, format_size
 MAX_JSON = 100 * MiB  # the index of a 1T-parameter mixture of experts is 13 MB
 MAX_TYPED = MiB  # YAML and TOML parse slowly, and people type them
 MAX_ITEMS = 1_000_000  # with YAML's aliases written out
+_BLANK = b" \t\r\n\0" + codecs.BOM_UTF8 + codecs.BOM_UTF16
 
 
 def read_json(entry: Entry) -> dict[str, Any]:
@@ -57,14 +58,18 @@ def _read(entry: Entry, kind: str) -> dict[str, Any]:
     limit = MAX_JSON if kind == "json" else MAX_TYPED
     if entry.size > limit:
         raise ValueError(f"it is {format_size(entry.size)}, past the limit of {format_size(limit)}")
-    text = _decode(store(entry.url).open(entry.url).read(0, entry.size))
-    if not text.strip():
+    data = store(entry.url).open(entry.url).read(0, entry.size)
+    if not data.strip(_BLANK):
         raise ValueError("it is empty")
     try:
         if kind == "json":
-            value = json.loads(text, object_pairs_hook=unique)
+            value = json.loads(data, object_pairs_hook=unique)
+        elif kind == "toml":
+            value = tomllib.loads(data.decode(json.detect_encoding(data)))
         else:
-            value = tomllib.loads(text) if kind == "toml" else _parse_yaml(text)
+            value = _parse_yaml(data)
+    except UnicodeDecodeError as error:
+        raise ValueError(f"byte {error.start} is not UTF-8; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
         raise ValueError(
             f"it is no valid JSON, which has no comments or last commas: {error}"
@@ -76,16 +81,7 @@ def _read(entry: Entry, kind: str) -> dict[str, Any]:
     return value
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16")
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"byte {error.start} is not UTF-8; save the file as UTF-8") from None
-
-
-def _parse_yaml(text: str) -> Any:
+def _parse_yaml(data: bytes) -> Any:
     import yaml
 
     class Loader(yaml.SafeLoader):
@@ -101,10 +97,12 @@ def _parse_yaml(text: str) -> Any:
         for first, resolvers in Loader.yaml_implicit_resolvers.items()
     }
     try:
-        loader = Loader(text)
+        loader = Loader(data)
         root = loader.get_single_node()
         _refuse_alias_bomb(root)
         return {} if root is None else loader.construct_document(root)
+    except yaml.reader.ReaderError as error:
+        raise ValueError(f"byte {error.position} is not text; save the file as UTF-8") from None
     except yaml.YAMLError as error:
         hint = " (a value that begins with * needs quotes)" if "alias" in str(error) else ""
         raise ValueError(" ".join(str(error).split()) + hint) from None

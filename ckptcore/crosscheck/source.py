@@ -18,7 +18,7 @@ from ckptcore.crosscheck.formats import LOADERS
 from ckptcore.errors import CkptError, VerificationError, some
 from ckptcore.job.options import Job
 from ckptcore.storage.folder import Inputs
-from ckptcore.targets.colossal import stored_names
+from ckptcore.targets import target_of
 from ckptcore.tensors.boxes import Box
 from ckptcore.tensors.compute import Compute, Product
 from ckptcore.tensors.node import Node, immutable
@@ -69,7 +69,7 @@ def _open(url: str, inputs: Inputs, copies: ExitStack) -> tuple[Checkpoint, Fetc
 
 
 def _compare(expected: Checkpoint, stored: Fetchers, job: Job) -> None:
-    renamed = stored_names(expected, job.selection) if job.to == "colossal" else {}
+    renamed = target_of(job).stored_names(expected, job)
     for name, node in expected.tensors.items():
         fetch = stored.get(renamed.get(name, name))
         if fetch is None or not _equal(fetch(), _work_out(node), node):

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ckptcore.job.schema import Settings
 from ckptcore.job.sharding import MAX_RANKS
+from ckptcore.job.targets import TARGETS, TargetName, TargetOptions
 from ckptcore.storage import urls
 from ckptcore.util.sizes import parse_size
 
@@ -79,21 +80,24 @@ def split_weight(text: str) -> tuple[str, float]:
 
 
 def _passing(check: Callable[[str], object]) -> AfterValidator:
-    return AfterValidator(lambda text: (check(text), text)[1])
+    def validate(text: str) -> str:
+        check(text)
+        return text
+
+    return AfterValidator(validate)
 
 
 Url = Annotated[str, BeforeValidator(_url)]
 Size = Annotated[int, BeforeValidator(_size), Field(gt=0)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(_several)]
 Urls = Annotated[tuple[Url, ...], BeforeValidator(_several)]
-Target = Literal["hf", "dcp", "meta", "colossal"]
 Level = Literal["reload", "source", "model"]
 
 
 class Options(Settings):
     """Everything about a job but its source and destination."""
 
-    to: Annotated[Target, BeforeValidator(_word)] = Field(
+    to: Annotated[TargetName, BeforeValidator(_word)] = Field(
         "hf", description="The format to write: Hugging Face, PyTorch DCP, Meta Llama, ColossalAI."
     )
     select: str | None = Field(
@@ -163,25 +167,24 @@ class Options(Settings):
 
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
-        needs_target = {
-            "ranks": ("dcp", "meta", "colossal"),
-            "sharding": ("dcp", "colossal"),
-            "file_map": ("hf",),
-        }
-        for name, targets in needs_target.items():
-            if getattr(self, name) and self.to not in targets:
-                raise ValueError(
-                    f"--{name.replace('_', '-')} needs --to {' or '.join(targets)}, not {self.to}"
-                )
-        if self.verify == "model" and self.to != "hf":
-            raise ValueError("--verify model needs --to hf")
+        for name in dict.fromkeys(name for target in TARGETS.values() for name in target.takes):
+            if getattr(self, name) and name not in self.target.takes:
+                able = " or ".join(to for to, target in TARGETS.items() if name in target.takes)
+                raise ValueError(f"--{name.replace('_', '-')} needs --to {able}, not {self.to}")
+        if self.verify == "model" and not self.target.is_pretrained:
+            able = " or ".join(to for to, target in TARGETS.items() if target.is_pretrained)
+            raise ValueError(f"--verify model needs --to {able}")
         if self.reference_logits and self.verify != "model":
             raise ValueError("--reference-logits needs --verify model")
         return self
 
     @property
+    def target(self) -> TargetOptions:
+        return TARGETS[self.to]
+
+    @property
     def selection(self) -> str:
-        return self.select or ("all" if self.to in ("dcp", "colossal") else "model")
+        return self.select or self.target.select
 
     def with_paths(self, change: Callable[[str], str]) -> Self:
         """A copy with `change` applied to every path that is read."""

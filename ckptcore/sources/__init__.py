@@ -1,80 +1,66 @@
-"""Source formats. Each is a module with `NAME`, `detect(names)` and `describe(folder)`."""
+"""Finds the checkpoint at a path and describes it. Each format is a module with a `SOURCE`."""
 
-import re
 from collections.abc import Iterator
-from typing import Protocol
 
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.checkpoint.find_model import is_training_state
 from ckptcore.containers import manifest
-from ckptcore.errors import IncompleteError, OptionError, SourceError, parsing, some
+from ckptcore.errors import IncompleteError, OptionError, SourceError, some
 from ckptcore.sources import colossal, dcp, deepspeed, dtensor, hf, hf_ranks, meta, torch_save
-from ckptcore.storage import read_bytes, urls
+from ckptcore.sources.source import Source
+from ckptcore.storage import urls
 from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.util.gc_pause import without_gc
 
 MAX_DEPTH = 3  # how far below a given folder its one checkpoint may lie
 
-# Folders that a trainer makes inside what its user thinks of as the checkpoint.
-_INNER = re.compile(r"pytorch_model_fsdp(_[0-9]+)?|global_step[0-9]+|sharded")
-
-
-class Format(Protocol):
-    NAME: str
-
-    def detect(self, names: list[str]) -> bool:
-        """Whether files of these names are this format's, even if some are missing."""
-
-    def describe(self, folder: Folder) -> Checkpoint:
-        """Read the metadata, and no weights."""
-
-
-# The first that detects a folder wins, so the formats with the loosest names come last.
-FORMATS: tuple[Format, ...] = (dcp, colossal, deepspeed, dtensor, hf_ranks, hf, meta, torch_save)
+# The first that detects a folder wins, so the formats with the loosest names come last. The very
+# last also takes a file that the user names, whatever it is called.
+SOURCES = {
+    module.SOURCE.name: module.SOURCE
+    for module in (dcp, colossal, deepspeed, dtensor, hf_ranks, hf, meta, torch_save)
+}
 
 
 def open_source(url: str, inputs: Inputs) -> Checkpoint:
-    form, folder = locate(url, inputs)
-    checkpoint = describe(form, folder)
-    if not folder.focus and (others := _passed_over(folder)):
-        checkpoint.notes.append(f"Not read, though they may hold weights: {some(others, 4)}")
+    source, folder = locate(url, inputs)
+    checkpoint = describe(source, folder)
+    checkpoint.unread = _unread(folder)
+    if checkpoint.unread and not folder.focus:
+        others = some(checkpoint.unread, 4)
+        checkpoint.notes.append(f"Not read, though they may hold weights: {others}")
     return checkpoint
 
 
-def _passed_over(folder: Folder) -> list[str]:
+def _unread(folder: Folder) -> list[str]:
     return [
         name
         for name, entry in folder.entries.items()
         if entry.url not in folder.inputs.used
-        and (
-            _INNER.fullmatch(name)
-            if entry.is_folder
-            else hf.detect([name]) or torch_save.has_named_weights([name])
-        )
+        and (_is_inner(name) if entry.is_folder else _is_model_file(name))
     ]
 
 
-def describe(form: Format, folder: Folder) -> Checkpoint:
-    with parsing(folder.url), without_gc():
-        return form.describe(folder)
+def describe(source: Source, folder: Folder) -> Checkpoint:
+    with without_gc():
+        return source.describe(folder)
 
 
-def detect(folder: Folder) -> Format | None:
-    return next((form for form in FORMATS if form.detect(folder.names)), None)
+def detect(folder: Folder) -> Source | None:
+    return next((source for source in SOURCES.values() if source.detect(folder)), None)
 
 
-def locate(url: str, inputs: Inputs) -> tuple[Format, Folder]:
+def locate(url: str, inputs: Inputs) -> tuple[Source, Folder]:
     """The one checkpoint at or below `url`."""
     url = urls.normalize(url)
     entry = inputs.stat(url)
     if entry is None:
         raise IncompleteError(f"{url} does not exist.")
     if not entry.is_folder:
-        name = urls.name(url)
-        form = next((form for form in FORMATS if form.detect([name])), torch_save)
-        return form, Folder(urls.parent(url), inputs, focus=name)
+        folder = Folder(urls.parent(url), inputs, focus=urls.name(url))
+        return detect(folder) or list(SOURCES.values())[-1], folder
     top = Folder(url, inputs)
-    found = list(find_all(top, MAX_DEPTH, follow_latest=True))
+    found = list(_find_all(top, MAX_DEPTH))
     # An export that was put beside its checkpoint does not make the choice harder.
     found = [each for each in found if manifest.NAME not in each[1].names] or found
     if len(found) > 1:
@@ -88,43 +74,40 @@ def locate(url: str, inputs: Inputs) -> tuple[Format, Folder]:
     return found[0]
 
 
-def find_all(
-    folder: Folder, depth: int, follow_latest: bool = False
-) -> Iterator[tuple[Format, Folder]]:
-    form = detect(folder)
-    if form and form is not torch_save:
-        yield form, folder
+def _find_all(folder: Folder, depth: int) -> Iterator[tuple[Source, Folder]]:
+    source = detect(folder)
+    if source and not source.is_loose:
+        yield source, folder
         return
-    if follow_latest and (tagged := _latest(folder)):
-        yield deepspeed, tagged
-        return
+    for each in SOURCES.values():
+        if each.latest and (latest := each.latest(folder)):
+            yield each, latest
+            return
     inner = [
         found
         for child in (folder.subfolders() if depth else ())
         if not is_training_state(urls.name(child.url))
-        for found in find_all(child, depth - 1, follow_latest)
+        for found in _find_all(child, depth - 1)
     ]
     yield from inner
-    # A loose .pt beside a sharded checkpoint is the trainer's own state, unless named as weights.
-    is_sharded = any(found is not torch_save for found, _ in inner)
-    if form and (not is_sharded or torch_save.has_named_weights(folder.names)):
-        yield form, folder
+    # A loose file beside a sharded checkpoint is the trainer's own state, unless named as weights.
+    is_sharded = any(not found.is_loose for found, _ in inner)
+    if source and (not is_sharded or any(map(source.is_model_file, folder.names))):
+        yield source, folder
 
 
 def outer_folder(url: str) -> str:
     """The folder that users call the checkpoint, given the one that holds its files."""
-    return urls.parent(url) if _INNER.fullmatch(urls.name(url)) else url
+    return urls.parent(url) if _is_inner(urls.name(url)) else url
 
 
-def _latest(folder: Folder) -> Folder | None:
-    """The tag folder that DeepSpeed's `latest` file names."""
-    if "latest" not in folder.names:
-        return None
-    folder.inputs.check(url := folder.entries["latest"].url)
-    tag = (read_bytes(url, limit=4096) or b"").decode("utf-8-sig", "replace").strip()
-    if not urls.stays_inside(tag):
-        raise SourceError(f"{url} must name a folder beside it, not {tag!r}.")
-    tagged = folder.at(urls.join(folder.url, tag))
-    if not tagged.entries:
-        raise IncompleteError(f"{url} names {tag!r}, which is missing. Give a tag folder instead.")
-    return tagged if deepspeed.detect(tagged.names) else None
+def is_weight_file(name: str) -> bool:
+    return any(source.weight_files.fullmatch(name) for source in SOURCES.values())
+
+
+def _is_inner(name: str) -> bool:
+    return any(source.inner_folders.fullmatch(name) for source in SOURCES.values())
+
+
+def _is_model_file(name: str) -> bool:
+    return any(source.is_model_file(name) for source in SOURCES.values())

@@ -1,5 +1,6 @@
 """ColossalAI's `global_meta.bin` checkpoints: ZeRO pieces inside tensor-parallel blocks."""
 
+import re
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from ckptcore.checkpoint.checkpoint import Checkpoint, NumberKey
 from ckptcore.containers import torchzip
 from ckptcore.errors import IncompleteError, SourceError, concerning, expect, parsing, some
+from ckptcore.sources.source import Source, has_file
 from ckptcore.storage.folder import Folder
 from ckptcore.tensors.assembly import assemble, replicated, unflatten
 from ckptcore.tensors.boxes import Shape, as_shape, grid, with_item
@@ -14,6 +16,7 @@ from ckptcore.tensors.node import Node
 from ckptcore.tensors.stored import files_of
 
 NAME = "colossal"
+_KINDS = ("model", "optimizer")  # of a rank's files
 
 Piece = tuple[dict[str, Any] | None, Node]  # with its ParamDistMeta, if it has one
 
@@ -30,38 +33,42 @@ class _Rank:
         return described[param].fields if described and param in described else None, node
 
 
-def detect(names: list[str]) -> bool:
-    return any(name in ("global_meta.bin", "meta-rank0.bin") for name in names)
-
-
 def describe(folder: Folder) -> Checkpoint:
     checkpoint = Checkpoint(NAME, folder.url)
-    listed = torchzip.load_file(folder.file("global_meta.bin"))["meta"]
+    with parsing((index := folder.file("global_meta.bin")).url):
+        listed = [expect(name, str) for name in torchzip.load_file(index)["meta"]]
     ranks = [_read_rank(folder, name, rank, checkpoint) for rank, name in enumerate(listed)]
+    with parsing(f"The description of the ranks in {folder.url}"):
+        _add_model(checkpoint, ranks)
+        _add_optimizer(checkpoint, ranks)
+    with parsing((rest := folder.file("other.bin")).url):
+        if other := torchzip.load_file(rest):
+            checkpoint.put((), other)
+    return checkpoint
+
+
+def _add_model(checkpoint: Checkpoint, ranks: list[_Rank]) -> None:
     # The files are trusted over each rank's `params`, which upstream's redist overstates.
     for name in dict.fromkeys(name for rank in ranks for name in rank.model):
         with concerning(f"Tensor model.{name}"):
             pieces = [rank.piece(name, rank.model[name]) for rank in ranks if name in rank.model]
             checkpoint.put(("model", name), _join(pieces))
-    _add_optimizer(checkpoint, ranks)
-    if other := torchzip.load_file(folder.file("other.bin")):
-        checkpoint.put((), other)
-    return checkpoint
 
 
 def _read_rank(folder: Folder, meta_name: str, number: int, checkpoint: Checkpoint) -> _Rank:
-    rank = _Rank(torchzip.load_file(folder.file(expect(meta_name, str))))
-    for kind in ("model", "optimizer"):
-        for name in rank.meta.get(kind, ()):
-            entry = folder.file(expect(name, str))
-            checkpoint.ranks[entry.url] = number
-            saved = torchzip.load_file(entry)
-            with parsing(entry.url):
-                if kind == "model":
-                    rank.model |= torchzip.state_dict(saved, entry.url)
-                else:
-                    rank.state |= saved["state"]
-                    rank.param_groups = saved.get("param_groups", rank.param_groups)
+    with parsing((described := folder.file(meta_name)).url):
+        rank = _Rank(torchzip.load_file(described))
+        files = [(kind, expect(name, str)) for kind in _KINDS for name in rank.meta.get(kind, ())]
+    for kind, name in files:
+        entry = folder.file(name)
+        checkpoint.ranks[entry.url] = number
+        saved = torchzip.load_file(entry)
+        with parsing(entry.url):
+            if kind == "model":
+                rank.model |= torchzip.state_dict(saved, entry.url)
+            else:
+                rank.state |= saved["state"]
+                rank.param_groups = saved.get("param_groups", rank.param_groups)
     return rank
 
 
@@ -139,3 +146,6 @@ def _block(pieces: list[tuple[dict[str, Any], Node]]) -> Node:
 
 def _files(pieces: list[Piece]) -> str:
     return some(dict.fromkeys(url for _, node in pieces for url in files_of(node)), 4)
+
+
+SOURCE = Source(NAME, has_file(re.compile(r"global_meta\.bin|meta-rank0\.bin")), describe)

@@ -12,6 +12,7 @@ from ckptcore.containers.dcp_item import Archived, ArchivedValue
 from ckptcore.containers.pickle import unpickle
 from ckptcore.containers.pickle.records import Fields
 from ckptcore.errors import IncompleteError, SourceError, concerning, expect, parsing
+from ckptcore.sources.source import Source, has_file
 from ckptcore.storage import read_bytes
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder
@@ -34,13 +35,6 @@ _COMPACT = {
     "MetadataIndex": ("fqn", "offset"),
     "_StorageInfo": ("relative_path", "offset", "length", "transform_descriptors"),
 }
-
-
-def detect(names: list[str]) -> bool:
-    return any(
-        name == ".metadata" or name.endswith(".distcp") or _RANK_METADATA.fullmatch(name)
-        for name in names
-    )
 
 
 def describe(folder: Folder) -> Checkpoint:
@@ -179,3 +173,12 @@ def _boxes(chunks: tuple[Fields, ...]) -> list[tuple[Shape, Shape, int]]:
 
 def _is_path(path: Any) -> bool:
     return isinstance(path, tuple) and bool(path) and all(type(key) in (str, int) for key in path)
+
+
+SOURCE = Source(
+    NAME,
+    has_file(re.compile(rf"\.metadata|.*\.distcp|{_RANK_METADATA.pattern}")),
+    describe,
+    weight_files=re.compile(r".*\.distcp"),
+    inner_folders=re.compile(r"pytorch_model_fsdp(_[0-9]+)?"),  # Accelerate's
+)

@@ -8,7 +8,9 @@ from typing import Any
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import torchzip
 from ckptcore.containers.pickle.records import Record
-from ckptcore.errors import IncompleteError, SourceError, concerning
+from ckptcore.errors import IncompleteError, SourceError, concerning, parsing
+from ckptcore.sources.source import Source, has_file
+from ckptcore.storage import read_bytes, urls
 from ckptcore.storage.folder import Folder
 from ckptcore.tensors.assembly import concatenate, unflatten
 from ckptcore.tensors.boxes import Box, Shape, as_shape
@@ -39,14 +41,16 @@ Shapes = list[dict[str, Shape]]  # per optimizer group
 Buffers = list[list[Node]]  # per rank, per group
 
 
-def detect(names: list[str]) -> bool:
-    return any(name.endswith(("_model_states.pt", "_optim_states.pt")) for name in names)
-
-
 def describe(folder: Folder) -> Checkpoint:
     for kind, pattern in _UNSUPPORTED.items():
         if found := folder.matches(pattern):
             raise _unsupported(folder, kind, found[0][0])
+    with parsing(folder.url):
+        return _parse_states(folder)
+
+
+def _parse_states(folder: Folder) -> Checkpoint:
+    """The files hold DeepSpeed's own objects, whose layout changes from release to release."""
     checkpoint = Checkpoint(NAME, folder.url)
     optims = _optimizer_states(folder, checkpoint)
     stage = optims[0].get("zero_stage", 1) if optims else 0
@@ -210,3 +214,26 @@ class _Zero:
                 f"The flat buffers in {self.url} have {rest} elements that belong to no "
                 "parameter. The files are from different saves."
             )
+
+
+def _latest(folder: Folder) -> Folder | None:
+    """The tag folder that the file `latest` names."""
+    if "latest" not in folder.names:
+        return None
+    folder.inputs.check(url := folder.entries["latest"].url)
+    tag = (read_bytes(url, limit=4096) or b"").decode("utf-8-sig", "replace").strip()
+    if not urls.stays_inside(tag):
+        raise SourceError(f"{url} must name a folder beside it, not {tag!r}.")
+    tagged = folder.at(urls.join(folder.url, tag))
+    if not tagged.entries:
+        raise IncompleteError(f"{url} names {tag!r}, which is missing. Give a tag folder instead.")
+    return tagged if SOURCE.detect(tagged) else None
+
+
+SOURCE: Source = Source(
+    NAME,
+    has_file(re.compile(r".*_(model|optim)_states\.pt")),
+    describe,
+    inner_folders=re.compile(r"global_step[0-9]+"),
+    latest=_latest,
+)

@@ -8,6 +8,7 @@ from ckptcore.checkpoint.checkpoint import Checkpoint, KeyPath, flat_name, flatt
 from ckptcore.containers import torchzip
 from ckptcore.containers.pickle.records import Record
 from ckptcore.errors import OptionError, SourceError, concerning, parsing, some
+from ckptcore.sources.source import Source, has_file
 from ckptcore.storage.folder import Folder
 from ckptcore.tensors.assembly import assemble, replicated
 from ckptcore.tensors.boxes import Shape, as_shape
@@ -19,10 +20,6 @@ from ckptcore.tensors.views import Tile
 NAME = "dtensor"
 
 _FILE = re.compile(r"(model|optim|extra_state)_world_size_([0-9]{1,6})_rank_([0-9]{1,6})\.pt")
-
-
-def detect(names: list[str]) -> bool:
-    return any(_FILE.fullmatch(name) for name in names)
 
 
 def describe(folder: Folder) -> Checkpoint:
@@ -64,11 +61,14 @@ def _add(checkpoint: Checkpoint, folder: Folder, key: str, names: list[str]) -> 
 def _join(values: list[tuple[str, Any]]) -> Any:
     first = values[0][1]
     if isinstance(first, Node):
+        if odd := [url for url, value in values if not isinstance(value, Node)]:
+            raise SourceError(f"it is a plain tensor in {values[0][0]}, but not in {odd[0]}.")
         return replicated([value for _, value in values])
     if not (isinstance(first, Record) and first.kind == "DTensor"):
         return first
     tiles: list[Tile] = []
-    shape = as_shape(first.args[2])  # the arguments of `_rebuild_wrapper_subclass`
+    with parsing(values[0][0]):
+        shape = as_shape(first.args[2])  # the arguments of `_rebuild_wrapper_subclass`
     for url, value in values:
         with parsing(url):
             tiles += _tiles(value.fields["_local_tensor"], value.fields["_spec"].fields, shape, url)
@@ -103,3 +103,6 @@ def _mesh_shape(mesh: dict[str, Any]) -> Shape:
 
 def _count(size: Any) -> Any:
     return prod(as_shape([_count(each) for each in size])) if isinstance(size, tuple) else size
+
+
+SOURCE = Source(NAME, has_file(_FILE), describe)

@@ -19,6 +19,7 @@ from ckptcore.tensors.node import Node
 
 Load = Callable[[Entry], Mapping[str, Node]]
 
+USUAL_FILES = re.compile(r"(pytorch_)?model([-.].*)?\.(safetensors|bin|json)")
 _NUMBERED = re.compile(r"(.*)-([0-9]{5,6})-of-([0-9]{5,6})(\.\w+)")
 
 

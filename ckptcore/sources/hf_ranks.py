@@ -6,6 +6,7 @@ import re
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import safetensors
 from ckptcore.errors import IncompleteError, SourceError, concerning, parsing
+from ckptcore.sources.source import Source, has_file
 from ckptcore.storage.folder import Folder
 from ckptcore.tensors.assembly import assemble
 from ckptcore.tensors.boxes import Box, as_shape
@@ -14,10 +15,6 @@ from ckptcore.tensors.views import Tile
 NAME = "hf-ranks"
 
 _FILE = re.compile(r"shard-([0-9]{5})-model-([0-9]{5})-of-([0-9]{5})\.safetensors")
-
-
-def detect(names: list[str]) -> bool:
-    return any(_FILE.fullmatch(name) for name in names)
 
 
 def describe(folder: Folder) -> Checkpoint:
@@ -39,9 +36,14 @@ def describe(folder: Folder) -> Checkpoint:
             for name, stored in header.tensors.items():
                 start = as_shape(sharding[name]["saved_offsets"])
                 pieces.setdefault(name, []).append((start, stored))
+                if not len(start) == len(stored.shape) == len(pieces[name][0][0]):
+                    raise ValueError(f"the offsets of {name} do not fit its dims")
     for name, tiles in pieces.items():
         # No shape is recorded, so it is that of the furthest piece.
         stops = (Box(start, node.shape).stop for start, node in tiles)
         with concerning(f"Tensor {name}"):
             checkpoint.tensors[name] = assemble(tuple(map(max, zip(*stops, strict=True))), tiles)
     return checkpoint
+
+
+SOURCE = Source(NAME, has_file(_FILE), describe, inner_folders=re.compile("sharded"))

@@ -11,6 +11,7 @@ from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import torchzip
 from ckptcore.containers.documents import read_json
 from ckptcore.errors import IncompleteError, OptionError, SourceError, concerning, some
+from ckptcore.sources.source import Source, has_file
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder
 from ckptcore.tensors.assembly import concatenate, replicated
@@ -20,10 +21,6 @@ NAME = "meta"
 
 _FILE = re.compile(r"consolidated\.([0-9]{2,4})(\.pth|-of-([0-9]{2,4})\.model(-diff)?\.pth)")
 _PREFIX = "llma."
-
-
-def detect(names: list[str]) -> bool:
-    return any(_FILE.fullmatch(name) for name in names)
 
 
 def describe(folder: Folder) -> Checkpoint:
@@ -39,7 +36,9 @@ def describe(folder: Folder) -> Checkpoint:
     )
     names = [match[0] for match in files]
     shards = folder.each(_load, names)
-    checkpoint = Checkpoint(NAME, folder.url, is_diff=bool(diff), params=_params(folder))
+    checkpoint = Checkpoint(
+        NAME, folder.url, is_diff=bool(diff), replaces=not diff, params=_params(folder)
+    )
     checkpoint.ranks = {folder.file(name).url: rank for rank, name in enumerate(names)}
     width = _width(shards[0], checkpoint.params)
     for name in dict.fromkeys(name for shard in shards for name in shard):
@@ -100,3 +99,6 @@ def _refuse_lost_tail(checkpoint: Checkpoint, count: int) -> None:
                     f"Tensor {name} has {node.shape[0]} rows of {rows}, so "
                     f"consolidated.{count:02}.pth is missing from {checkpoint.url}."
                 )
+
+
+SOURCE = Source(NAME, has_file(_FILE), describe, weight_files=re.compile(r".*\.pth"))

@@ -7,6 +7,7 @@ from ckptcore.containers import torchzip
 from ckptcore.containers.pickle.records import Record
 from ckptcore.errors import SourceError, parsing
 from ckptcore.sources import hf_index
+from ckptcore.sources.source import Source
 from ckptcore.storage import urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder
@@ -17,14 +18,6 @@ NAME = "torch"
 _EXTENSIONS = (".pt", ".pth", ".ckpt", ".bin", ".pth.tar")
 # What trainers save beside the weights.
 _OTHER = re.compile(r"(pytorch_)?optim|scheduler|scaler|rng_state|training_args|sampler|dl_state")
-
-
-def detect(names: list[str]) -> bool:
-    return bool(_candidates(names))
-
-
-def has_named_weights(names: list[str]) -> bool:
-    return any("model" in name for name in _candidates(names))
 
 
 def describe(folder: Folder) -> Checkpoint:
@@ -57,3 +50,21 @@ def _candidates(names: list[str]) -> list[str]:
 
 def _shard(entry: Entry) -> dict[str, Node]:
     return torchzip.state_dict(torchzip.load_file(entry), entry.url)
+
+
+def _separate_files(folder: Folder) -> list[str]:
+    """Files such as `epoch-3.ckpt` are a checkpoint each; `model.pt` stands for its folder."""
+    files = _candidates(folder.names)
+    is_alone = len(files) == 1 and not re.search("[0-9]", files[0])
+    return [] if is_alone or any(map(hf_index.is_sharded, files)) else files
+
+
+SOURCE = Source(
+    NAME,
+    lambda folder: bool(_candidates(folder.given)),
+    describe,
+    weight_files=re.compile(r"pytorch_model.*\.bin"),
+    usual_files=hf_index.USUAL_FILES,
+    is_model_file=lambda name: "model" in name and bool(_candidates([name])),
+    separate_files=_separate_files,
+)

@@ -11,11 +11,11 @@ from xxhash import xxh3_128_hexdigest
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers.documents import dump_json
 from ckptcore.containers.layout import FileLayout, RawBytes, Role, TensorBytes
-from ckptcore.errors import parsing, redact, storage_faults
+from ckptcore.errors import redact, storage_faults
 from ckptcore.job.options import Job
 from ckptcore.storage import store, urls
 from ckptcore.storage.folder import Inputs
-from ckptcore.targets import TARGETS
+from ckptcore.targets import target_of
 from ckptcore.tensors.checksums import Blob
 from ckptcore.tensors.stored import leaves
 from ckptcore.tensors.views import Replicated
@@ -49,10 +49,8 @@ def lay_out_export(job: Job) -> ExportLayout:
     inputs = Inputs(job.within)
     with storage_faults(), without_gc():
         transformed = apply_transforms(job, inputs)
-        with parsing(f"The config or the values of {job.source}"):
-            layouts = TARGETS[job.to](transformed.export, job, inputs) + _side_files(
-                transformed, job
-            )
+        layouts = target_of(job).lay_out(transformed.export, job, inputs)
+        layouts += _side_files(transformed, job)
         if job.reference_logits:
             inputs.check(job.reference_logits)
         used = sorted(inputs.used.values())
@@ -68,7 +66,8 @@ def lay_out_export(job: Job) -> ExportLayout:
     return ExportLayout(plan, transformed, layouts, is_published)
 
 
-def plan(run: Run) -> PlanReceipt:
+def plan(job: Job) -> PlanReceipt:
+    run = Run.holding(job.dest)
     layout = lay_out_export(run.job)
     summary = layout.plan.summary
     log.info(f"{summary.source} is a {summary.format} checkpoint of {summary.ranks} rank(s)")
@@ -134,7 +133,7 @@ def _side_files(transformed: Transformed, job: Job) -> list[FileLayout]:
         for name, entry in sorted(export.assets.items())
     ]
     if export.config:
-        role = Role.MARKER if job.to == "hf" else Role.SIDE
+        role = target_of(job).config_role
         files.append(FileLayout("config.json", role, [RawBytes(dump_json(export.config))]))
     return files
 

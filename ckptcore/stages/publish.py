@@ -18,7 +18,8 @@ from ckptcore.workspace.staging import Staging
 log = logging.getLogger(__name__)
 
 
-def publish(run: Run, workspace: Workspace) -> None:
+def publish(workspace: Workspace) -> None:
+    run = Run.holding(workspace.dest)
     with storage_faults():
         plan = workspace.plan()
         plan.refuse_changed_inputs()

@@ -1,13 +1,10 @@
 """verify: read each stored file back, then reload the whole export and compare."""
 
 import logging
-import re
 
 from ckptcore import sources
-from ckptcore.architectures import hf_checks
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import manifest
-from ckptcore.containers.documents import read_json
 from ckptcore.containers.manifest import FileRecord, Manifest, region_of
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.errors import OptionError, SourceError, VerificationError, some
@@ -22,8 +19,6 @@ from ckptcore.workspace.plan_store import Workspace
 from ckptcore.workspace.run import pool_for
 
 log = logging.getLogger(__name__)
-
-_WEIGHT_FILE = re.compile(r".*\.(safetensors|distcp|pth)|pytorch_model.*\.bin|.*\.index\.json")
 
 
 def verify_file(workspace: Workspace, file: str) -> list[str]:
@@ -105,15 +100,13 @@ def _open_officially(path: str, record: FileRecord) -> None:
 
 def _check_reloaded(folder: Folder, found: Manifest, pool: WorkerPool) -> None:
     """The format's reader must find each tensor in exactly the bytes that were hashed."""
-    if stray := [m[0] for m in folder.matches(_WEIGHT_FILE) if m[0] not in found["files"]]:
+    if stray := [n for n in folder.names if sources.is_weight_file(n) and n not in found["files"]]:
         raise VerificationError(f"{folder.url} has weight files of another save: {some(stray)}.")
-    form = sources.detect(folder)
-    if form is None or found["job"]["to"] != form.NAME:
+    source = sources.detect(folder)
+    if source is None or found["job"]["to"] != source.name:
         raise VerificationError(f"{folder.url} is not in the format {found['job']['to']}.")
-    reloaded = sources.describe(form, folder)
+    reloaded = sources.describe(source, folder)
     _check_places(reloaded, found, pool)
-    if form.NAME == "hf" and found["job"]["select"] != "all" and "config.json" in found["files"]:
-        hf_checks.check_shapes(read_json(folder.file("config.json")), reloaded.tensors)
 
 
 def _check_places(reloaded: Checkpoint, found: Manifest, pool: WorkerPool) -> None:

@@ -55,6 +55,11 @@ class Folder:
         """The files, without the `._name` shadows that macOS leaves in archives."""
         return [n for n, e in self.entries.items() if not e.is_folder and not n.startswith("._")]
 
+    @property
+    def given(self) -> list[str]:
+        """The files that the user means."""
+        return [self.focus] if self.focus else self.names
+
     def matches(self, pattern: re.Pattern[str]) -> list[re.Match[str]]:
         return [match for name in self.names if (match := pattern.fullmatch(name))]
 

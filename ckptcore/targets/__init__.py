@@ -1,16 +1,11 @@
-"""Target formats. Each is a function that lays out the files of a checkpoint."""
+"""Target formats. Each is a module with a `TARGET`, entered in `job/targets.py`."""
 
-from collections.abc import Callable
+from importlib import import_module
 
-from ckptcore.checkpoint.checkpoint import Checkpoint
-from ckptcore.containers.layout import FileLayout
 from ckptcore.job.options import Options
-from ckptcore.storage.folder import Inputs
-from ckptcore.targets import colossal, dcp, hf, meta
+from ckptcore.targets.target import Target
 
-TARGETS: dict[str, Callable[[Checkpoint, Options, Inputs], list[FileLayout]]] = {
-    "hf": hf.lay_out,
-    "dcp": dcp.lay_out,
-    "meta": meta.lay_out,
-    "colossal": colossal.lay_out,
-}
+
+def target_of(options: Options) -> Target:
+    target: Target = import_module(f"{__name__}.{options.to}").TARGET
+    return target

@@ -14,6 +14,7 @@ from ckptcore.job.options import Options
 from ckptcore.job.sharding import FlatSpec, ReplicateSpec, Shard, Spec
 from ckptcore.storage.folder import Inputs
 from ckptcore.targets.placement import place
+from ckptcore.targets.target import Target
 from ckptcore.tensors.cutting import cut
 
 _DIST_META = Global("colossalai.utils.checkpoint_io.meta", "ParamDistMeta")
@@ -46,9 +47,9 @@ def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[Fi
     ]
 
 
-def stored_names(checkpoint: Checkpoint, selection: str) -> dict[str, str]:
+def _stored_names(checkpoint: Checkpoint, options: Options) -> dict[str, str]:
     """What the weights and the optimizer's slots are called once they are in this format."""
-    state = _State(checkpoint, whole=selection == "all")
+    state = _State(checkpoint, whole=options.selection == "all")
     names = {name: f"model.{param}" for param, name in state.params.items()}
     for param, slots in state.slots.items():
         names |= {name: f"optimizer.state.{param}.{slot}" for slot, name in slots.items()}
@@ -164,3 +165,6 @@ class _State:
         if shard is None:
             return TensorBytes.whole(flat_name(path), node)
         return TensorBytes(flat_name(path), cut(node, shard.region), shard.region)
+
+
+TARGET = Target(lay_out, stored_names=_stored_names)

@@ -15,6 +15,7 @@ from ckptcore.job.options import Options
 from ckptcore.job.sharding import ChunkSpec, Shard
 from ckptcore.storage.folder import Inputs
 from ckptcore.targets.placement import place
+from ckptcore.targets.target import Target
 from ckptcore.tensors.boxes import Box, Region, Shape, range_boxes
 from ckptcore.tensors.cutting import crop
 from ckptcore.tensors.node import Node
@@ -114,3 +115,6 @@ def _tensor_metadata(node: Node, boxes: list[Box]) -> Record:
 
 def _instance(name: str, state: Any, module: str = _METADATA) -> Record:
     return Record(Global(module, name), state=state, called=False)
+
+
+TARGET = Target(lay_out)

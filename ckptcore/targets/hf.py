@@ -10,6 +10,7 @@ from ckptcore.containers.layout import FileLayout, RawBytes, Role
 from ckptcore.errors import OptionError, some
 from ckptcore.job.options import Options
 from ckptcore.storage.folder import Inputs
+from ckptcore.targets.target import Target
 from ckptcore.tensors.node import Node
 
 Tensors = dict[str, Node]
@@ -69,3 +70,6 @@ def _by_map(tensors: Tensors, document: dict[str, Any], url: str) -> dict[str, T
             raise OptionError(f"{url} gives {name} the file {places[name]!r}: no number or name.")
         groups.setdefault(str(places[name]).strip().lstrip("0"), {})[name] = node
     return _numbered([groups[place] for place in sorted(groups, key=natural_key)])
+
+
+TARGET = Target(lay_out, config_role=Role.MARKER, reads_once=True)

@@ -65,7 +65,7 @@ def _merged_model(model: Checkpoint, job: Job, inputs: Inputs, open_source: Open
 
 
 def _with_diff(model: Checkpoint, diff: Checkpoint) -> Checkpoint:
-    adds = diff.is_diff or diff.format != "meta"  # Accessory's full checkpoints set their keys
+    adds = not diff.replaces
     base, changes = tying.alike(model.tensors, diff.tensors, model.config)
     shared = len(base.keys() & changes.keys())
     verb, new = "added to" if adds else "replaced", len(changes) - shared

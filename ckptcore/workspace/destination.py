@@ -15,7 +15,6 @@ from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.transforms.assets import TEMPLATES
 from ckptcore.util.sizes import format_size
 
-_USUAL_WEIGHTS = re.compile(r"(pytorch_)?model([-.].*)?\.(safetensors|bin|json)")
 _CHECKPOINT_FILE = re.compile(
     r".*\.(safetensors|bin|pth?|distcp|metadata|json|model|tiktoken|jinja|txt|md|gitattributes|chk)"
     r"|(configuration|modeling|tokenization)_\w+\.py|LICENSE|latest|\.DS_Store"
@@ -69,9 +68,8 @@ def warnings(dest: str) -> Iterator[str]:
 
 def _is_checkpoint(folder: Folder) -> bool:
     """A project's folder may well have a stray tensor file among its scripts and results."""
-    form = sources.detect(folder)
-    is_loose = form in (sources.hf, sources.torch_save)
-    if form is None or (is_loose and not folder.matches(_USUAL_WEIGHTS)):
+    source = sources.detect(folder)
+    if source is None or (source.usual_files and not folder.matches(source.usual_files)):
         return False
     return all(_CHECKPOINT_FILE.fullmatch(name) for name in folder.names)
 

@@ -18,6 +18,7 @@ from ckptcore.errors import (
 )
 from ckptcore.job.options import Job, checkpoints_read
 from ckptcore.storage import store, urls
+from ckptcore.targets import target_of
 from ckptcore.util.periodic import every
 from ckptcore.workspace.plan_store import Workspace
 from ckptcore.workspace.staging import Staging
@@ -78,7 +79,7 @@ class Run:
             memory=self.job.memory,
             remote=self.pool.remote,
             check_finite=self.job.check_finite,
-            reads_once=self.job.to == "hf",  # a sharded target's ranks may share the source's rows
+            reads_once=target_of(self.job).reads_once,
         )
         return self.workspace
 

@@ -7,6 +7,7 @@ from xxhash import xxh3_128_hexdigest
 from ckptcore.errors import redact
 from ckptcore.job.options import Job
 from ckptcore.storage import read_bytes, store, urls
+from ckptcore.version import VERSION
 from ckptflow.tasks.intake.site import Site
 from ckptflow.tasks.intake.watching import snapshot
 
@@ -15,12 +16,12 @@ FOLDER = ".ckptflow-attempts"
 
 
 class Attempts:
-    """The count starts again when the checkpoint's files or the job change."""
+    """The count starts again when the checkpoint's files, the job or ckptflow change."""
 
     def __init__(self, site: Site, job: Job) -> None:
         self._folder = urls.join(site.exports, FOLDER)
         self._url = urls.join(self._folder, f"{xxh3_128_hexdigest(job.dest.encode())}.json")
-        state = [job.model_dump(), snapshot(job.source)]
+        state = [job.model_dump(), snapshot(job.source), VERSION]
         self._record = {
             "source": redact(job.source),
             "state": xxh3_128_hexdigest(json.dumps(state).encode()),

@@ -11,9 +11,8 @@ from prefect.cache_policies import NO_CACHE
 from ckptcore import sources
 from ckptcore.checkpoint.find_model import is_training_state
 from ckptcore.containers import manifest
-from ckptcore.errors import CkptError, IncompleteError, storage_faults
+from ckptcore.errors import IncompleteError, storage_faults
 from ckptcore.job.options import Job
-from ckptcore.sources import hf_index
 from ckptcore.stages.plan import lay_out_export
 from ckptcore.storage import store, urls
 from ckptcore.storage.base import Entry
@@ -54,8 +53,8 @@ def why_unfinished(job: Job, settle_seconds: float) -> str | None:
         lay_out_export(job)
     except IncompleteError as error:
         return str(error)
-    except CkptError:
-        pass  # the conversion reports it
+    except Exception:
+        pass  # the conversion meets it again, and reports it
     return None if snapshot(job.source) == before else f"{job.source} is still being written."
 
 
@@ -75,32 +74,24 @@ def wait_until_finished(job: Job, site: Site) -> None:
 
 def checkpoints_under(site: Site) -> Iterator[Found]:
     for folder in _folders(site.sources, skip=site.exports):
-        form = sources.detect(folder)
-        if form is None or manifest.NAME in folder.names or folder.url == site.sources:
+        source = sources.detect(folder)
+        if source is None or manifest.NAME in folder.names or folder.url == site.sources:
             continue
         if is_training_state(urls.name(folder.url)):  # such as Accelerate's `optimizer_0`
             continue
         outer = folder.at(sources.outer_folder(folder.url))
         is_inner = outer.url not in (folder.url, site.sources)
-        if is_inner and sources.detect(outer) not in (None, sources.torch_save):
+        if is_inner and (around := sources.detect(outer)) and not around.is_loose:
             continue  # the outer folder is a checkpoint itself, and stands for this one
-        named = outer.url if is_inner and form is not sources.deepspeed else folder.url
+        if source.is_loose and any(map(sources.detect, folder.subfolders())):
+            continue
+        # Where a "latest" file chooses among inner folders, each is a step with a name of its own.
+        named = outer.url if is_inner and not source.latest else folder.url
         name = named.removeprefix(site.sources).strip("/")
-        if form is not sources.torch_save:
+        if source.separate_files and (files := source.separate_files(folder)):
+            yield from (Found(urls.join(folder.url, file), f"{name}/{file}") for file in files)
+        else:
             yield Found(folder.url, name)
-        elif not any(sources.detect(inner) for inner in folder.subfolders()):
-            yield from _loose(folder, name)
-
-
-def _loose(folder: Folder, name: str) -> Iterator[Found]:
-    """Files such as `epoch-3.ckpt` are a checkpoint each; `model.pt` stands for its folder."""
-    files = [file for file in folder.names if sources.torch_save.detect([file])]
-    if any(map(hf_index.is_sharded, files)) or (
-        len(files) == 1 and not re.search("[0-9]", files[0])
-    ):
-        yield Found(folder.url, name)
-    else:
-        yield from (Found(urls.join(folder.url, file), f"{name}/{file}") for file in files)
 
 
 def exports_under(site: Site) -> list[str]:

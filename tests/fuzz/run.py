@@ -6,6 +6,7 @@ What it finds lands in findings/, where test_mutations.py replays it.
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 NAMES = (
@@ -33,7 +34,8 @@ def fuzz(name, seconds, folder):
     (corpus / "seed").write_bytes(targets.seeds[name])
     limits = [f"-max_total_time={seconds}", "-timeout=5", "-rss_limit_mb=1024", "-max_len=16384"]
     atheris.Setup(
-        [name, str(corpus), f"-artifact_prefix={FINDINGS}/{name}-", *limits], getattr(targets, name)
+        [name, str(corpus), f"-artifact_prefix={FINDINGS}/{name}-", *limits],
+        partial(targets.fuzz, name),
     )
     atheris.Fuzz()
 

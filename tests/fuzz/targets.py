@@ -39,10 +39,12 @@ SPEC = {
 
 def plan_and_read(source, to="hf"):
     job = Job(source=source, dest=f"{source}.out", select="all", to=to)
-    with suppress(CkptError), storage_faults():
-        for node in lay_out_export(job).transformed.export.tensors.values():
+    with storage_faults():
+        export = lay_out_export(job).transformed.export
+        for node in export.tensors.values():
             for box in islice(slab_boxes(node.shape, 4096), 2):
                 node.read(box, np.empty(box.shape, node.dtype.carrier), Reader())
+    return len(export.tensors)
 
 
 def members(path):
@@ -58,7 +60,7 @@ def repacked(contents, pickled):
 
 
 class Targets:
-    """Each target is a method. `seeds` has a sound input for each."""
+    """Each target is a method that returns how much it read. `seeds` has a sound input for each."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -77,7 +79,7 @@ class Targets:
         self.seeds = {
             "zip": (COLOSSAL / "model-rank0-shard0.bin").read_bytes(),
             "pickle": self._members(optimizer)["data.pkl"],
-            "values": pickle.dumps({"a": [1, 2.5, {3}, b"x", (None, True)], "b": Path("c")}, 4),
+            "values": self._with_values(optimizer),
             "colossal": self._members(COLOSSAL / "meta-rank1.bin")["data.pkl"],
             "dcp": (metadata := (folder / "dcp" / ".metadata").read_bytes()),
             "dcp_by_torch": pickle.dumps(pickle.loads(metadata), 4),
@@ -86,41 +88,49 @@ class Targets:
             "spec": json.dumps(SPEC).encode(),
         }
 
+    def _with_values(self, path):
+        """A pickle of values of many kinds, and of tensors, without which nothing is exported."""
+        values = pickle.dumps({"a": [1, 2.5, {3}, b"x", (None, True)], "b": Path("c")}, 4)
+        return self._members(path)["data.pkl"][:-1] + values[2:-1] + b"\x86."  # as a pair
+
+    def fuzz(self, name, data):
+        with suppress(CkptError):
+            getattr(self, name)(data)
+
     def _file(self, name, data, source=None, to="hf"):
         (self.folder / name).write_bytes(data)
-        plan_and_read(self.folder / (source or name), to)
+        return plan_and_read(self.folder / (source or name), to)
 
     def zip(self, data):
-        self._file("a.pt", data)
+        return self._file("a.pt", data)
 
     def pickle(self, data):
-        self._file(
+        return self._file(
             "a.pt", repacked(self._members(COLOSSAL / "optim-rank0-shard0.bin"), data), to="dcp"
         )
 
     values = pickle
 
     def colossal(self, data):
-        self._file("colossal/meta-rank1.bin", repacked({}, data), "colossal")
+        return self._file("colossal/meta-rank1.bin", repacked({}, data), "colossal")
 
     def dcp(self, data):
-        self._file("dcp/.metadata", data, "dcp")
+        return self._file("dcp/.metadata", data, "dcp")
 
     dcp_by_torch = dcp  # in torch's protocol, which takes the unpickler's short cut
 
     def safetensors(self, data):
-        self._file("a.safetensors", data)
+        return self._file("a.safetensors", data)
 
     def placement(self, data):
-        with suppress(CkptError):
-            Placement.parse(data.decode(errors="replace")).rank(["a"])
+        return Placement.parse(data.decode(errors="replace")).rank(["a"])
 
     def spec(self, data):
-        try:
-            document = json.loads(data)
-        except (ValueError, RecursionError):
-            return
-        with suppress(CkptError):
-            sharding = Sharding.parse(document)
-            for spec in sharding.tensors.values():
-                spec.cut(Box.whole((5, 4)), sharding.world())
+        sharding = Sharding.parse(_json(data))
+        cuts = (spec.cut(Box.whole((5, 4)), sharding.world()) for spec in sharding.tensors.values())
+        return sum(map(len, cuts))
+
+
+def _json(data):
+    with suppress(ValueError, RecursionError):
+        return json.loads(data)

@@ -29,9 +29,15 @@ def mutated(data, chance):
 
 
 @pytest.mark.parametrize("name", NAMES)
+def test_the_seeds_read(targets, name):
+    """Else a reader that refused everything would pass."""
+    assert getattr(targets, name)(targets.seeds[name]) > 0
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_only_our_own_errors_come_out(targets, name):
     chance = random.Random(name)
     for _ in range(400):
-        getattr(targets, name)(mutated(targets.seeds[name], chance))
+        targets.fuzz(name, mutated(targets.seeds[name], chance))
     for finding in FINDINGS.glob(f"{name}-*"):
-        getattr(targets, name)(finding.read_bytes())
+        targets.fuzz(name, finding.read_bytes())

@@ -1,0 +1,32 @@
+"""What each `--to` means for the other options. The module in `targets/` lays out its files.
+
+This lies apart from those modules so that a job can be checked without importing them.
+"""
+
+from typing import Literal, NamedTuple
+
+
+class TargetOptions(NamedTuple):
+    """
+    Attributes:
+        select: The default of `--select`.
+        names: The default of `--names`, when the model is selected.
+        takes: Those options that it takes and others may not.
+        is_pretrained: Whether `from_pretrained` is what loads it.
+        needs_config: Whether a config.json is made of a params.json, which it has no place for.
+    """
+
+    select: str
+    names: str
+    takes: tuple[str, ...]
+    is_pretrained: bool = False
+    needs_config: bool = False
+
+
+TargetName = Literal["hf", "dcp", "meta", "colossal"]
+TARGETS: dict[TargetName, TargetOptions] = {
+    "hf": TargetOptions("model", "published", ("file_map",), is_pretrained=True),
+    "dcp": TargetOptions("all", "stored", ("ranks", "sharding"), needs_config=True),
+    "meta": TargetOptions("model", "meta", ("ranks",)),
+    "colossal": TargetOptions("all", "stored", ("ranks", "sharding")),
+}

@@ -1,0 +1,57 @@
+"""The order of the stages. `--direct` runs them as they are, and the flow as Prefect tasks."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypeVar
+
+from ckptcore.job.options import Job
+from ckptcore.stages.consolidate import consolidate
+from ckptcore.stages.dedup import Savings, dedup
+from ckptcore.stages.plan import PlanReceipt, plan
+from ckptcore.stages.publish import publish
+from ckptcore.stages.result import Result
+from ckptcore.stages.verify import verify, verify_file, verify_published
+from ckptcore.stages.write import Written, write
+from ckptcore.workspace.plan_store import Workspace
+from ckptcore.workspace.run import Run
+
+T = TypeVar("T")
+
+
+class Stages(NamedTuple):
+    """The stages, or stand-ins that call them."""
+
+    plan: Callable[[Job], PlanReceipt] = plan
+    dedup: Callable[[Workspace], Savings] = dedup
+    write: Callable[[Workspace, str], Written] = write
+    consolidate: Callable[[Workspace], None] = consolidate
+    verify_file: Callable[[Workspace, str], list[str]] = verify_file
+    verify: Callable[[Workspace, list[str]], None] = verify
+    verify_published: Callable[[Workspace], None] = verify_published
+    publish: Callable[[Workspace], None] = publish
+
+
+class PerFile(Protocol):
+    def __call__(self, stage: Callable[[Workspace, str], T], planned: PlanReceipt) -> list[T]:
+        """Run `stage` for each weight file, several at a time. Raise at the first failure."""
+
+
+def run_stages(run: Run, stages: Stages, per_file: PerFile) -> Result:
+    with run.timed("plan"):
+        planned = stages.plan(run.job)
+    workspace, size = planned.workspace, planned.summary.size
+    if planned.is_published:
+        with run.timed("verify", size):
+            stages.verify_published(workspace)
+        return Result.of(run, planned)
+    with run.timed("dedup"):
+        savings = stages.dedup(workspace)
+    with run.timed("write", size):
+        written = per_file(stages.write, planned)
+    with run.timed("consolidate"):
+        stages.consolidate(workspace)
+    with run.timed("verify", size):
+        not_finite = per_file(stages.verify_file, planned)
+        stages.verify(workspace, [name for names in not_finite for name in names])
+    with run.timed("publish"):
+        stages.publish(workspace)
+    return Result.of(run, planned, savings, written)

@@ -1,0 +1,26 @@
+"""What every target format tells the stages. What it tells a job is in `job/targets.py`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.containers.layout import FileLayout, Role
+from ckptcore.job.options import Options
+from ckptcore.storage.folder import Inputs
+
+
+@dataclass(frozen=True)
+class Target:
+    """A format that can be written. The source of the same name reads it back.
+
+    Attributes:
+        lay_out: The files that hold a checkpoint's tensors and values, without its side files.
+        config_role: `MARKER` if it is config.json that makes the folder loadable.
+        reads_once: Whether no two of its files need the same rows of the source.
+        stored_names: The names that the format's reader gives the tensors, where they differ.
+    """
+
+    lay_out: Callable[[Checkpoint, Options, Inputs], list[FileLayout]]
+    config_role: Role = Role.SIDE
+    reads_once: bool = False
+    stored_names: Callable[[Checkpoint, Options], dict[str, str]] = lambda checkpoint, options: {}
