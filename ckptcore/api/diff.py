@@ -16,7 +16,8 @@ from ckptcore.storage import urls
 from ckptcore.tensors.boxes import Box, slab_boxes
 from ckptcore.tensors.floats import widen
 from ckptcore.tensors.node import Node
-from ckptcore.tensors.reader import Array, Reader
+from ckptcore.tensors.reader import Reader
+from ckptcore.tensors.scratch import Array
 from ckptcore.transforms.opening import open_model
 
 _STEP = 2**18  # elements at a time: a few float64 arrays of them stay in the cache
@@ -70,7 +71,7 @@ def _aligned(
 
 def _largest_gaps(pairs: dict[str, tuple[Node, Node]], pool: WorkerPool) -> dict[str, float]:
     """Only for the tensors whose values or bits differ."""
-    reader, lock = Reader(pool.slab, pool.stop), threading.Lock()
+    reader, lock = pool.reader(), threading.Lock()
     gaps: dict[str, float] = {}
 
     def boxes() -> Iterator[tuple[str, Box]]:

@@ -10,7 +10,6 @@ from ckptcore.errors import storage_faults
 from ckptcore.storage import urls
 from ckptcore.tensors.assembly import parts
 from ckptcore.tensors.boxes import Box, Shape
-from ckptcore.tensors.cutting import crop
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.stored import files_of
 from ckptcore.transforms.opening import open_model
@@ -90,7 +89,7 @@ class LazyTensor:
             else:
                 box = box.along(axis, chosen.start, chosen[-1] + 1 - chosen.start if chosen else 0)
             rest.append(0 if isinstance(chosen, int) else slice(None, None, chosen.step))
-        return _read(self.name, crop(self._node, box))[tuple(rest)]
+        return _read(self.name, self._node.crop(box))[tuple(rest)]
 
 
 class _Values(Mapping[str, Any]):

@@ -10,7 +10,8 @@ from ckptcore.engine.stream import settle
 from ckptcore.errors import concerning
 from ckptcore.tensors.boxes import Box, slab_boxes
 from ckptcore.tensors.node import Node
-from ckptcore.tensors.reader import Array, Reader, scratch
+from ckptcore.tensors.reader import Reader
+from ckptcore.tensors.scratch import Array, scratch
 from ckptcore.util.sizes import KiB, MiB
 
 _SAME_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
@@ -34,7 +35,7 @@ def torch_dtype(node: Node) -> torch.dtype:
 def fill(fills: Iterable[Transfer], threads: int | None, remote: bool, add: bool = False) -> None:
     """Straight into a CPU tensor of the stored dtype, and through a slab into any other."""
     with WorkerPool(threads, memory=2**40, remote=remote) as pool:
-        reader = Reader(pool.slab, pool.stop, skip=_PAGE)
+        reader = pool.reader(skip=_PAGE)
 
         def slabs() -> Iterator[tuple[Transfer, Box, Array | None]]:
             for each in fills:

@@ -10,7 +10,7 @@ from ckptcore.api.torch_fill import Transfer
 from ckptcore.errors import OptionError
 from ckptcore.job.sharding import Sharding, Spec
 from ckptcore.tensors.boxes import Box, Shape
-from ckptcore.tensors.cutting import crop, cut
+from ckptcore.tensors.cutting import cut
 from ckptcore.tensors.device_mesh import Placed, local_part
 from ckptcore.tensors.node import Node
 
@@ -34,7 +34,7 @@ def fills_for(
     if tuple(tensor.shape) != node.shape:
         return node.shape, []
     fills = [
-        Transfer(name, crop(node, Box(start, tuple(local.shape))), local) for start, local in held
+        Transfer(name, node.crop(Box(start, tuple(local.shape))), local) for start, local in held
     ]
     return node.shape, fills
 

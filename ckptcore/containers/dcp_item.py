@@ -5,6 +5,7 @@ optimizer's are never touched.
 """
 
 import os
+import sys
 import tempfile
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,8 +18,9 @@ from ckptcore.storage.base import File, MemoryFile
 from ckptcore.storage.local import LocalFile
 from ckptcore.tensors.boxes import Box
 from ckptcore.tensors.checksums import Blob, Unsettled, check_rest
-from ckptcore.tensors.node import immutable
-from ckptcore.tensors.reader import SMALL, Array, Reader
+from ckptcore.tensors.node import Decode, immutable
+from ckptcore.tensors.reader import SMALL, Reader
+from ckptcore.tensors.scratch import Array
 from ckptcore.tensors.stored import Leaf, Stored
 from ckptcore.util.sizes import GiB, MiB, format_size
 
@@ -48,6 +50,14 @@ class Archived(Leaf):
         stored, held = reader.opened(self, lambda: self._open(reader), self.numel, box.numel)
         stored.read_from(held or reader.file(self.extent), box, out, reader)
 
+    def _fields(self) -> tuple[Any, ...]:
+        return self.url, self.offset, self.length, self.zstd
+
+    @staticmethod
+    def decode_fields(fields: list[Any], decode: Decode) -> tuple[Any, ...]:
+        url, *rest = fields
+        return sys.intern(url), *rest
+
     def _open(self, reader: Reader) -> tuple[Stored, File | None]:
         """The tensor, and a file to read it from if that is not the original."""
         file = reader.file(self.extent)
@@ -66,7 +76,9 @@ class Archived(Leaf):
             )
         if held and self.zstd:  # nobody can reread this blob later, so it is checked now
             check_rest(held, Unsettled(stored.blob, "", []))
-            stored = replace(stored, blob=stored.blob._replace(crc=None))
+            # Its offsets count from the inflated start, so the URL has to tell it from others.
+            blob = stored.blob._replace(url=f"{self.url} at byte {self.offset}", crc=None)
+            stored = replace(stored, blob=blob)
         return stored, held
 
 

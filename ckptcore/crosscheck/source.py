@@ -4,9 +4,9 @@ The job is transformed again, but on tensors from the reference loaders, and its
 worked out with whole torch tensors. Memory is a few times the largest tensor.
 """
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
 
 import torch
@@ -15,27 +15,19 @@ from ckptcore import sources
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.crosscheck.files import Fetchers, local_copy
 from ckptcore.crosscheck.formats import LOADERS
+from ckptcore.crosscheck.nodes import Loaded, work_out
 from ckptcore.errors import CkptError, VerificationError, some
-from ckptcore.job.options import Job
+from ckptcore.job.options import Job, checkpoints_read
 from ckptcore.storage.folder import Inputs
 from ckptcore.targets import target_of
-from ckptcore.tensors.boxes import Box
 from ckptcore.tensors.compute import Compute, Product
-from ckptcore.tensors.node import Node, immutable
-from ckptcore.tensors.reader import Array, Reader
-from ckptcore.tensors.views import Reshape, Shuffle, Tiled, Transpose, Window
+from ckptcore.tensors.node import Node
 from ckptcore.transforms.apply import apply_transforms
 
 
-@immutable
-class _Loaded(Node):
-    fetch: Callable[[], torch.Tensor]
-
-    def read(self, box: Box, out: Array, reader: Reader) -> None:
-        raise TypeError("the reference is never read by the engine")
-
-
 def compare_with_source(export: str, job: Job) -> None:
+    # A stacked tensor is asked for once per expert, and a sum takes one from each of its inputs.
+    load = lru_cache(1 + len(checkpoints_read(job)))(lambda fetch: fetch())
     with ExitStack() as copies:
 
         def open_with_torch(url: str, inputs: Inputs) -> Checkpoint:
@@ -44,7 +36,7 @@ def compare_with_source(export: str, job: Job) -> None:
                 raise VerificationError(f"Torch and ckptflow disagree on {url}: {some(odd)}.")
             tensors = checkpoint.tensors.items()
             loaded: dict[str, Node] = {
-                n: _Loaded(t.dtype, t.shape, fetchers[n]) for n, t in tensors
+                n: Loaded(t.dtype, t.shape, partial(load, fetchers[n])) for n, t in tensors
             }
             return replace(checkpoint, tensors=loaded)
 
@@ -72,35 +64,8 @@ def _compare(expected: Checkpoint, stored: Fetchers, job: Job) -> None:
     renamed = target_of(job).stored_names(expected, job)
     for name, node in expected.tensors.items():
         fetch = stored.get(renamed.get(name, name))
-        if fetch is None or not _equal(fetch(), _work_out(node), node):
+        if fetch is None or not _equal(fetch(), work_out(node), node):
             raise VerificationError(f"Tensor {name} differs from the source as torch loads it.")
-
-
-def _work_out(node: Node) -> torch.Tensor:
-    dtype = getattr(torch, node.dtype.name)
-    match node:
-        case _Loaded():
-            return node.fetch()
-        case Compute():
-            working = torch.float64 if dtype == torch.float64 else torch.float32
-            first, *rest = (_work_out(term).to(working) * weight for weight, term in node.terms)
-            total: torch.Tensor = sum(rest, first) / node.divisor
-            return total.to(dtype)
-        case Product():
-            return (_work_out(node.left).double() @ _work_out(node.right).double()).float()
-        case Shuffle():
-            groups: torch.Tensor = _work_out(node.inner).unflatten(0, (-1, len(node.order)))
-            return groups[:, list(node.order)].flatten(0, 1)
-        case Window():
-            box = tuple(slice(a, a + n) for a, n in zip(node.start, node.shape, strict=True))
-            return _work_out(node.inner)[box]
-        case Reshape():
-            return _work_out(node.inner).reshape(node.shape)
-        case Transpose():
-            return _work_out(node.inner).T
-        case Tiled() if not node.numel:
-            return torch.empty(node.shape, dtype=dtype)
-    raise TypeError(f"no reference for {type(node).__name__}")
 
 
 def _equal(actual: torch.Tensor, expected: torch.Tensor, node: Node) -> bool:

@@ -22,9 +22,11 @@ from ckptcore.storage import store
 from ckptcore.storage.base import Sink
 from ckptcore.tensors.boxes import Box
 from ckptcore.tensors.checksums import Unsettled, check_rest, pooled
-from ckptcore.tensors.cutting import flat_range, reshape
-from ckptcore.tensors.reader import Array, Reader, scratch
+from ckptcore.tensors.cutting import flat_range
+from ckptcore.tensors.reader import Reader
+from ckptcore.tensors.scratch import Array, scratch
 from ckptcore.tensors.stored import leaves
+from ckptcore.tensors.views import reshape
 from ckptcore.util.sizes import KiB
 
 _CRUMB = 8 * KiB
@@ -50,7 +52,7 @@ def stream(
     `once` says that nobody will read the same bytes again soon, so they need not be cached.
     """
     size = max(pool.slab, sink.least_write if sink else 0)
-    reader, hasher, turns = Reader(pool.slab, pool.stop, once=once), FileHasher(), _Turns()
+    reader, hasher, turns = pool.reader(once=once), FileHasher(), _Turns()
 
     def move(slab: Slab) -> None:
         with turns.failing_together(), scratch((size + BLOCK,), np.uint8) as buffer:

@@ -20,9 +20,9 @@ from ckptcore.tensors.assembly import assemble
 from ckptcore.tensors.boxes import Shape, as_shape
 from ckptcore.tensors.checksums import Blob
 from ckptcore.tensors.dtypes import DType
-from ckptcore.tensors.node import Node
+from ckptcore.tensors.node import Fill, Node
 from ckptcore.tensors.stored import Stored
-from ckptcore.tensors.views import Tile, Tiled
+from ckptcore.tensors.views import Tile
 
 NAME = "dcp"
 MAX_CHUNKS = 16_000_000  # 16,384 ranks with a thousand tensors each
@@ -105,7 +105,7 @@ class _Scan:
             tensor = self._tensors.pop(name)
             with concerning(f"Tensor {name} in {self._folder.url}"):
                 if 0 in tensor.shape:
-                    node: Node = Tiled(tensor.dtype, tensor.shape, (), 0, 0)
+                    node: Node = Fill(tensor.dtype, tensor.shape)
                 else:
                     node = assemble(tensor.shape, tensor.pieces)
             self._checkpoint.tensors[name] = node

@@ -14,8 +14,8 @@ from ckptcore.storage import read_bytes, urls
 from ckptcore.storage.folder import Folder
 from ckptcore.tensors.assembly import concatenate, unflatten
 from ckptcore.tensors.boxes import Box, Shape, as_shape
-from ckptcore.tensors.cutting import crop, reshape
 from ckptcore.tensors.node import Node
+from ckptcore.tensors.views import reshape
 
 NAME = "deepspeed"
 
@@ -134,7 +134,7 @@ def _trimmed(pieces: list[Node], shape: Shape) -> Node:
     left, kept = prod(shape), []
     for piece in pieces:
         taken = min(left, piece.numel)
-        kept.append(crop(reshape(piece, (piece.numel,)), Box.span(0, taken)))
+        kept.append(reshape(piece, (piece.numel,)).crop(Box.span(0, taken)))
         left -= taken
     return unflatten(kept, shape)
 
@@ -206,7 +206,7 @@ class _Zero:
     def _range(self, flat: Node, start: int, count: int, name: str) -> Node:
         if start < 0 or start + count > flat.numel:
             raise SourceError(f"Tensor {name} reaches past the flat buffers in {self.url}.")
-        return crop(flat, Box.span(start, start + count))
+        return flat.crop(Box.span(start, start + count))
 
     def _refuse_rest(self, rest: int, allowed: int) -> None:
         if rest > allowed:

@@ -162,11 +162,11 @@ def _duplicates(transformed: Transformed) -> Iterator[bytes]:
         for node in tensor.walk():
             if isinstance(node, Replicated) and id(node) not in seen:
                 seen.add(id(node))
-                copies = map(plan_codec.dump_node, (node.inner, *node.copies))
-                yield plan_codec.line(["replica", name, list(copies)])
+                copies = [copy.encode() for copy in (node.inner, *node.copies)]
+                yield plan_codec.line(["replica", name, copies])
     if transformed.tie:
         name, *pair = transformed.tie
-        yield plan_codec.line(["tie", name, [plan_codec.dump_node(node) for node in pair]])
+        yield plan_codec.line(["tie", name, [node.encode() for node in pair]])
 
 
 def _from_ranks(tensors: list[TensorBytes], source: Checkpoint, per_group: int) -> Counter[int]:

@@ -11,7 +11,7 @@ from ckptcore.storage import store
 from ckptcore.tensors.checksums import Blob
 from ckptcore.tensors.dtypes import BY_NAME
 from ckptcore.tensors.floats import all_finite
-from ckptcore.tensors.reader import Array
+from ckptcore.tensors.scratch import Array
 from ckptcore.tensors.stored import Stored
 
 

@@ -17,7 +17,6 @@ from ckptcore.storage.folder import Inputs
 from ckptcore.targets.placement import place
 from ckptcore.targets.target import Target
 from ckptcore.tensors.boxes import Box, Region, Shape, range_boxes
-from ckptcore.tensors.cutting import crop
 from ckptcore.tensors.node import Node
 
 _METADATA = "torch.distributed.checkpoint.metadata"
@@ -35,7 +34,7 @@ def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[Fi
     for name, node in checkpoint.tensors.items():
         boxes: list[Box] = []
         for box, holders in _chunks(shards[name]).items():
-            files.add_chunk(name, crop(node, box), box, len(boxes), holders)
+            files.add_chunk(name, node.crop(box), box, len(boxes), holders)
             boxes.append(box)
         described[name] = _tensor_metadata(node, boxes)
     metadata = {

@@ -13,7 +13,6 @@ from ckptcore.job.options import Options
 from ckptcore.storage.folder import Inputs
 from ckptcore.targets.target import Target
 from ckptcore.tensors.boxes import Box, Region, grid
-from ckptcore.tensors.cutting import crop
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.views import Tiled
 
@@ -69,7 +68,7 @@ def _split(name: str, checkpoint: Checkpoint, params: dict[str, Any]) -> int | N
 
 def _piece(name: str, node: Node, dim: int | None, ranks: int, rank: int) -> TensorBytes:
     box = Box.whole(node.shape) if dim is None else grid(node.shape, [dim], [ranks])[rank]
-    return TensorBytes(name, crop(node, box), Region(box))
+    return TensorBytes(name, node.crop(box), Region(box))
 
 
 TARGET = Target(lay_out)

@@ -5,10 +5,9 @@ from functools import lru_cache
 
 from ckptcore.errors import IncompleteError, SourceError, some
 from ckptcore.tensors.boxes import Box, Region, Shape, first_miscovered, with_item
-from ckptcore.tensors.cutting import empty, reshape
-from ckptcore.tensors.node import Node
+from ckptcore.tensors.node import Fill, Node
 from ckptcore.tensors.stored import Leaf, files_of
-from ckptcore.tensors.views import Replicated, Reshape, Tile, Tiled
+from ckptcore.tensors.views import Replicated, Reshape, Tile, Tiled, reshape
 
 
 def replicated(copies: Sequence[Node]) -> Node:
@@ -33,7 +32,7 @@ def assemble(shape: Shape, pieces: Sequence[Tile]) -> Node:
         raise _coverage_error(shape, tiles)
     if len(tiles) == 1:
         return tiles[0][1]
-    return Tiled.of(tiles[0][1].dtype, shape, tiles) if tiles else empty(pieces[0][1], shape)
+    return Tiled.of(tiles[0][1].dtype, shape, tiles) if tiles else Fill(pieces[0][1].dtype, shape)
 
 
 @lru_cache(32)  # a model's layers are all cut alike

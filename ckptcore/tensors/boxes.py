@@ -71,6 +71,9 @@ class Box(NamedTuple):
     def seen_from(self, origin: Shape) -> "Box":
         return Box(tuple(a - b for a, b in zip(self.start, origin, strict=True)), self.shape)
 
+    def permuted(self, order: Shape) -> "Box":
+        return Box(tuple(self.start[a] for a in order), tuple(self.shape[a] for a in order))
+
     def overlap(self, other: "Box") -> "Box | None":
         start = tuple(map(max, self.start, other.start))
         shape = tuple(b - a for a, b in zip(start, map(min, self.stop, other.stop), strict=True))

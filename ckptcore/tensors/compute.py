@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from ckptcore.tensors import floats
 from ckptcore.tensors.boxes import Box, slab_boxes
 from ckptcore.tensors.dtypes import F32, F64, DType
-from ckptcore.tensors.node import Node, immutable
-from ckptcore.tensors.reader import Array, Reader, scratch
-from ckptcore.tensors.views import Replicated, View
+from ckptcore.tensors.node import Cast, Decode, Node, immutable
+from ckptcore.tensors.reader import Reader
+from ckptcore.tensors.scratch import Array, scratch
 
 Term = tuple[float, Node]
 
@@ -33,6 +34,21 @@ class Compute(Node):
             with scratch(part.shape, working) as total, np.errstate(all="ignore"):
                 self._sum(part.moved(box.start), total, reader)
                 floats.narrow(total, self.dtype, out[part.slices])
+
+    def _crop(self, box: Box) -> Node:
+        terms = tuple((weight, term.crop(box)) for weight, term in self.terms)
+        return replace(self, shape=box.shape, terms=terms)
+
+    def recast(self, dtype: DType, cast: Cast) -> Node:
+        return replace(self, dtype=dtype)
+
+    def _fields(self) -> tuple[Any, ...]:
+        return [(weight, term.encode()) for weight, term in self.terms], self.divisor
+
+    @staticmethod
+    def decode_fields(fields: list[Any], decode: Decode) -> tuple[Any, ...]:
+        terms, divisor = fields
+        return tuple((weight, decode(term)) for weight, term in terms), divisor
 
     def _sum(self, box: Box, total: Array, reader: Reader) -> None:
         (weight, node), *others = self.terms
@@ -90,11 +106,7 @@ def cast(node: Node, dtype: DType) -> Node:
     """`node` as `dtype`. A computed node is rounded to it directly, never twice."""
     if node.dtype is dtype:
         return node
-    if isinstance(node, Compute):
-        return replace(node, dtype=dtype)
-    if isinstance(node, View) and _is_computed(node):
-        return replace(node, dtype=dtype, inner=cast(node.inner, dtype))
-    return Compute(dtype, node.shape, ((1.0, node),))
+    return node.recast(dtype, cast) or Compute(dtype, node.shape, ((1.0, node),))
 
 
 def weighted_sum(terms: Iterable[Term], divisor: float = 1.0) -> Node:
@@ -102,11 +114,5 @@ def weighted_sum(terms: Iterable[Term], divisor: float = 1.0) -> Node:
     listed = list(terms)
     first = listed[0][1]
     working = F64 if first.dtype is F64 else F32
-    exact = tuple((w, cast(node, working) if _is_computed(node) else node) for w, node in listed)
+    exact = tuple((weight, node.recast(working, cast) or node) for weight, node in listed)
     return Compute(first.dtype, first.shape, exact, divisor)
-
-
-def _is_computed(node: Node) -> bool:
-    while isinstance(node, View) and not isinstance(node, Replicated):
-        node = node.inner
-    return isinstance(node, Compute)

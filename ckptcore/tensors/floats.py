@@ -9,7 +9,7 @@ import numpy as np
 
 from ckptcore.errors import OptionError
 from ckptcore.tensors.dtypes import BF16, F16, F32, DType
-from ckptcore.tensors.reader import Array, scratch
+from ckptcore.tensors.scratch import Array, scratch
 
 # The least magnitude that rounds to infinity.
 _OVERFLOW = {BF16: (2 - 2.0**-8) * 2.0**127, F16: 65520.0, F32: (2 - 2.0**-24) * 2.0**127}

@@ -1,16 +1,19 @@
-"""The interface of every recipe."""
+"""The interface of every recipe, and the two nodes that cropping any other may give."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from math import prod
-from typing import TypeVar, dataclass_transform
+from typing import Any, TypeVar, dataclass_transform
 
 from ckptcore.tensors.boxes import Box, Shape
 from ckptcore.tensors.dtypes import DType
-from ckptcore.tensors.reader import Array, Reader
+from ckptcore.tensors.reader import Reader
+from ckptcore.tensors.scratch import Array
 
 T = TypeVar("T")
+Decode = Callable[[list[Any]], "Node"]
+Cast = Callable[["Node", DType], "Node"]
 
 
 @dataclass_transform(frozen_default=True)
@@ -21,6 +24,8 @@ def immutable(cls: type[T]) -> type[T]:
 
 @immutable
 class Node:  # no ABC, whose isinstance is several times slower
+    """A tensor that is not loaded: it knows how to read any box of itself."""
+
     dtype: DType
     shape: Shape
 
@@ -30,6 +35,38 @@ class Node:  # no ABC, whose isinstance is several times slower
 
         `out` has the box's shape and the dtype's carrier type, and need not be contiguous.
         """
+
+    def crop(self, box: Box) -> "Node":
+        """A box as a tensor of its own. It keeps only the pieces it needs, so plans stay small."""
+        if box.shape == self.shape:
+            return self
+        return self._crop(box) if box.numel else Fill(self.dtype, box.shape)
+
+    def _crop(self, box: Box) -> "Node":
+        return self.window(box)
+
+    def window(self, box: Box) -> "Node":
+        """A box as a tensor of its own, which still refers to all of this one."""
+        return self if box.shape == self.shape else Window(self.dtype, box.shape, self, box.start)
+
+    def recast(self, dtype: DType, cast: Cast) -> "Node | None":
+        """This tensor with its arithmetic rounded straight to `dtype`, or None if it has none.
+
+        `cast` converts any parts of it that hold stored values.
+        """
+        return None
+
+    def encode(self) -> list[Any]:
+        """The node as JSON data, for the plan."""
+        return [type(self).__name__, self.dtype.name, self.shape, *self._fields()]
+
+    def _fields(self) -> tuple[Any, ...]:
+        return tuple(child.encode() for child in self.children)
+
+    @staticmethod
+    def decode_fields(fields: list[Any], decode: Decode) -> tuple[Any, ...]:
+        """The constructor's arguments after dtype and shape, from what `_fields` gave."""
+        return tuple(map(decode, fields))
 
     @property
     def children(self) -> tuple["Node", ...]:
@@ -50,3 +87,50 @@ class Node:  # no ABC, whose isinstance is several times slower
         while pending:
             yield (node := pending.pop())
             pending += node.children[::-1]
+
+
+@immutable
+class Fill(Node):
+    """Zeros: padding, a buffer that starts at zero, or a tensor without elements."""
+
+    def read(self, box: Box, out: Array, reader: Reader) -> None:
+        out[...] = 0
+
+    def _crop(self, box: Box) -> Node:
+        return Fill(self.dtype, box.shape)
+
+
+@immutable
+class View(Node):
+    """The elements of `inner`, or some of them, unchanged but in other places."""
+
+    inner: Node
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.inner,)
+
+    def recast(self, dtype: DType, cast: Cast) -> Node | None:
+        inner = self.inner.recast(dtype, cast)
+        return None if inner is None else replace(self, dtype=dtype, inner=inner)
+
+    @staticmethod
+    def decode_fields(fields: list[Any], decode: Decode) -> tuple[Any, ...]:
+        inner, *numbers = fields
+        return decode(inner), *map(tuple, numbers)
+
+
+@immutable
+class Window(View):
+    """The box of `inner` that begins at `start`."""
+
+    start: Shape
+
+    def read(self, box: Box, out: Array, reader: Reader) -> None:
+        self.inner.read(box.moved(self.start), out, reader)
+
+    def _crop(self, box: Box) -> Node:
+        return self.inner.crop(box.moved(self.start))
+
+    def _fields(self) -> tuple[Any, ...]:
+        return self.inner.encode(), self.start

@@ -1,4 +1,4 @@
-"""What nodes read through: open files, scratch memory and the tracker of CRCs."""
+"""What nodes read through: open files, held blocks and the tracker of CRCs."""
 
 import threading
 from bisect import bisect_right
@@ -7,21 +7,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
-from math import prod
-from typing import Any, TypeAlias, TypeVar, cast
-
-import numpy as np
-from numpy.lib.stride_tricks import as_strided
-from numpy.typing import NDArray
+from typing import TypeVar, cast
 
 from ckptcore.errors import Stopped
 from ckptcore.storage import store
 from ckptcore.storage.base import File, MemoryFile
-from ckptcore.tensors.boxes import Shape
 from ckptcore.tensors.checksums import Blob, CrcTracker
+from ckptcore.tensors.transposing import Budget, Transposer
 from ckptcore.util.sizes import KiB, MiB
 
-Array: TypeAlias = NDArray[Any]
 T = TypeVar("T")
 
 SMALL = 256 * KiB  # below this, a request costs more than its bytes
@@ -34,7 +28,6 @@ class _PerThread(threading.local):
     def __init__(self) -> None:
         self.tensor = ""
         self.fetched: dict[str, list[MemoryFile]] = {}
-        self.spare: list[Array] = []
 
 
 _thread = _PerThread()
@@ -52,7 +45,7 @@ class Reader:
 
     `slab` bounds any single scratch buffer. Between the rows of a box, a gap of `skip` bytes or
     more on a local disk is skipped, and a smaller one is read and dropped, which is faster.
-    `once` says that nothing will be read again.
+    `once` says that nothing will be read again. `budget` is for transposing.
     """
 
     def __init__(
@@ -61,9 +54,11 @@ class Reader:
         stop: threading.Event | None = None,
         skip: int = 32 * KiB,
         once: bool = False,
+        budget: Budget | None = None,
     ) -> None:
         self.slab, self._skip = slab, skip
         self.crc_tracker = CrcTracker()
+        self.transposer = Transposer(slab, budget or Budget())
         self._stop = stop or threading.Event()
         self._open = lru_cache(_OPEN_FILES)(lambda url: store(url).open(url, once))
         self._pieces: dict[Hashable, _Opened] = {}
@@ -122,30 +117,6 @@ class Reader:
             if piece.value is None:
                 piece.value = open_it()
             return cast(T, piece.value)
-
-
-@contextmanager
-def scratch(shape: Shape, dtype: Any) -> Iterator[Array]:
-    """An uninitialised array from this thread's spare memory: fresh pages cost more than IO."""
-    size = prod(shape) * np.dtype(dtype).itemsize
-    memory = _thread.spare.pop() if _thread.spare else None
-    if memory is None or len(memory) < size:
-        memory = np.empty(size, np.uint8)
-    try:
-        yield memory[:size].view(dtype).reshape(shape)
-    finally:
-        _thread.spare.append(memory)
-
-
-def bytes_of(array: Array) -> memoryview:
-    """The memory of a contiguous array."""
-    return array.reshape(-1).view(np.uint8).data
-
-
-def span_of(matrix: Array) -> memoryview:
-    """The memory from the first to the last of a matrix's rows, which are contiguous."""
-    size = (len(matrix) - 1) * matrix.strides[0] + matrix[0].nbytes
-    return as_strided(matrix[0].view(np.uint8), (size,), (1,)).data
 
 
 def _merged(extents: Iterable[Blob], budget: int) -> list[Blob]:

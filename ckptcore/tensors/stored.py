@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +11,10 @@ from ckptcore.storage.base import File
 from ckptcore.tensors.boxes import Box, Shape, reach, row_major_strides, with_item
 from ckptcore.tensors.checksums import Blob
 from ckptcore.tensors.dtypes import DType
-from ckptcore.tensors.node import Node, immutable
-from ckptcore.tensors.reader import Array, Reader, bytes_of, scratch, span_of
+from ckptcore.tensors.node import Decode, Node, immutable
+from ckptcore.tensors.reader import Reader
+from ckptcore.tensors.scratch import Array, bytes_of, scratch, span_of
+from ckptcore.tensors.transposing import inverse
 from ckptcore.util.sizes import KiB
 
 _LEAST_ROW = KiB  # each row is a vector for the kernel, so short ones go through scratch
@@ -61,6 +64,17 @@ class Stored(Leaf):
     def view(self, box: Box) -> "Stored":
         return replace(self, shape=box.shape, first=self.first + reach(box, self.strides)[0])
 
+    def _crop(self, box: Box) -> Node:
+        return self.view(box)
+
+    def _fields(self) -> tuple[Any, ...]:
+        return self.blob, self.first, self.strides
+
+    @staticmethod
+    def decode_fields(fields: list[Any], decode: Decode) -> tuple[Any, ...]:
+        blob, first, strides = fields
+        return Blob(*blob), first, tuple(strides)
+
     def is_dense(self, shape: Shape) -> bool:
         """Whether a box of `shape` is one row-major run of bytes."""
         step = 1
@@ -81,6 +95,9 @@ class Stored(Leaf):
         if self._can_scatter(box, out):
             file.read_spaced(self.blob.offset + start, span_of(out), out[0].nbytes, out.strides[0])
             return
+        if self._is_transposed():
+            self._read_transposed(file, box, out, reader)
+            return
         axis = max(range(out.ndim), key=lambda a: (box.shape[a] > 1, self.strides[a]))
         row = box.along(axis, box.start[axis], 1)
         row_size, pitch = self._bytes(row)[1] - start, self.strides[axis] * self.dtype.size
@@ -95,6 +112,23 @@ class Stored(Leaf):
             with scratch((stop - start,), np.uint8) as memory:
                 self._fetch(file, start, memory.data, reader)
                 out[...] = self._over(memory, box.shape, self.strides)
+
+    def _is_transposed(self) -> bool:
+        strides = [
+            stride for size, stride in zip(self.shape, self.strides, strict=True) if size > 1
+        ]
+        return 0 not in strides and strides != sorted(strides, reverse=True)
+
+    def _read_transposed(self, file: File, box: Box, out: Array, reader: Reader) -> None:
+        on_disk = tuple(sorted(range(out.ndim), key=lambda axis: -self.strides[axis]))
+        strides, shape = Box(self.strides, self.shape).permuted(on_disk)
+        source = replace(self, shape=shape, strides=strides)
+
+        def read_source(part: Box, into: Array) -> None:
+            source.read_from(file, part, into, reader)
+
+        key = reader.tensor, self
+        reader.transposer.read(key, read_source, self.shape, inverse(on_disk), box, out)
 
     def _can_scatter(self, box: Box, out: Array) -> bool:
         """Whether a column shard can go straight into its rows. A CRC needs it in one piece."""

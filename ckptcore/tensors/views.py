@@ -2,6 +2,9 @@
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -14,15 +17,22 @@ from ckptcore.tensors.boxes import (
     with_item,
 )
 from ckptcore.tensors.dtypes import DType
-from ckptcore.tensors.node import Node, immutable
-from ckptcore.tensors.reader import Array, Reader, scratch
+from ckptcore.tensors.node import Cast, Decode, Node, View, immutable
+from ckptcore.tensors.reader import Reader
+from ckptcore.tensors.scratch import Array, scratch
+from ckptcore.tensors.transposing import inverse
 
 Tile = tuple[Shape, Node]  # where it starts, and what is there
+
+_MOST_ABREAST = 8  # tiles at one place of the axis, which a search has to try one by one
 
 
 @immutable
 class Tiled(Node):
-    """Disjoint tiles that cover the tensor, sorted along `axis` so that a box finds its own."""
+    """Disjoint tiles that cover the tensor, sorted along `axis` so that a box finds its own.
+
+    A grid that is cut finely on several axes, such as layers of experts, is nested per axis.
+    """
 
     tiles: tuple[Tile, ...]
     axis: int
@@ -31,9 +41,14 @@ class Tiled(Node):
     @staticmethod
     def of(dtype: DType, shape: Shape, tiles: Iterable[Tile]) -> "Tiled":
         listed = list(tiles)
-        axis = max(range(len(shape)), key=lambda a: len({start[a] for start, _ in listed}))
+        places = [len({start[axis] for start, _ in listed}) for axis in range(len(shape))]
+        axis = places.index(max(places))
+        if len(listed) > _MOST_ABREAST * places[axis]:
+            leading = next(a for a, count in enumerate(places) if count > 1)
+            if layers := _layers(dtype, shape, listed, leading):
+                listed, axis = layers, leading
         listed.sort(key=lambda tile: (tile[0][axis], tile[0]))
-        longest = max((node.shape[axis] for _, node in listed), default=0)
+        longest = max(node.shape[axis] for _, node in listed)
         return Tiled(dtype, shape, tuple(listed), axis, longest)
 
     @property
@@ -54,14 +69,37 @@ class Tiled(Node):
         for node, in_tile, in_box in self.meeting(box):
             node.read(in_tile, out[in_box.slices], reader)
 
+    def _crop(self, box: Box) -> Node:
+        tiles = [(at.start, tile.crop(part)) for tile, part, at in self.meeting(box)]
+        return tiles[0][1] if len(tiles) == 1 else Tiled.of(self.dtype, box.shape, tiles)
 
-@immutable
-class View(Node):
-    inner: Node
+    def recast(self, dtype: DType, cast: Cast) -> Node | None:
+        if all(node.recast(dtype, cast) is None for _, node in self.tiles):
+            return None
+        return replace(self, dtype=dtype, tiles=tuple((at, cast(n, dtype)) for at, n in self.tiles))
 
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return (self.inner,)
+    def _fields(self) -> tuple[Any, ...]:
+        return [(at, tile.encode()) for at, tile in self.tiles], self.axis, self.longest
+
+    @staticmethod
+    def decode_fields(fields: list[Any], decode: Decode) -> tuple[Any, ...]:
+        tiles, axis, longest = fields
+        return tuple((tuple(at), decode(tile)) for at, tile in tiles), axis, longest
+
+
+def _layers(dtype: DType, shape: Shape, tiles: list[Tile], axis: int) -> list[Tile]:
+    """One tile for all that share a range of `axis`. Nothing, if such ranges overlap."""
+    by_range: dict[tuple[int, int], list[Tile]] = {}
+    for start, node in tiles:
+        inside = with_item(start, axis, 0), node
+        by_range.setdefault((start[axis], node.shape[axis]), []).append(inside)
+    if sum(length for _, length in by_range) != shape[axis]:
+        return []
+    origin = (0,) * len(shape)
+    return [
+        (with_item(origin, axis, first), Tiled.of(dtype, with_item(shape, axis, length), inside))
+        for (first, length), inside in by_range.items()
+    ]
 
 
 @immutable
@@ -73,15 +111,16 @@ class Replicated(View):
     def read(self, box: Box, out: Array, reader: Reader) -> None:
         self.inner.read(box, out, reader)
 
+    def _crop(self, box: Box) -> Node:
+        copies = tuple(copy.crop(box) for copy in self.copies)
+        return Replicated(self.dtype, box.shape, self.inner.crop(box), copies)
 
-@immutable
-class Window(View):
-    """The box of `inner` that begins at `start`."""
+    def recast(self, dtype: DType, cast: Cast) -> None:
+        return None
 
-    start: Shape
-
-    def read(self, box: Box, out: Array, reader: Reader) -> None:
-        self.inner.read(box.moved(self.start), out, reader)
+    def encode(self) -> list[Any]:
+        """Only the first: dedup has compared them before anyone writes."""
+        return self.inner.encode()
 
 
 @immutable
@@ -108,13 +147,41 @@ class Reshape(View):
             self.inner.read(box, flat[done : done + box.numel].reshape(box.shape), reader)
             done += box.numel
 
+    def _crop(self, box: Box) -> Node:
+        """Keep the inner rows that the box's own rows reach."""
+        rows = Box.whole(self.shape).along(0, box.start[0], box.shape[0])
+        start, stop = covering_range(self.shape, rows)
+        width = prod(self.inner.shape[1:])
+        first, last = start // width, -(-stop // width)
+        kept = self.inner.crop(Box.whole(self.inner.shape).along(0, first, last - first))
+        flat = reshape(kept, (kept.numel,)).window(Box((start - first * width,), (stop - start,)))
+        return reshape(flat, rows.shape).window(box.seen_from(rows.start))
+
+
+def reshape(node: Node, shape: Shape) -> Node:
+    if isinstance(node, Reshape):
+        node = node.inner
+    return node if node.shape == shape else Reshape(node.dtype, shape, node)
+
 
 @immutable
-class Transpose(View):
-    """`inner` with its dims reversed."""
+class Permute(View):
+    """`inner` with its dims reordered, as by `torch.permute(inner, order)`."""
+
+    order: Shape
 
     def read(self, box: Box, out: Array, reader: Reader) -> None:
-        self.inner.read(Box(box.start[::-1], box.shape[::-1]), out.T, reader)
+        def read_inner(part: Box, into: Array) -> None:
+            self.inner.read(part, into, reader)
+
+        reader.transposer.read((reader.tensor, self), read_inner, self.shape, self.order, box, out)
+
+    def _crop(self, box: Box) -> Node:
+        inner = self.inner.crop(box.permuted(inverse(self.order)))
+        return replace(self, shape=box.shape, inner=inner)
+
+    def _fields(self) -> tuple[Any, ...]:
+        return self.inner.encode(), self.order
 
 
 @immutable
@@ -133,3 +200,14 @@ class Shuffle(View):
                 self.inner.read(box.along(0, base + least, count), held, reader)
                 # "clip" only spares numpy a buffer: the indices are in range.
                 np.take(held, rows - least, 0, out[low - first : high - first], "clip")
+
+    def _crop(self, box: Box) -> Node:
+        """Keep whole groups of rows."""
+        group = len(self.order)
+        first, last = box.start[0] // group * group, -(-box.stop[0] // group) * group
+        groups = box.along(0, first, last - first)
+        kept = replace(self, shape=groups.shape, inner=self.inner.crop(groups))
+        return kept.window(box.seen_from(groups.start))
+
+    def _fields(self) -> tuple[Any, ...]:
+        return self.inner.encode(), self.order

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from ckptcore.errors import OptionError, SourceError, some
 from ckptcore.tensors.boxes import Box
-from ckptcore.tensors.cutting import crop, reshape
 from ckptcore.tensors.node import Node
+from ckptcore.tensors.views import reshape
 
 
 class _Names(NamedTuple):
@@ -50,4 +50,4 @@ def _split(stem: str, node: Node, parts: tuple[str, ...]) -> Iterator[tuple[str,
     for expert in range(node.shape[0]):
         for position, part in enumerate(parts):
             box = Box((expert, position * rows, 0), (1, rows, columns))
-            yield f"{stem}.{expert}.{part}.weight", reshape(crop(node, box), (rows, columns))
+            yield f"{stem}.{expert}.{part}.weight", reshape(node.crop(box), (rows, columns))

@@ -7,9 +7,10 @@ from typing import Any
 
 from ckptcore.errors import SourceError, some
 from ckptcore.tensors.compute import Product, can_compute, cast, weighted_sum
-from ckptcore.tensors.cutting import reshape, transpose
+from ckptcore.tensors.cutting import transpose
 from ckptcore.tensors.dtypes import F32
 from ckptcore.tensors.node import Node
+from ckptcore.tensors.views import reshape
 
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.[^.]+)??(?:\.weight)?")
 _SAVED_COPY = re.compile(r"\.(base_layer|modules_to_save(\.default)?)(?=\.)")

@@ -38,7 +38,7 @@ class Run:
         self.job = job.absolute()
         self.staging = Staging(self.job.dest)
         remote = any(map(urls.protocol, (self.job.dest, *checkpoints_read(self.job))))
-        self.pool = WorkerPool(job.workers, job.memory, remote)
+        self.pool = WorkerPool(job.workers, job.memory, remote, self.staging.url)
         self.workspace: Workspace | None = None
         self._stage, self._total = "plan", 0
         self.seconds: dict[str, float] = {}
@@ -119,7 +119,7 @@ def pool_for(workspace: Workspace) -> Iterator[WorkerPool]:
                 f"The run that was writing {workspace.dest} has ended, or this worker cannot see "
                 f"{workspace.folder}: all workers need the same paths."
             )
-        pool = WorkerPool(workspace.workers, workspace.memory, workspace.remote)
+        pool = WorkerPool(workspace.workers, workspace.memory, workspace.remote, workspace.folder)
         with pool, every(_WATCH_SECONDS, lambda: _stop_if_ended(workspace, pool)):
             yield pool
 

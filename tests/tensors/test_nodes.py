@@ -18,12 +18,12 @@ from ckptcore.tensors.assembly import assemble, replicated
 from ckptcore.tensors.boxes import Box, first_miscovered, range_boxes
 from ckptcore.tensors.checksums import Blob
 from ckptcore.tensors.compute import Product, weighted_sum
-from ckptcore.tensors.cutting import crop, reshape, transpose
 from ckptcore.tensors.dtypes import F32
 from ckptcore.tensors.reader import Reader
 from ckptcore.tensors.stored import Stored
-from ckptcore.tensors.views import Shuffle
-from ckptcore.workspace.plan_codec import dump_node, load_node
+from ckptcore.tensors.transposing import Budget
+from ckptcore.tensors.views import Permute, Shuffle, reshape
+from ckptcore.workspace.plan_codec import load_node
 
 shapes = st.lists(st.integers(1, 7), max_size=4).map(tuple)
 
@@ -69,9 +69,10 @@ def recipe(draw, array, path, depth=3):
         return reshape(inner(array.reshape(rows, -1) if rows > 1 else array.ravel()), array.shape)
     if kind == "window":
         margins = [(draw(st.integers(0, 2)), draw(st.integers(0, 2))) for _ in array.shape]
-        return crop(inner(np.pad(array, margins)), Box(tuple(a for a, _ in margins), array.shape))
+        return inner(np.pad(array, margins)).crop(Box(tuple(a for a, _ in margins), array.shape))
     if kind == "transpose":
-        return transpose(inner(array.T))
+        order = tuple(draw(st.permutations(range(array.ndim))))
+        return Permute(F32, array.shape, inner(array.transpose(np.argsort(order))), order)
     if kind == "shuffle":
         group = draw(st.sampled_from([n for n in range(1, 12) if len(array) % n == 0]))
         order = draw(st.permutations(range(group)))
@@ -96,11 +97,12 @@ def test_any_box_of_any_recipe_equals_numpy(data, shape, slab, skip):
     array = np.arange(prod(shape), dtype=np.float32).reshape(shape)
     with tempfile.TemporaryDirectory() as folder, WorkerPool(1) as pool:
         node = recipe(data.draw, array, Path(folder) / "data")
-        node = load_node(json.loads(json.dumps(dump_node(node))))
-        box, reader = box_in(data.draw, shape), Reader(slab, skip=skip)
+        node = load_node(json.loads(json.dumps(node.encode())))
+        budget = Budget(data.draw(st.sampled_from([0, 64, 2**20])), folder)
+        box, reader = box_in(data.draw, shape), Reader(slab, skip=skip, budget=budget)
         got = read(node, box, reader, transposed=data.draw(st.booleans()))
         np.testing.assert_array_equal(got, array[box.slices])
-        cropped = read(crop(node, box), Box.whole(box.shape), reader)
+        cropped = read(node.crop(box), Box.whole(box.shape), reader)
         np.testing.assert_array_equal(cropped, array[box.slices])
         settle(reader.crc_tracker.unsettled(), pool)
 

@@ -1,0 +1,64 @@
+"""What each kind of node means, in plain torch on whole tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ckptcore.tensors.boxes import Box
+from ckptcore.tensors.compute import Compute, Product
+from ckptcore.tensors.node import Fill, Node, Window, immutable
+from ckptcore.tensors.reader import Reader
+from ckptcore.tensors.scratch import Array
+from ckptcore.tensors.views import Permute, Replicated, Reshape, Shuffle, Tiled
+
+
+@immutable
+class Loaded(Node):
+    """A tensor that torch's own loaders give, in place of all the pieces that it is stored in."""
+
+    fetch: Callable[[], torch.Tensor]
+
+    def read(self, box: Box, out: Array, reader: Reader) -> None:
+        raise TypeError("the cross-check is never read by the engine")
+
+
+def work_out(node: Node) -> torch.Tensor:
+    return MEANINGS[type(node)](node)
+
+
+def _dtype(node: Node) -> Any:
+    return getattr(torch, node.dtype.name)
+
+
+def _compute(node: Compute) -> torch.Tensor:
+    working = torch.float64 if _dtype(node) == torch.float64 else torch.float32
+    first, *rest = (work_out(term).to(working) * weight for weight, term in node.terms)
+    total: torch.Tensor = sum(rest, first) / node.divisor
+    return total.to(dtype=_dtype(node))
+
+
+def _tiled(node: Tiled) -> torch.Tensor:
+    whole = torch.empty(node.shape, dtype=_dtype(node))
+    for start, tile in node.tiles:
+        whole[Box(start, tile.shape).slices] = work_out(tile)
+    return whole
+
+
+def _shuffle(node: Shuffle) -> torch.Tensor:
+    groups: torch.Tensor = work_out(node.inner).unflatten(0, (-1, len(node.order)))
+    return groups[:, list(node.order)].flatten(0, 1)
+
+
+MEANINGS: dict[type[Node], Callable[[Any], torch.Tensor]] = {
+    Loaded: lambda node: node.fetch(),
+    Compute: _compute,
+    Fill: lambda node: torch.zeros(node.shape, dtype=_dtype(node)),
+    Permute: lambda node: work_out(node.inner).permute(node.order),
+    Product: lambda node: (work_out(node.left).double() @ work_out(node.right).double()).float(),
+    Replicated: lambda node: work_out(node.inner),
+    Reshape: lambda node: work_out(node.inner).reshape(node.shape),
+    Shuffle: _shuffle,
+    Tiled: _tiled,
+    Window: lambda node: work_out(node.inner)[Box(node.start, node.shape).slices],
+}

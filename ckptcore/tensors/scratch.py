@@ -1,0 +1,47 @@
+"""Arrays that are needed for a moment, and views of their memory."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import prod
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+from ckptcore.tensors.boxes import Shape
+
+Array: TypeAlias = NDArray[Any]
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.spare: list[Array] = []
+
+
+_thread = _PerThread()
+
+
+@contextmanager
+def scratch(shape: Shape, dtype: Any) -> Iterator[Array]:
+    """An uninitialised array from this thread's spare memory: fresh pages cost more than IO."""
+    size = prod(shape) * np.dtype(dtype).itemsize
+    memory = _thread.spare.pop() if _thread.spare else None
+    if memory is None or len(memory) < size:
+        memory = np.empty(size, np.uint8)
+    try:
+        yield memory[:size].view(dtype).reshape(shape)
+    finally:
+        _thread.spare.append(memory)
+
+
+def bytes_of(array: Array) -> memoryview:
+    """The memory of a contiguous array."""
+    return array.reshape(-1).view(np.uint8).data
+
+
+def span_of(matrix: Array) -> memoryview:
+    """The memory from the first to the last of a matrix's rows, which are contiguous."""
+    size = (len(matrix) - 1) * matrix.strides[0] + matrix[0].nbytes
+    return as_strided(matrix[0].view(np.uint8), (size,), (1,)).data
