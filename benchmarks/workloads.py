@@ -20,7 +20,8 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.device_mesh import init_device_mesh
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from ckptcore.architectures import llama
+from ckptcore.architectures.naming import namings
+from ckptcore.architectures.templates import fill
 from tests.support import ranks
 
 RANKS = 4
@@ -92,11 +93,11 @@ def meta_tp(folder):
     for rank in range(RANKS):
         state = {}
         for name, shape in {**shapes(16), "lm_head.weight": (128256, 2048)}.items():
-            module, layer, _ = llama.identify(name, meta=False)
-            split = 0 if module is llama.EMBEDDING else module.split
+            (rule, _), numbers, _ = namings()["meta"].any_family.match(name, native=False)
+            split = 0 if "embed" in name else rule.tp_dim
             own = [size // RANKS if dim == split else size for dim, size in enumerate(shape)]
             tensor = torch.ones(own, dtype=torch.bfloat16)
-            stem = module.meta.replace("#", layer)
+            stem = fill(rule.native, numbers)
             state[f"{stem}.weight"] = tensor if split is None else tensor.uniform_(-1, 1)
         torch.save(state, folder / f"consolidated.{rank:02}.pth")
     params = {"dim": 2048, "n_layers": 16, "n_heads": 32, "n_kv_heads": 8, "rope_theta": 5e5}

@@ -9,6 +9,9 @@ from ckptcore.version import VERSION
 
 _PLACEHOLDERS = {
     "select": "model|all|PREFIX",
+    "names": "published|live|stored|torchtitan",
+    "keep_dtype": "GLOB",
+    "set": "KEY=VALUE",
     "include": "GLOB",
     "exclude": "GLOB",
     "rename": "REGEX=NEW",

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from ckptcore.util.sizes import format_size
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _LISTED = 40  # tensors that `inspect` shows without --json
+_PLANNED = 1000  # and that --dry-run shows: all of a large dense model's
 
 
 def _literal(text: str) -> str:
@@ -55,12 +57,15 @@ def summary(result: "Result") -> Iterator[str]:
     content += f" in {_count(files, 'weight file')}"
     yield f"Source: {result.source} ({result.format}, {_count(result.ranks, 'rank')})"
     yield from result.notes
+    if result.loads is not None or result.checked != "nothing":
+        yield f"Model: {result.about_model}"
     if result.status == "planned":
+        yield from _contents(result.contents)
         yield from (f"Warning: {warning}" for warning in result.warnings)
         yield from (f"  {file.name}  {format_size(file.size)}" for file in result.files)
         yield f"Would write {result.dest}: {content}. Nothing was written."
         return
-    saved = {"replicas": result.savings.replica_bytes, "the tied head": result.savings.tied_bytes}
+    saved = {"replicas": result.savings.replica_bytes, "tied weights": result.savings.tied_bytes}
     if parts := [f"{format_size(size)} of {what}" for what, size in saved.items() if size]:
         yield f"Dedup saved {' and '.join(parts)}"
     if result.kept:
@@ -68,6 +73,13 @@ def summary(result: "Result") -> Iterator[str]:
     seconds = sum(result.seconds.values())
     verb = "Published" if result.status == "published" else "Already exported:"
     yield f"{verb} {result.dest}: {content}, verified ({result.verified}) in {seconds:.1f} s"
+
+
+def _contents(tensors: dict[str, dict[str, Any]]) -> Iterator[str]:
+    for name, tensor in islice(tensors.items(), _PLANNED):
+        yield f"  {name}  {tensor['dtype']} {tensor['shape']}"
+    if len(tensors) > _PLANNED:
+        yield f"  ... and {len(tensors) - _PLANNED:,} more, which --json lists"
 
 
 def inspection(found: dict[str, Any]) -> Iterator[str]:

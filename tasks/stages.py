@@ -6,7 +6,9 @@ None has Prefect's retries: storage retries its own passing faults, and no other
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
+from ckptcore.architectures.fit import Verdict
 from ckptcore.job.options import Job
+from ckptcore.stages import check as checking
 from ckptcore.stages import consolidate as consolidating
 from ckptcore.stages import dedup as deduplicating
 from ckptcore.stages import plan as planning
@@ -24,6 +26,12 @@ def plan(job: Job) -> planning.PlanReceipt:
     return planning.plan(job)
 
 
+@task(task_run_name="check", cache_policy=NO_CACHE, persist_result=False)
+def check(workspace: Workspace) -> Verdict | None:
+    """Hold the names and shapes against the config's class."""
+    return checking.check(workspace)
+
+
 @task(task_run_name="dedup", cache_policy=NO_CACHE, persist_result=False)
 def dedup(workspace: Workspace) -> deduplicating.Savings:
     """Prove that replicas and tied weights are equal."""
@@ -38,9 +46,9 @@ def write(workspace: Workspace, file: str) -> writing.Written:
 
 
 @task(task_run_name="consolidate", cache_policy=NO_CACHE, persist_result=False)
-def consolidate(workspace: Workspace) -> None:
+def consolidate(workspace: Workspace, verdict: Verdict | None) -> None:
     """Add the index, config, tokenizer and manifest."""
-    consolidating.consolidate(workspace)
+    consolidating.consolidate(workspace, verdict)
 
 
 @task(task_run_name="verify {file}", cache_policy=NO_CACHE, persist_result=False)
@@ -70,6 +78,7 @@ def publish(workspace: Workspace) -> None:
 
 TASKS = Stages(
     plan=plan,
+    check=check,
     dedup=dedup,
     write=write,
     consolidate=consolidate,

@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from typing import Any, TypeVar
 
+from ckptcore.architectures.asking import ask_transformers
+from ckptcore.checkpoint.find_model import natural_key
 from ckptcore.containers.manifest import Manifest
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.errors import OptionError, storage_faults
@@ -34,7 +36,14 @@ def convert(job: Job | Mapping[str, Any]) -> Result:
 
 def dry_run(job: Job) -> Result:
     """What `convert` would do. Reads metadata and writes nothing."""
-    return Result(**dict(lay_out_export(job.absolute()).plan.summary), status="planned")
+    plan, transformed, _, is_published = lay_out_export(job.absolute())
+    claim, tensors = transformed.checked.claim, transformed.export.tensors
+    verdict = ask_transformers(claim, lambda: None) if claim and not is_published else None
+    contents = {
+        name: {"dtype": tensors[name].dtype.name, "shape": list(tensors[name].shape)}
+        for name in sorted(tensors, key=natural_key)
+    }
+    return Result(**dict(plan.summary.with_verdict(verdict)), status="planned", contents=contents)
 
 
 def verify_export(url: str) -> Manifest:

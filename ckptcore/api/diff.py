@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ckptcore.architectures import llama, tying
+from ckptcore.architectures.model import Model, comparable
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.checkpoint.find_model import natural_key
 from ckptcore.engine.pool import WorkerPool
@@ -18,7 +19,7 @@ from ckptcore.tensors.floats import widen
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.reader import Reader
 from ckptcore.tensors.scratch import Array
-from ckptcore.transforms.opening import open_model
+from ckptcore.transforms.opening import as_model, open_selected
 
 _STEP = 2**18  # elements at a time: a few float64 arrays of them stay in the cache
 
@@ -27,7 +28,7 @@ def compare(first: str, second: str, selection: str = "model") -> dict[str, Any]
     """Names on one side only, and for each tensor that differs, how."""
     remote = any(urls.protocol(urls.normalize(url)) for url in (first, second))
     with storage_faults(), WorkerPool(remote=remote) as pool:
-        models = open_model(first, selection), open_model(second, selection)
+        models = open_selected(first, selection), open_selected(second, selection)
         a, b = _aligned(*models, selection)
         shared = sorted(a.keys() & b.keys(), key=natural_key)
         gaps = _largest_gaps({n: (a[n], b[n]) for n in shared if a[n].shape == b[n].shape}, pool)
@@ -58,15 +59,26 @@ def compare(first: str, second: str, selection: str = "model") -> dict[str, Any]
 def _aligned(
     a: Checkpoint, b: Checkpoint, selection: str
 ) -> tuple[dict[str, Node], dict[str, Node]]:
-    """A source and its export compare equal: in one naming, and with a tied head on both sides."""
+    """A source and its export compare equal: in one naming, with tied weights on both sides."""
     if selection == "all":
         return a.tensors, b.tensors
-    sides = [a.tensors, b.tensors]
-    config, metas = a.config or b.config, [llama.has_meta_names(side) for side in sides]
-    if metas[0] != metas[1]:
-        side = metas.index(True)
-        sides[side] = llama.translate(sides[side], config, to_meta=False)
-    return tying.alike(sides[0], sides[1], config)
+    first = as_model(replace(a, config=a.config or b.config))
+    models = comparable(first, as_model(b, like=first))
+    published = [model.published.tensors for model in models]
+    either, both = published[0].keys() | published[1], published[0].keys() & published[1]
+    left, right = (
+        {
+            name: node
+            for name, node in model.filled(tensors).items()
+            if name in both or (name in either and not _is_optional(model, name))
+        }
+        for model, tensors in zip(models, published, strict=True)
+    )
+    return left, right
+
+
+def _is_optional(model: Model, name: str) -> bool:
+    return model.is_no_weight(name) or name in model.architecture.entry.unsaved
 
 
 def _largest_gaps(pairs: dict[str, tuple[Node, Node]], pool: WorkerPool) -> dict[str, float]:

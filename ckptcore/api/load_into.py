@@ -10,7 +10,7 @@ import torch
 from ckptcore.api.open_checkpoint import materialized
 from ckptcore.api.torch_fill import Transfer, fill, torch_dtype
 from ckptcore.api.torch_shards import Specs, fills_for
-from ckptcore.architectures import llama, tying
+from ckptcore.architectures.architecture import identify
 from ckptcore.checkpoint.checkpoint import Checkpoint, KeyPath, flat_name
 from ckptcore.checkpoint.find_model import model_names
 from ckptcore.containers.pickle.records import Global, Record
@@ -18,8 +18,8 @@ from ckptcore.errors import CkptError, OptionError, SourceError, concerning, som
 from ckptcore.storage import urls
 from ckptcore.tensors.compute import can_compute
 from ckptcore.tensors.node import Node
-from ckptcore.transforms.assets import with_config
-from ckptcore.transforms.opening import open_model
+from ckptcore.transforms.matching import under_names
+from ckptcore.transforms.opening import as_model, open_with_assets, with_config
 from ckptcore.transforms.select import select as selected
 
 
@@ -60,8 +60,8 @@ def load_into(
         mode: `add` adds the stored tensors to what is there, in fp32, rounded once.
         resize: let a plain tensor take the stored shape.
         strict: refuse missing keys, and unexpected ones in the parts that `state_dict` has.
-        select: as for `convert`. By default the stored names or the model's, whichever fit.
-        assets: a folder with config.json, if Llama's names have to be mapped.
+        select: as for `convert`. By default the stored names, or else the model's in any naming.
+        assets: a folder with config.json, if names have to be translated and none is beside it.
         sharding: a spec, or specs by name pattern, of which plain tensors hold `rank`'s shard.
     """
     if mode not in ("set", "add") or (resize and mode == "add"):
@@ -116,12 +116,12 @@ def _matched(
     url: str, slots: dict[str, _Slot], select: str | None, assets: str | None
 ) -> Checkpoint:
     """The checkpoint, under the names of the caller's state dict as far as they correspond."""
-    stored = open_model(url, "all", assets)
+    stored, folders = open_with_assets(url, assets)
     wanted = {name for name, slot in slots.items() if isinstance(slot.value, torch.Tensor)}
     if select == "all" or (select is None and wanted <= stored.tensors.keys()):
-        return stored
+        return stored if select else _without_old_buffers(stored, wanted)
     try:
-        model = _as_model(stored, slots, wanted, select or "model")
+        model = _as_model(with_config(selected(stored, select or "model"), folders), slots, wanted)
     except CkptError:
         if select or not wanted & stored.tensors.keys():
             raise
@@ -130,22 +130,24 @@ def _matched(
     return model if select or better else stored
 
 
-def _as_model(
-    stored: Checkpoint, slots: dict[str, _Slot], wanted: set[str], select: str
-) -> Checkpoint:
+def _without_old_buffers(stored: Checkpoint, wanted: set[str]) -> Checkpoint:
+    """Published files hold some that today's classes compute."""
+    if not stored.config or len(wanted) == len(stored.tensors):
+        return stored
+    is_old = identify(stored.config).pretrained.is_old_buffer
+    tensors = {n: node for n, node in stored.tensors.items() if n in wanted or not is_old(n)}
+    return replace(stored, tensors=tensors)
+
+
+def _as_model(model: Checkpoint, slots: dict[str, _Slot], wanted: set[str]) -> Checkpoint:
     """Both sides reduced to the model's own names, and then given the caller's."""
     paths = {name: slot.path for name, slot in slots.items()}
     ours: Any = dict.fromkeys(name for name in slots if name in wanted)
     prefix, own_names = model_names(Checkpoint("", "the state dict", ours, paths=paths))
     names = {own: name for name, own in own_names.items()}
-    model = with_config(selected(stored, select))
-    tensors, as_meta = model.tensors, llama.has_meta_names(names)
-    if as_meta or tying.HEAD in names:
-        tensors = tying.with_head(tensors, model.config)
-    if llama.has_meta_names(tensors) != as_meta and any(llama.identify(n, as_meta) for n in names):
-        tensors = llama.translate(tensors, model.config, as_meta)
-    renamed = {names.get(own, prefix + own): node for own, node in tensors.items()}
-    return replace(model, tensors=renamed)
+    tensors, unused = under_names(as_model(model), names)
+    renamed = {prefix + own: node for own, node in unused.items() if own not in names}
+    return replace(model, tensors=renamed | {names[own]: node for own, node in tensors.items()})
 
 
 def _holds_record(value: Any) -> bool:
@@ -179,7 +181,8 @@ def _compare_names(source: Checkpoint, slots: dict[str, _Slot], strict: bool) ->
     if strict and (missing or surplus):
         raise SourceError(
             f"{source.url} does not fit the state dict. Missing keys: {some(missing) or 'none'}. "
-            f"Unexpected keys: {some(surplus) or 'none'}. To load what fits, pass strict=False."
+            f"Unexpected keys: {some(surplus) or 'none'}. If you mean to load only a part, pass "
+            "strict=False."
         )
     return LoadResult(missing, unexpected)
 

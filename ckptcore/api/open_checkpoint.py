@@ -12,16 +12,16 @@ from ckptcore.tensors.assembly import parts
 from ckptcore.tensors.boxes import Box, Shape
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.stored import files_of
-from ckptcore.transforms.opening import open_model
+from ckptcore.transforms.opening import open_selected
 
 if TYPE_CHECKING:
     import torch
 
 
 def open_checkpoint(url: str | os.PathLike[str], select: str = "all") -> "LazyCheckpoint":
-    """Read a checkpoint's metadata. `select` is as for `convert`, but renames no Llama."""
+    """Read a checkpoint's metadata. `select` is as for `convert`, but translates no names."""
     with storage_faults():
-        return LazyCheckpoint(open_model(urls.normalize(url), select))
+        return LazyCheckpoint(open_selected(urls.normalize(url), select))
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,82 @@
-"""What an export's config.json must say."""
+"""config.json: checked once when it is read, and restated for the export."""
 
+import copy
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
-from ckptcore.architectures.tying import TIED_BY_DEFAULT
+from ckptcore.architectures import stored_head
+from ckptcore.architectures.sizes import Config, lookup
+from ckptcore.errors import CkptError, SourceError
+from ckptcore.job import overrides
 from ckptcore.tensors.node import Node
 
 # These have rotary settings per layer type, and take the older keys as the full layers'.
 _FLAT_IN_VERSION_4 = {"gemma3_text", "gemma3n_text", "olmo3"}
+_OLDER_ROTARY_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor", "rope_local_base_freq")
+_TYPES = {
+    "model_type": (str, "text"),
+    "architectures": (list, "a list of class names"),
+    "tie_word_embeddings": (bool, "true or false"),
+    "text_config": (dict, "keys with values"),
+    "id2label": (dict, "keys with values"),
+}
 
 
-def for_export(config: Mapping[str, Any], tensors: Iterable[Node]) -> dict[str, Any]:
+def check_types(config: Config, origin: str, error: type[CkptError] = SourceError) -> None:
+    """Of the keys that every model's config is read for. A family checks its sizes."""
+    for key, (kind, words) in _TYPES.items():
+        value = config.get(key)
+        items = value if isinstance(value, list) else ()
+        if not isinstance(value, kind | None) or not all(isinstance(item, str) for item in items):
+            raise error(f"{origin} must give {key} as {words}, not {value!r}.")
+    for key, value in config.items():
+        if _is_sub_config(key, value):
+            check_types(value, origin, error)
+
+
+def overridden(config: Config, settings: Iterable[str]) -> dict[str, Any]:
+    """With each `KEY=VALUE` of --set. A key such as `text_config.vocab_size` goes inside."""
+    result = copy.deepcopy(dict(config))
+    for path, value in map(overrides.split, settings):
+        *outer, key = path.split(".")
+        holder = result
+        for part in outer:
+            if not isinstance(holder.get(part), dict):
+                holder[part] = {}
+            holder = holder[part]
+        if key in _OLDER_ROTARY_KEYS and (older := _older_rotary_keys(holder)):
+            del holder["rope_parameters"]  # it would win, and both majors read the older keys
+            holder |= older
+        holder[key] = [value] if key == "architectures" and isinstance(value, str) else value
+        if key == "num_labels" and type(value) is int and 0 < value < 2**20:
+            holder |= with_labels(holder, value)
+    return result
+
+
+def label_count(config: Config) -> Any:
+    return len(config.get("id2label") or ()) or config.get("num_labels", 2)
+
+
+def with_labels(config: Config, count: int) -> dict[str, Any]:
+    """With `count` labels, whose names are kept if there are so many."""
+    names = config.get("id2label") or {}
+    result = dict(config) | ({"num_labels": count} if "num_labels" in config else {})
+    if len(names) != count:
+        result["id2label"] = {str(number): f"LABEL_{number}" for number in range(count)}
+        result["label2id"] = {f"LABEL_{number}": number for number in range(count)}
+    return result
+
+
+def without_quantisation(config: Config) -> dict[str, Any]:
+    return {
+        key: without_quantisation(value) if _is_sub_config(key, value) else value
+        for key, value in config.items()
+        if key not in ("quantization_config", "compression_config")
+    }
+
+
+def for_export(config: Config, tensors: Iterable[Node]) -> dict[str, Any]:
     """`config` with the exported dtype, plain class names, and rotary keys for both majors."""
     sizes: Counter[str] = Counter()
     for node in tensors:
@@ -23,32 +88,32 @@ def for_export(config: Mapping[str, Any], tensors: Iterable[Node]) -> dict[str, 
     return result
 
 
-def _restated(config: Mapping[str, Any], dtype: str | None, top: bool) -> dict[str, Any]:
+def _restated(config: Config, dtype: str | None, top: bool) -> dict[str, Any]:
     result = {
         key: _restated(value, dtype, top=False) if _is_sub_config(key, value) else value
         for key, value in config.items()
     }
     if dtype and (top or result.keys() & {"dtype", "torch_dtype"}):
         result["dtype"] = result["torch_dtype"] = dtype
-    if result.get("model_type") in TIED_BY_DEFAULT:
+    if result.get("model_type") in stored_head.facts().tied_by_default:
         result.setdefault("tie_word_embeddings", True)
-    rope = result.get("rope_parameters")
-    if isinstance(rope, dict) and result.get("model_type") in _FLAT_IN_VERSION_4:
-        local = (rope.get("sliding_attention") or {}).get("rope_theta")
-        result |= {"rope_local_base_freq": local} if local else {}
-        rope = rope.get("full_attention", rope)
-    return result | _older_rotary_keys(rope)
+    return result | _older_rotary_keys(result)
 
 
 def _is_sub_config(key: str, value: Any) -> bool:
     return isinstance(value, dict) and ("model_type" in value or key == "text_config")
 
 
-def _older_rotary_keys(rope: Any) -> dict[str, Any]:
+def _older_rotary_keys(config: Config) -> dict[str, Any]:
     """transformers 4 ignores `rope_parameters`, and would use its default base in silence."""
+    rope, keys = config.get("rope_parameters"), {}
+    if isinstance(rope, dict) and config.get("model_type") in _FLAT_IN_VERSION_4:
+        if local := lookup(rope, "sliding_attention.rope_theta"):
+            keys["rope_local_base_freq"] = local
+        rope = rope.get("full_attention", rope)
     if not isinstance(rope, dict):
-        return {}
-    keys = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+        return keys
+    flat = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     if rope.get("rope_type", "default") != "default" or "mrope_section" in rope:
-        keys["rope_scaling"] = {key: value for key, value in rope.items() if key not in keys}
-    return keys
+        return keys | flat | {"rope_scaling": {k: v for k, v in rope.items() if k not in flat}}
+    return keys | flat

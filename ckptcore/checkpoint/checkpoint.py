@@ -26,6 +26,8 @@ class Checkpoint:
     paths: dict[str, KeyPath] = field(default_factory=dict)  # of the names that were nested
     ranks: dict[str, int] = field(default_factory=dict)  # who wrote each file, where that is known
     unread: list[str] = field(default_factory=list)  # files and folders beside it with weights
+    prefix: str = ""  # that selecting the model has taken off the names
+    naming: str | None = None  # the trainer's naming that this format usually has
     is_diff: bool = False
     replaces: bool = False  # given as a diff, it sets its tensors instead of adding to them
     shapes_inferred: bool = False  # so that a lost last rank looks like smaller tensors
@@ -62,8 +64,7 @@ class Checkpoint:
         for old, new in names.items():
             if taken.setdefault(new, old) != old:
                 raise OptionError(
-                    f"{taken[new]} and {old} would both be named {new}. Choose other names, or "
-                    "drop one with --exclude."
+                    f"{taken[new]} and {old} would both be named {new}. Choose other names."
                 )
         return replace(
             self,

@@ -16,6 +16,9 @@ _TRAINING = re.compile(
 )
 _AVERAGED = re.compile(r"(\w+_)?(ema|swa)(_\w+)?")
 _PRE_FLATTENED = ("app.model.", "state.model.")
+_FLAT_MOMENT = re.compile(
+    r"(app\.|state\.)?(opt|optim\w*|\w+_optimizer)\.(\w+\.)?(state|param_groups)\."
+)
 _MOMENT = re.compile(r"(?:^|\.)state\.(.+)\.[^.]+$")
 
 
@@ -57,17 +60,22 @@ def is_training_state(name: str) -> bool:
 def _groups(checkpoint: Checkpoint) -> dict[str, list[str]]:
     """The tensors that could be a model's, by prefix."""
     groups: dict[str, list[str]] = {}
-    for name in checkpoint.tensors:
-        prefix = _prefix(checkpoint.path(name))
+    paths = [checkpoint.path(name) for name in checkpoint.tensors]
+    is_flattened = any(len(path) == 1 and _FLAT_MOMENT.match(str(path[0])) for path in paths)
+    is_state = is_flattened or any(len(path) > 1 for path in paths) or bool(checkpoint.values)
+    for name, path in zip(checkpoint.tensors, paths, strict=True):
+        # A model's own tensor may be called `scaler.mean`, and then no optimizer is spelled so.
+        prefix = _prefix(path, is_flattened or (is_state and "." not in str(path[-1])))
         if prefix is not None:
             groups.setdefault(prefix if name.startswith(prefix) else "", []).append(name)
     return groups
 
 
-def _prefix(path: KeyPath) -> str | None:
+def _prefix(path: KeyPath, may_be_state: bool) -> str | None:
     """The prefix of the dict that a tensor belongs to; None for the optimizer's and the like.
 
     Keys have dots of their own, so only the nesting tells the trainer's `model.` from the model's.
+    `may_be_state` says whether the last key alone can mark the tensor as the trainer's.
     """
     *containers, key = map(str, path)
     for depth, container in enumerate(containers, 1):
@@ -82,10 +90,10 @@ def _prefix(path: KeyPath) -> str | None:
     if first in ("app", "state") and not in_model:
         if key.startswith(_PRE_FLATTENED):
             return f"{outer}{first}.model."
-        if is_training_state(rest.partition(".")[0]):
+        if may_be_state and is_training_state(rest.partition(".")[0]):
             return None
-    is_layer = key.endswith((".weight", ".bias")) and not first.startswith("optim")
-    if is_training_state(first) and not in_model and not is_layer:
+    is_layer = key.endswith((".weight", ".bias")) and not _FLAT_MOMENT.match(key)
+    if may_be_state and is_training_state(first) and not in_model and not is_layer:
         return None
     return f"{outer}{first}." if dot and _AVERAGED.fullmatch(first) else outer
 
@@ -98,15 +106,13 @@ def _choose(groups: dict[str, list[str]], url: str) -> str:
     def has_weights(prefix: str) -> bool:
         return any(name.endswith(("weight", "bias")) for name in groups[prefix])
 
-    def mirrors(prefix: str, other: str) -> bool:
-        theirs = {name[len(other) :] for name in groups[other]}
-        return any(name[len(prefix) :] in theirs for name in groups[prefix])
-
     likely = [p for p in groups if is_named_model(p) or has_weights(p)] or list(groups)
     if len(likely) == 1:
         (only,) = likely
         alone = not _AVERAGED.fullmatch(only.removesuffix(".").rpartition(".")[2])
-        likely = [p for p in groups if p == only or not alone or mirrors(p, only)]
+        own = {name[len(only) :] for name in groups[only]}
+        mirrors = (p for p, names in groups.items() if any(n[len(p) :] in own for n in names))
+        likely = list(mirrors if alone else groups)
     if not likely:
         raise SourceError(
             f"{url} holds no model weights. To export what it does hold, pass --select all."

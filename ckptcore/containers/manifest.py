@@ -31,12 +31,20 @@ class FileRecord(TypedDict):
     tensors: list[Piece]
 
 
+class ModelRecord(TypedDict):
+    names: str
+    checked: str  # what the names and shapes were held against
+    loads: bool | None
+    warnings: list[str]
+
+
 class Manifest(TypedDict):
     format_version: int
     ckptflow_version: str
     fingerprint: str  # of the job and of the files that it read
     source: dict[str, Any]
     job: dict[str, Any]
+    model: NotRequired[ModelRecord]  # since 0.2.0
     files: dict[str, FileRecord]
 
 
@@ -79,6 +87,11 @@ def read(folder: str) -> Manifest | None:
 def _check(document: dict[str, Any]) -> None:
     texts = [document["fingerprint"], document["source"]["url"], document["source"]["format"]]
     texts += [document["job"][key] for key in ("source", "to", "select", "verify")]
+    if "model" in document:
+        model = document["model"]
+        texts += model["names"], model["checked"], *model["warnings"]
+        if model["loads"] not in (True, False, None):
+            raise ValueError("`loads` is neither true, false nor null")
     for name, record in document["files"].items():
         if not urls.stays_inside(name):
             raise ValueError(f"the file {name!r} is outside the export")

@@ -77,7 +77,7 @@ def save(tensors: Mapping[str, Node]) -> list[Section]:
     offset = 0
     for name, node in ordered:
         if node.dtype.code is None or name in header:
-            raise OptionError(f"safetensors cannot hold {name} ({node.dtype}). Use --exclude.")
+            raise OptionError(f"safetensors cannot hold {name} ({node.dtype}); --to dcp can.")
         span = [offset, offset + node.nbytes]
         header[name] = {"dtype": node.dtype.code, "shape": node.shape, "data_offsets": span}
         offset = span[1]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from ckptcore.architectures import llama
+from ckptcore.architectures import meta_split
 from ckptcore.crosscheck import dcp, zero
 from ckptcore.crosscheck.files import Fetchers, flat, load, numbered, ready
 
@@ -84,11 +84,11 @@ def _meta(folder: Path, files: list[Path]) -> Fetchers:
     widths = [t.shape[0] for name, t in shards[0].items() if name.endswith("norm.weight")]
 
     def join(name: str) -> torch.Tensor:
-        weight, pieces = llama.identify(name.removeprefix("llma.")), [s[name] for s in shards]
-        if weight is None or weight.split is None:
+        split, pieces = meta_split.split_of(name), [s[name] for s in shards]
+        if split is None or split.dim is None:
             return torch.as_tensor(pieces[0])
-        by_rows = "tok_embeddings" in name and pieces[0].shape[1] in widths[:1]
-        return torch.cat(pieces, 0 if by_rows else weight.split)
+        by_rows = split.is_embedding and pieces[0].shape[1] in widths[:1]
+        return torch.cat(pieces, 0 if by_rows else split.dim)
 
     return {name: partial(join, name) for name in shards[0]}
 

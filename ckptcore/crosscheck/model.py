@@ -64,6 +64,11 @@ def _load(folder: Path) -> Any:
             f"transformers finds no weights for {some(sorted(info['missing_keys']))}, and would "
             "make them random."
         )
+    if info["unexpected_keys"]:  # without those that the class expects to ignore
+        raise VerificationError(
+            f"transformers has no place for {some(sorted(info['unexpected_keys']))}, and would "
+            "load the model without them."
+        )
     return model.eval()
 
 

@@ -34,11 +34,15 @@ def compare_with_source(export: str, job: Job) -> None:
             checkpoint, fetchers = _open(url, inputs, copies)
             if odd := checkpoint.tensors.keys() ^ fetchers.keys():
                 raise VerificationError(f"Torch and ckptflow disagree on {url}: {some(odd)}.")
-            tensors = checkpoint.tensors.items()
-            loaded: dict[str, Node] = {
-                n: Loaded(t.dtype, t.shape, partial(load, fetchers[n])) for n, t in tensors
-            }
-            return replace(checkpoint, tensors=loaded)
+            # Names that share a storage must still be seen to, since that decides what is written.
+            loaded: dict[Node, Node] = {}
+            for name, node in checkpoint.tensors.items():
+                loaded.setdefault(
+                    node, Loaded(node.dtype, node.shape, partial(load, fetchers[name]))
+                )
+            return replace(
+                checkpoint, tensors={n: loaded[t] for n, t in checkpoint.tensors.items()}
+            )
 
         try:
             expected = apply_transforms(job, Inputs(job.within), open_with_torch).export

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from ckptcore.job import overrides
 from ckptcore.job.schema import Settings
 from ckptcore.job.sharding import MAX_RANKS
 from ckptcore.job.targets import TARGETS, TargetName, TargetOptions
@@ -107,6 +108,14 @@ class Options(Settings):
         "(default for hf and meta). `all`: everything under its stored name (default for dcp and "
         "colossal). Or a prefix such as `ema.`.",
     )
+    names: Annotated[
+        Literal["published", "live", "stored", "torchtitan"] | None, BeforeValidator(_word)
+    ] = Field(
+        None,
+        description="How to name the model's tensors. `published`: as save_pretrained writes them "
+        "(default for hf). `live`: as in the loaded model's state_dict(). `stored`: as the source "
+        "has them. `torchtitan`: as torchtitan 0.3 has them.",
+    )
     include: Texts = Field((), description="Keep only the names that match one of these globs.")
     exclude: Texts = Field((), description="Drop the names that match one of these globs.")
     rename: Annotated[
@@ -114,6 +123,9 @@ class Options(Settings):
     ] = Field((), description="REGEX=NEW, applied in order after include and exclude.")
     dtype: Annotated[Literal["bf16", "fp16", "fp32"] | None, BeforeValidator(_dtype)] = Field(
         None, description="Cast floating weights to this. By default nothing is cast."
+    )
+    keep_dtype: Texts = Field(
+        (), description="Do not cast the names that match one of these globs."
     )
     split_experts: bool = Field(
         False, description="Write fused mixture-of-experts weights as one tensor per expert."
@@ -128,6 +140,9 @@ class Options(Settings):
     assets: Url | None = Field(
         None, description="A folder with the config and tokenizer, if not beside the checkpoint."
     )
+    set: Annotated[
+        tuple[Annotated[str, _passing(overrides.split)], ...], BeforeValidator(overrides.as_texts)
+    ] = Field((), description="KEY=VALUE to put in config.json, such as vocab_size=32001.")
     diff: Urls = Field((), description="Weight diffs to add to the source, in order.")
     lora: Url | None = Field(None, description="A PEFT LoRA adapter to fold into the weights.")
     average: Annotated[
@@ -174,6 +189,10 @@ class Options(Settings):
         if self.verify == "model" and not self.target.is_pretrained:
             able = " or ".join(to for to, target in TARGETS.items() if target.is_pretrained)
             raise ValueError(f"--verify model needs --to {able}")
+        if self.keep_dtype and not self.dtype:
+            raise ValueError("--keep-dtype needs --dtype")
+        if self.split_experts and self.naming not in ("published", "stored"):
+            raise ValueError(f"--split-experts does not go with the {self.naming} names")
         if self.reference_logits and self.verify != "model":
             raise ValueError("--reference-logits needs --verify model")
         return self
@@ -184,7 +203,12 @@ class Options(Settings):
 
     @property
     def selection(self) -> str:
-        return self.select or self.target.select
+        # torchtitan loads a model from the top level, and could not use another's optimizer.
+        return self.select or ("model" if self.names == "torchtitan" else self.target.select)
+
+    @property
+    def naming(self) -> str:
+        return self.names or ("stored" if self.selection == "all" else self.target.names)
 
     def with_paths(self, change: Callable[[str], str]) -> Self:
         """A copy with `change` applied to every path that is read."""
@@ -216,7 +240,10 @@ class Job(Options, _Ends):
         """The fields that decide the bytes of the export, for a job whose paths are absolute."""
         how = {"dest", "within", "workers", "memory", "dask", "overwrite"}
         checks = {"verify", "reference_logits", "check_finite"}
-        return self.model_dump(mode="json", exclude=how | checks) | {"select": self.selection}
+        # An export of a version that lacked a field is still this job's, if that is not used.
+        unused = {name for name in ("names", "keep_dtype", "set") if not getattr(self, name)}
+        fields = self.model_dump(mode="json", exclude=how | checks | unused)
+        return fields | {"select": self.selection}
 
 
 def checkpoints_read(job: Job) -> list[str]:

@@ -1,12 +1,12 @@
 """Meta's Llama and LLaMA2-Accessory: one file per tensor-parallel rank.
 
-The files do not say along which dim a weight was split, so the Llama table does.
+The files do not say along which dim a weight was split, so the naming file does.
 """
 
 import re
 from typing import Any
 
-from ckptcore.architectures import llama, llama_params
+from ckptcore.architectures import meta_params, meta_split
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import torchzip
 from ckptcore.containers.documents import read_json
@@ -20,7 +20,6 @@ from ckptcore.tensors.node import Node
 NAME = "meta"
 
 _FILE = re.compile(r"consolidated\.([0-9]{2,4})(\.pth|-of-([0-9]{2,4})\.model(-diff)?\.pth)")
-_PREFIX = "llma."
 
 
 def describe(folder: Folder) -> Checkpoint:
@@ -39,6 +38,7 @@ def describe(folder: Folder) -> Checkpoint:
     checkpoint = Checkpoint(
         NAME, folder.url, is_diff=bool(diff), replaces=not diff, params=_params(folder)
     )
+    checkpoint.naming = meta_split.NAMING
     checkpoint.ranks = {folder.file(name).url: rank for rank, name in enumerate(names)}
     width = _width(shards[0], checkpoint.params)
     for name in dict.fromkeys(name for shard in shards for name in shard):
@@ -56,20 +56,20 @@ def _load(entry: Entry) -> dict[str, Node]:
 
 
 def _params(folder: Folder) -> dict[str, Any] | None:
-    for name in ("params.json", "config.json"):  # Accessory's config.json is params too
+    for name in (meta_params.FILE, "config.json"):  # Accessory's config.json is params too
         if name in folder.names:
             entry = folder.file(name)
             if "model_type" not in (document := read_json(entry)):
-                return llama_params.tidy(document, entry.url)
+                return meta_params.tidy(document, entry.url)
     return None
 
 
 def _width(shard: dict[str, Node], params: dict[str, Any] | None) -> int | None:
     """The model's dim, from any weight that holds it unsplit."""
     for name, node in shard.items():
-        weight = llama.identify(name.removeprefix(_PREFIX))
-        if weight and weight.leaf == "weight" and weight.module is not llama.EMBEDDING:
-            return node.shape[1 if weight.split == 0 else 0]
+        split = meta_split.split_of(name)
+        if split and split.is_weight and not split.is_embedding and node.shape:
+            return node.shape[-1 if split.dim == 0 else 0]
     return params["dim"] if params else None
 
 
@@ -79,20 +79,20 @@ def _join(name: str, shards: dict[str, dict[str, Node]], width: int | None) -> N
     if lacking := [file for file, shard in shards.items() if name not in shard]:
         raise SourceError(f"it is missing from {some(lacking)}, though other ranks have it.")
     pieces = [shard[name] for shard in shards.values()]
-    weight = llama.identify(name.removeprefix(_PREFIX))
-    if weight is None or weight.split is None or len(pieces) == 1:
+    split = meta_split.split_of(name)
+    if split is None or split.dim is None or len(pieces) == 1:
         return replicated(pieces)
-    if len({piece.shape for piece in pieces}) > 1:
-        raise SourceError(f"its pieces in {some(shards)} differ in shape.")
-    by_rows = weight.module is llama.EMBEDDING and pieces[0].shape[-1] == width
-    return concatenate(pieces, 0 if by_rows else weight.split)
+    if len({piece.shape for piece in pieces}) > 1 or len(pieces[0].shape) <= split.dim:
+        raise SourceError(f"its pieces in {some(shards)} do not have one shape that can be joined.")
+    by_rows = split.is_embedding and pieces[0].shape[-1] == width
+    return concatenate(pieces, 0 if by_rows else split.dim)
 
 
 def _refuse_lost_tail(checkpoint: Checkpoint, count: int) -> None:
     """These file names do not count the ranks, so only the shapes show a missing last one."""
     params = checkpoint.params or {}
     for name, node in checkpoint.tensors.items():
-        if name.endswith("attention.wq.weight"):
+        if name.endswith("attention.wq.weight") and len(node.shape) == 2:
             rows = params["head_dim"] * params["n_heads"] if "head_dim" in params else node.shape[1]
             if node.shape[0] < rows:
                 raise IncompleteError(

@@ -1,5 +1,6 @@
 """consolidate: finish the source's CRCs, then add the index, config, tokenizer and manifest."""
 
+from ckptcore.architectures.fit import Verdict
 from ckptcore.containers import manifest
 from ckptcore.containers.layout import RawBytes, Role
 from ckptcore.engine.stream import settle, stream
@@ -11,7 +12,7 @@ from ckptcore.workspace.plan_store import Plan, Receipt, Workspace
 from ckptcore.workspace.run import pool_for
 
 
-def consolidate(workspace: Workspace) -> None:
+def consolidate(workspace: Workspace, verdict: Verdict | None) -> None:
     with pool_for(workspace) as pool:
         plan = workspace.plan()
         for file in plan.summary.files:
@@ -20,7 +21,7 @@ def consolidate(workspace: Workspace) -> None:
         receipts = {file.name: _receipt(workspace, file.name) for file in plan.summary.files}
         plan.refuse_changed_inputs()
         settle((account for r in receipts.values() for account in r.unsettled), pool)
-        data = manifest.dump(_manifest(plan, receipts))
+        data = manifest.dump(_manifest(plan, verdict, receipts))
         url = urls.join(workspace.export, manifest.NAME)
         with store(url).create(url, len(data), scratch=workspace.drafts) as sink:
             stream([RawBytes(data)], pool, sink)
@@ -33,8 +34,10 @@ def _receipt(workspace: Workspace, file: str) -> Receipt:
     return receipt
 
 
-def _manifest(plan: Plan, receipts: dict[str, Receipt]) -> manifest.Manifest:
-    job, summary = plan.job, plan.summary
+def _manifest(
+    plan: Plan, verdict: Verdict | None, receipts: dict[str, Receipt]
+) -> manifest.Manifest:
+    job, summary = plan.job, plan.summary.with_verdict(verdict)
     checks = {"verify": job.verify, "check_finite": job.check_finite}
     public = job.with_paths(redact).model_copy(update={"source": redact(job.source)})
     return {
@@ -43,5 +46,11 @@ def _manifest(plan: Plan, receipts: dict[str, Receipt]) -> manifest.Manifest:
         "fingerprint": plan.fingerprint,
         "source": {"url": summary.source, "format": summary.format, "ranks": summary.ranks},
         "job": public.output_options() | checks,
+        "model": {
+            "names": summary.names,
+            "checked": summary.checked,
+            "loads": summary.loads,
+            "warnings": summary.warnings,
+        },
         "files": {name: receipt.record for name, receipt in receipts.items()},
     }

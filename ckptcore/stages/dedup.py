@@ -5,7 +5,6 @@ import logging
 from dataclasses import fields
 from typing import NamedTuple
 
-from ckptcore.architectures.tying import HEAD
 from ckptcore.containers.layout import TensorBytes
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.stream import settle, stream
@@ -50,7 +49,7 @@ def dedup(workspace: Workspace) -> Savings:
         how = "taken from the first rank, unchecked" if trusting else "compared, and are read once"
         log.info(f"Replicas of {format_size(saved['replica'])} were {how}")
     if saved["tie"]:
-        log.info(f"{HEAD} equals the embedding that it is tied to, and is written once")
+        log.info(f"Tied weights of {format_size(saved['tie'])} were compared, and are written once")
     return Savings(replica_bytes=saved["replica"], tied_bytes=saved["tie"])
 
 
@@ -96,10 +95,10 @@ def _compare_bytes(groups: list[_Group], pool: WorkerPool) -> None:
 def _difference(kind: str, name: str, first: str, other: str) -> SourceError:
     if kind == "tie":
         return SourceError(
-            f"config.json ties {HEAD} to {name}, but they differ ({other}; {first}). If they were "
-            "trained apart, set tie_word_embeddings to false in the config and pass it as --assets."
+            f"config.json ties {name}, but they differ ({other}; {first}). If they were trained "
+            "apart, pass --set tie_word_embeddings=false."
         )
     return SourceError(
         f"Tensor {name}: its replicas differ, in {first} and in {other}. The ranks were out of "
-        "step, or a file is damaged. To take the first rank's anyway, pass --replicas first."
+        "step, a file is damaged, or these are shards that the format does not mark as such."
     )

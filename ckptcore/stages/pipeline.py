@@ -1,9 +1,16 @@
 """The order of the stages. `--direct` runs them as they are, and the flow as Prefect tasks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import copy_context
+from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
+from ckptcore.architectures.fit import Verdict
+from ckptcore.errors import Stopped
 from ckptcore.job.options import Job
+from ckptcore.stages.check import check
 from ckptcore.stages.consolidate import consolidate
 from ckptcore.stages.dedup import Savings, dedup
 from ckptcore.stages.plan import PlanReceipt, plan
@@ -21,9 +28,10 @@ class Stages(NamedTuple):
     """The stages, or stand-ins that call them."""
 
     plan: Callable[[Job], PlanReceipt] = plan
+    check: Callable[[Workspace], Verdict | None] = check
     dedup: Callable[[Workspace], Savings] = dedup
     write: Callable[[Workspace, str], Written] = write
-    consolidate: Callable[[Workspace], None] = consolidate
+    consolidate: Callable[[Workspace, Verdict | None], None] = consolidate
     verify_file: Callable[[Workspace, str], list[str]] = verify_file
     verify: Callable[[Workspace, list[str]], None] = verify
     verify_published: Callable[[Workspace], None] = verify_published
@@ -43,15 +51,40 @@ def run_stages(run: Run, stages: Stages, per_file: PerFile) -> Result:
         with run.timed("verify", size):
             stages.verify_published(workspace)
         return Result.of(run, planned)
-    with run.timed("dedup"):
-        savings = stages.dedup(workspace)
-    with run.timed("write", size):
-        written = per_file(stages.write, planned)
+    with _beside(run, partial(stages.check, workspace)) as checking:
+        with run.timed("dedup"):
+            savings = stages.dedup(workspace)
+        with run.timed("write", size):
+            written = per_file(stages.write, planned)
+        with run.timed("check"):
+            verdict = checking.result()
     with run.timed("consolidate"):
-        stages.consolidate(workspace)
+        stages.consolidate(workspace, verdict)
     with run.timed("verify", size):
         not_finite = per_file(stages.verify_file, planned)
         stages.verify(workspace, [name for names in not_finite for name in names])
     with run.timed("publish"):
         stages.publish(workspace)
-    return Result.of(run, planned, savings, written)
+    return Result.of(run, planned, verdict, savings, written)
+
+
+@contextmanager
+def _beside(run: Run, stage: Callable[[], T]) -> Iterator["Future[T]"]:
+    """Run `stage` on a thread. Whichever fails first, it or the block, stops the other."""
+
+    def guarded() -> T:
+        try:
+            return stage()
+        except BaseException:
+            run.pool.stop.set()
+            raise
+
+    with ThreadPoolExecutor(1) as thread:
+        future = thread.submit(copy_context().run, guarded)
+        try:
+            yield future
+        except BaseException as error:
+            run.pool.stop.set()
+            if isinstance(error, Stopped):
+                future.result()  # raises the cause, if that was the stage
+            raise

@@ -11,15 +11,19 @@ from xxhash import xxh3_128_hexdigest
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers.documents import dump_json
 from ckptcore.containers.layout import FileLayout, RawBytes, Role, TensorBytes
+from ckptcore.containers.manifest import Manifest
 from ckptcore.errors import redact, storage_faults
 from ckptcore.job.options import Job
+from ckptcore.stages import repeat
 from ckptcore.storage import store, urls
+from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Inputs
 from ckptcore.targets import target_of
 from ckptcore.tensors.checksums import Blob
 from ckptcore.tensors.stored import leaves
 from ckptcore.tensors.views import Replicated
 from ckptcore.transforms.apply import Transformed, apply_transforms
+from ckptcore.transforms.dropped import about_dropped
 from ckptcore.util.gc_pause import without_gc
 from ckptcore.version import VERSION
 from ckptcore.workspace import destination, plan_codec
@@ -54,16 +58,29 @@ def lay_out_export(job: Job) -> ExportLayout:
         if job.reference_logits:
             inputs.check(job.reference_logits)
         used = sorted(inputs.used.values())
-        fingerprint = xxh3_128_hexdigest(
-            plan_codec.line([job.output_options(), [e[:3] for e in used]])
-        )
-        is_published = not job.overwrite and destination.is_this_export(job, fingerprint)
-        if not is_published:
-            destination.check_free(job, _weight_files(transformed, job, inputs))
-            transformed.export.warnings += destination.warnings(job.dest)
+        fingerprint, found = _fingerprint(job, used), destination.export_at(job.dest)
+        transformed.export.warnings += about_dropped(transformed.dropped or {})
         summary = _summary(job, transformed, layouts)
+        is_published = not job.overwrite and found is not None and _is_of(job, used, found)
+        if found and is_published:
+            summary = repeat.summary_of(found, summary, layouts)
+        else:
+            destination.check_free(job, _weight_files(transformed, job, inputs))
+            summary.warnings.extend(destination.warnings(job.dest))
     plan = Plan(job=job, fingerprint=fingerprint, inputs=used, summary=summary)
     return ExportLayout(plan, transformed, layouts, is_published)
+
+
+def _fingerprint(job: Job, used: list[Entry]) -> str:
+    return xxh3_128_hexdigest(plan_codec.line([job.output_options(), [e[:3] for e in used]]))
+
+
+def _is_of(job: Job, used: list[Entry], found: Manifest) -> bool:
+    """A manifest that says nothing of the model is from when all names were the stored ones."""
+    is_older = "model" not in found and job.names == "stored"
+    return found["fingerprint"] == _fingerprint(
+        job.model_copy(update={"names": None}) if is_older else job, used
+    )
 
 
 def plan(job: Job) -> PlanReceipt:
@@ -100,6 +117,7 @@ def _write_down(layout: ExportLayout, run: Run, workspace: Workspace) -> None:
         destination.check_space(run.staging.url, layout.plan.summary.size - staged)
         run.pool.each(lambda file: _write_layout(file, workspace, run), layout.files)
         place.write_bytes(workspace.duplicates, b"".join(_duplicates(layout.transformed)))
+        workspace.leave_claim(layout.transformed.checked.claim)
     place.write_bytes(workspace.in_plan("plan.json"), plan_codec.line(layout.plan.model_dump()))
     place.write_bytes(workspace.running, b"on")
 
@@ -164,9 +182,8 @@ def _duplicates(transformed: Transformed) -> Iterator[bytes]:
                 seen.add(id(node))
                 copies = [copy.encode() for copy in (node.inner, *node.copies)]
                 yield plan_codec.line(["replica", name, copies])
-    if transformed.tie:
-        name, *pair = transformed.tie
-        yield plan_codec.line(["tie", name, [node.encode() for node in pair]])
+    for kept, copy, *pair in transformed.ties:
+        yield plan_codec.line(["tie", f"{copy} to {kept}", [node.encode() for node in pair]])
 
 
 def _from_ranks(tensors: list[TensorBytes], source: Checkpoint, per_group: int) -> Counter[int]:
@@ -209,8 +226,11 @@ def _summary(job: Job, transformed: Transformed, layouts: list[FileLayout]) -> S
         ranks_per_group=per_group,
         dest=redact(job.dest),
         to=job.to,
+        names=job.naming,
+        checked=transformed.checked.verdict.checked,
+        loads=transformed.checked.verdict.loads,
         tensors=len(export.tensors),
         files=files,
         notes=[redact(note) for note in export.notes],
-        warnings=export.warnings,
+        warnings=[redact(warning) for warning in export.warnings],
     )

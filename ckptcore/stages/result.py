@@ -5,11 +5,18 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from ckptcore.architectures.fit import Verdict
 from ckptcore.stages.dedup import Savings
 from ckptcore.stages.plan import PlanReceipt
 from ckptcore.stages.write import Written
 from ckptcore.workspace.plan_store import Summary
 from ckptcore.workspace.run import Run
+
+_BASES = {
+    "family": "checked with their shapes against its family's file",
+    "transformers": "checked with their shapes against its class in transformers",
+    "nothing": "not checked against a config",
+}
 
 
 class Result(Summary):
@@ -20,16 +27,18 @@ class Result(Summary):
     kept: int = 0  # weight files that an earlier run had finished
     savings: Savings = Field(default_factory=Savings)
     seconds: dict[str, float] = Field({}, description="By stage.")
+    contents: dict[str, dict[str, Any]] = Field({}, description="If dry, each dtype and shape.")
 
     @staticmethod
     def of(
         run: Run,
         planned: PlanReceipt,
+        verdict: Verdict | None = None,
         savings: Savings | None = None,
         written: Sequence[Written] = (),
     ) -> "Result":
         return Result(
-            **dict(planned.summary),
+            **dict(planned.summary.with_verdict(verdict)),
             status="unchanged" if planned.is_published else "published",
             verified=run.job.verify,
             kept=sum(file.kept for file in written),
@@ -37,8 +46,15 @@ class Result(Summary):
             seconds=run.seconds,
         )
 
+    @property
+    def about_model(self) -> str:
+        """What was checked, and whether the export loads, in a line."""
+        loads = {True: "it loads", False: "it does not load", None: "it is not known to load"}
+        return f"{self.names} names, {_BASES[self.checked]}; {loads[self.loads]}"
+
     def public(self) -> dict[str, Any]:
         """What `--json` prints and events carry."""
-        fields = self.model_dump(mode="json", exclude={"files", "ranks_per_group"})
+        hidden = {"files", "ranks_per_group", *(() if self.contents else ("contents",))}
+        fields = self.model_dump(mode="json", exclude=hidden)
         files = [file.model_dump(include={"name", "size", "tensors"}) for file in self.files]
         return fields | {"size": self.size, "files": files}

@@ -63,7 +63,7 @@ def _by_map(tensors: Tensors, document: dict[str, Any], url: str) -> dict[str, T
     if not isinstance(places, dict):
         raise OptionError(f"The weight_map in {url} must map tensor names to files.")
     if unplaced := [name for name in tensors if name not in places]:
-        raise OptionError(f"{url} has no file for {some(unplaced)}. Add them, or use --exclude.")
+        raise OptionError(f"{url} has no file for {some(unplaced)}. Add them to it.")
     groups: dict[str, Tensors] = {}
     for name, node in tensors.items():
         if type(places[name]) not in (int, str) or str(places[name]).startswith("-"):

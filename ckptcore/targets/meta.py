@@ -3,12 +3,14 @@
 from math import gcd
 from typing import Any
 
-from ckptcore.architectures import llama, llama_params
+from ckptcore.architectures import meta_params, meta_split
+from ckptcore.architectures.architecture import identify
+from ckptcore.architectures.naming import namings
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import torchzip
 from ckptcore.containers.documents import dump_json
 from ckptcore.containers.layout import FileLayout, RawBytes, Role, TensorBytes
-from ckptcore.errors import OptionError, some
+from ckptcore.errors import OptionError, SourceError, some
 from ckptcore.job.options import Options
 from ckptcore.storage.folder import Inputs
 from ckptcore.targets.target import Target
@@ -18,7 +20,7 @@ from ckptcore.tensors.views import Tiled
 
 
 def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[FileLayout]:
-    params, ranks = _params(checkpoint), options.ranks or 1
+    params, ranks = _params(checkpoint, options), options.ranks or 1
     splits = {name: _split(name, checkpoint, params) for name in checkpoint.tensors}
     extents = [
         n.shape[dim] for name, n in checkpoint.tensors.items() if (dim := splits[name]) is not None
@@ -37,33 +39,35 @@ def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[Fi
             n: _piece(n, node, splits[n], ranks, rank) for n, node in checkpoint.tensors.items()
         }
         files.append(FileLayout(f"consolidated.{rank:02}.pth", Role.WEIGHTS, torchzip.save(state)))
-    return [*files, FileLayout("params.json", Role.MARKER, [RawBytes(dump_json(params))])]
+    return [*files, FileLayout(meta_params.FILE, Role.MARKER, [RawBytes(dump_json(params))])]
 
 
-def _params(checkpoint: Checkpoint) -> dict[str, Any]:
-    if checkpoint.params:
+def _params(checkpoint: Checkpoint, options: Options) -> dict[str, Any]:
+    if checkpoint.params and not options.set:
         # Accessory stores these two, which Meta's loader passes itself.
         return {
             k: v for k, v in checkpoint.params.items() if k not in ("max_seq_len", "max_batch_size")
         }
     if not checkpoint.config:
         raise OptionError("--to meta needs the head counts: pass --assets with the config.json.")
-    return llama_params.to_params(checkpoint.config)
+    return meta_params.to_params(checkpoint.config, identify(checkpoint.config).sizes)
 
 
 def _split(name: str, checkpoint: Checkpoint, params: dict[str, Any]) -> int | None:
-    weight = llama.identify(name.removeprefix("llma."))
-    if weight is None:
-        if not llama.is_derived(name):
-            raise OptionError(f"The Llama mapping does not know {name}. Drop it with --exclude.")
+    split = meta_split.split_of(name)
+    if split is None and not namings()[meta_split.NAMING].is_derived(name):
+        raise OptionError(f"{name} is no Llama's tensor, so Meta's format has no place for it.")
+    if split is None or split.dim is None:
         return None
-    if weight.module is not llama.EMBEDDING:
-        return weight.split
+    if len(checkpoint.tensors[name].shape) <= split.dim:
+        raise SourceError(f"Tensor {name} has no dim {split.dim} to be cut on.")
+    if not split.is_embedding:
+        return split.dim
     if checkpoint.format == "meta":  # keep the way it was split
         for node in checkpoint.tensors[name].walk():
             if isinstance(node, Tiled):
                 return node.axis
-    return 0 if llama_params.is_llama3(params) else 1
+    return 0 if meta_params.is_llama3(params) else 1
 
 
 def _piece(name: str, node: Node, dim: int | None, ranks: int, rank: int) -> TensorBytes:

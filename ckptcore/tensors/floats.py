@@ -72,7 +72,7 @@ def _refuse_overflow(numbers: Array, dtype: DType) -> bool:
     if largest >= limit:
         raise OptionError(
             f"the value {largest:.6g} overflows {dtype}. Choose a --dtype with a wider range, "
-            "or leave the tensor out with --exclude."
+            "or spare the tensor with --keep-dtype."
         )
     return False
 

@@ -1,1 +1,1 @@
-"""Each transform maps recipes to recipes. None reads a weight."""
+"""Each transform maps recipes to recipes. Only `dropped` reads any numbers."""

@@ -1,28 +1,46 @@
 """From a job to the checkpoint that it exports: the transforms, in their order."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from ckptcore import sources
-from ckptcore.architectures import hf_checks, hf_config, tying
-from ckptcore.architectures.tying import Tie
+from ckptcore.architectures import hf_config
+from ckptcore.architectures.fit import Verdict
+from ckptcore.architectures.model import Model
+from ckptcore.architectures.naming import namings
+from ckptcore.architectures.ties import Tie
+from ckptcore.architectures.translation import Tensors
+from ckptcore.architectures.wrappers import Prefix
 from ckptcore.checkpoint.checkpoint import Checkpoint
-from ckptcore.errors import OptionError, SourceError, parsing
+from ckptcore.errors import CkptError, OptionError, SourceError, some
+from ckptcore.job import overrides
 from ckptcore.job.options import Job
-from ckptcore.storage.folder import Inputs
-from ckptcore.tensors.dtypes import BY_OPTION
-from ckptcore.transforms.assets import with_config
+from ckptcore.storage.folder import Folder, Inputs
+from ckptcore.transforms import names
+from ckptcore.transforms.assets import with_assets
 from ckptcore.transforms.cast import cast_all
+from ckptcore.transforms.claiming import Checked, checked, refuse_placeholders
 from ckptcore.transforms.experts import split_experts
+from ckptcore.transforms.following import following_weights
 from ckptcore.transforms.merging import Open, merged
-from ckptcore.transforms.opening import asset_folders, selected
-from ckptcore.transforms.select import filter_names, rename
+from ckptcore.transforms.nesting import Nest
+from ckptcore.transforms.opening import as_model, asset_folders, overridden, with_config
+from ckptcore.transforms.select import all_match, can_rename, filter_names, rename, select
 
 
 class Transformed(NamedTuple):
+    """
+    Attributes:
+        ties: The copies that `export` leaves out.
+        dropped: The trainer's buffers that `export` has no name for, which should be zero.
+    """
+
     source: Checkpoint
     export: Checkpoint
-    tie: Tie | None
+    checked: Checked
+    ties: tuple[Tie, ...] = ()
+    dropped: Tensors | None = None
 
 
 def apply_transforms(
@@ -34,59 +52,168 @@ def apply_transforms(
             f"{job.source} is a weight diff, which means nothing without its base. Give the base "
             f"as the source: ckptflow convert BASE DEST --diff {job.source}"
         )
-    with parsing(f"The config or the names of {job.source}"):
-        folders = asset_folders(source, job.source, job.assets, inputs, job.lora)
-        state = selected(source, job.selection, folders)
-        if job.to == "dcp":  # it has no params.json to keep the head counts in
-            state = with_config(state)
-        stored_names = list(state.tensors)
-        state = merged(state, job, inputs, open_source)
-        _check_against_config(state, job)
-        state = _edited(state, job, stored_names)
-        if state.config:
-            state.config = hf_config.for_export(state.config, state.tensors.values())
-        if job.to != "hf" or job.selection == "all":
-            return Transformed(source, state, None)
-        state.warnings += hf_checks.check_unwrapped(state.config or {}, state.tensors)
-        tensors, tie = tying.without_head(state.tensors, state.config)
-        return Transformed(source, replace(state, tensors=tensors), tie)
+    folders = asset_folders(source, job.source, job.assets, inputs, job.lora)
+    state = select(with_assets(source, folders), job.selection)
+    steps = _Steps(job, source, folders, inputs, open_source)
+    return _finished(steps.state(state) if job.selection == "all" else steps.model(state), job)
 
 
-def _edited(state: Checkpoint, job: Job, stored_names: list[str]) -> Checkpoint:
-    if job.to != "hf" and not (job.include or job.exclude):
-        state = _with_head(state)
-    if job.split_experts:
-        state = replace(state, tensors=split_experts(state.tensors, state.config))
-    state = filter_names(state, job.include, job.exclude)
-    if job.dtype:
-        state = replace(state, tensors=cast_all(state.tensors, BY_OPTION[job.dtype], stored_names))
-    state = rename(state, job.rename)
-    if not state.tensors:
+class _Steps(NamedTuple):
+    job: Job
+    source: Checkpoint
+    folders: list[Folder]
+    inputs: Inputs
+    open_source: Open
+
+    def model(self, selected: Checkpoint) -> Transformed:
+        """The export of a model alone."""
+        job, whole = self.job, self._merged(selected)
+        model = _one_model(whole, job)
+        state = _with_first_names(whole, model, job)
+        first, unfiltered = _renamed_model(model, state.tensors, job), state.tensors
+        # Patterns that do not fit the first names are meant for the final ones.
+        filters_first = all_match(state, (*job.include, *job.exclude))
+        renames_first = filters_first and can_rename(state, job.rename)
+        if filters_first:
+            state = filter_names(state, job.include, job.exclude)
+        state = cast_all(state, job, unfiltered, first)
+        if renames_first:
+            state = rename(state, job.rename)
+        tensors, ties = names.final_names(first, state.tensors, job)
+        state = _noted(
+            replace(state, tensors=tensors), *names.notes(first, state.tensors, tensors, job)
+        )
+        if not filters_first:
+            state = filter_names(state, job.include, job.exclude)
+        if not renames_first:
+            state = rename(state, job.rename)
+        result = checked(model, whole, state.tensors, job)
+        return Transformed(self.source, state, result, tuple(ties), names.dropped(model, job))
+
+    def state(self, state: Checkpoint) -> Transformed:
+        """The export of everything. Only a merge or --names reaches into the model."""
+        job = self.job
+        state = (
+            with_config(state, (), job.set)
+            if job.target.needs_config
+            else overridden(state, job.set)
+        )
+        if job.naming != "stored":
+            return self._state_with_names(state)
+        if job.diff or job.lora or job.average:
+            nest = Nest(state)
+            whole = merged(
+                with_config(nest.model, self.folders), job, self.inputs, self.open_source
+            )
+            state = nest.holding(replace(whole, config=state.config and whole.config))
+        if job.split_experts:
+            state = replace(state, tensors=split_experts(state))
+        tensors, _ = names.with_stored_head(state.tensors, state.config or {}, job)
+        state = _noted(replace(state, tensors=tensors), *names.added(state.tensors, tensors))
+        model, prefix = _model_inside(state)
+        if model and not job.target.is_pretrained:
+            state = _noted(state, *names.about_live(model, model.tensors))
+        export = _edited(state, job, model, prefix)
+        return Transformed(self.source, export, _as_it_lies(export, prefix, job))
+
+    def _state_with_names(self, state: Checkpoint) -> Transformed:
+        job, nest = self.job, Nest(state)
+        whole = self._merged(nest.model)
+        model = _one_model(whole, job)
+        named = _with_first_names(whole, model, job)
+        first = _renamed_model(model, named.tensors, job)
+        tensors, ties = names.final_names(first, named.tensors, job)
+        named = _noted(
+            replace(named, tensors=tensors), *names.notes(first, named.tensors, tensors, job)
+        )
+        state = nest.holding(named, keeps_spelling=False)
+        export = _edited(state, job, replace(first, tensors=tensors, prefix=Prefix()), nest.prefix)
+        if job.target.is_pretrained and nest.prefix:
+            result = _as_it_lies(export, nest.prefix, job)
+        else:
+            result = checked(model, whole, nest.inside(export), job)
+        return Transformed(self.source, export, result, tuple(ties), names.dropped(model, job))
+
+    def _merged(self, selected: Checkpoint) -> Checkpoint:
+        refuse_placeholders(selected)
+        model = with_config(selected, self.folders, self.job.set)
+        model = merged(model, self.job, self.inputs, self.open_source)
+        return following_weights(model, [key for key, _ in map(overrides.split, self.job.set)])
+
+
+def _noted(state: Checkpoint, *notes: str) -> Checkpoint:
+    return replace(state, notes=[*state.notes, *notes])
+
+
+def _one_model(selected: Checkpoint, job: Job) -> Model:
+    model = as_model(selected)
+    if (
+        model.prefix.rivals
+        and job.naming != "stored"
+        and not (job.include or job.exclude or job.rename)
+    ):
+        prefixes = (selected.prefix + each for each in (model.prefix.strip, *model.prefix.rivals))
+        raise OptionError(
+            f"{model.url} holds more than one model. Choose one with --select: {some(prefixes)}."
+        )
+    return model
+
+
+def _with_first_names(whole: Checkpoint, model: Model, job: Job) -> Checkpoint:
+    tensors, notes = names.first_names(model, job)
+    state = _noted(replace(whole, tensors=tensors), *notes)
+    return replace(state, tensors=split_experts(state)) if job.split_experts else state
+
+
+def _renamed_model(model: Model, tensors: Tensors, job: Job) -> Model:
+    """`model` after `first_names`."""
+    naming = namings().get(job.naming)
+    prefix = Prefix() if naming or model.naming else model.prefix
+    return replace(model, tensors=tensors, naming=naming, prefix=prefix)
+
+
+def _model_inside(state: Checkpoint) -> tuple[Model | None, str]:
+    """The model in a whole state, if there is one that its config can translate, and its prefix."""
+    with suppress(CkptError):
+        nest = Nest(state)
+        model = as_model(nest.model) if state.config else None
+        return (model if model and model.published else None), nest.prefix
+    return None, ""
+
+
+def _edited(state: Checkpoint, job: Job, model: Model | None, prefix: str) -> Checkpoint:
+    filtered = filter_names(state, job.include, job.exclude)
+    return rename(cast_all(filtered, job, state.tensors, model, prefix), job.rename)
+
+
+def _as_it_lies(export: Checkpoint, prefix: str, job: Job) -> Checked:
+    """For a whole state, which is refused for nothing that it lacks."""
+    if not job.target.is_pretrained:
+        return Checked()
+    model = as_model(export)
+    if export.config and (prefix or model.naming):
+        warning = (
+            "--select all keeps the trainer's names, so from_pretrained does not load the export."
+        )
+        return Checked(Verdict(loads=False, warnings=[warning]))
+    return checked(replace(model, naming=None), export, export.tensors, job)
+
+
+def _finished(transformed: Transformed, job: Job) -> Transformed:
+    export, (verdict, claim) = transformed.export, transformed.checked
+    if not export.tensors:
         error = OptionError if job.include or job.exclude else SourceError
         raise error(f"No tensor of {job.source} is left to export.")
-    return state
-
-
-def _check_against_config(state: Checkpoint, job: Job) -> None:
-    is_checked = state.config and job.selection != "all"
-    if state.config and is_checked and job.to != "meta":
-        hf_checks.check_shapes(state.config, state.tensors)
-        if not job.include:
-            state.warnings += hf_checks.check_complete(state.config, state.tensors)
-    elif not state.config and job.to == "hf":
-        state.warnings.append(
-            "No config.json was found beside the checkpoint, so from_pretrained cannot load the "
-            "export yet and its shapes are unchecked. Pass --assets with a folder that has one."
+    if export.config:
+        export = replace(
+            export, config=hf_config.for_export(export.config, export.tensors.values())
         )
-    if state.shapes_inferred and not (is_checked and hf_checks.knows_shapes(state.config)):
-        state.warnings.append(
+    if job.set:  # again, since it wins over all that was worked out
+        export = _noted(overridden(export, job.set), f"Config: set {some(job.set)}")
+    warnings = [*export.warnings, *verdict.warnings]
+    if export.shapes_inferred and verdict.checked == "nothing" and claim is None:
+        warnings.append(
             "This format records neither shapes nor a rank count, and no known config confirms "
             "them. Check that the last rank's files are there."
         )
-
-
-def _with_head(state: Checkpoint) -> Checkpoint:
-    """A trainer's loader wants a tied head under both names."""
-    tensors = tying.with_head(state.tensors, state.config)
-    added = [f"{name} is added, as the tied embedding" for name in tensors.keys() - state.tensors]
-    return replace(state, tensors=tensors, notes=[*state.notes, *added])
+    return transformed._replace(export=replace(export, warnings=warnings))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ckptcore.architectures import hf_checks, hf_config, llama_params
+from ckptcore.architectures import hf_config
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers.documents import read_json
 from ckptcore.storage import urls
@@ -44,21 +44,10 @@ def with_assets(checkpoint: Checkpoint, folders: Sequence[Folder]) -> Checkpoint
         config = read_json(entry)
         # Accessory and trainers keep their own settings under the same name.
         if config.keys() & {"model_type", "architectures", "hidden_size", "tie_word_embeddings"}:
-            hf_checks.check_types(config, entry.url)
+            hf_config.check_types(config, entry.url)
             if "auto_map" in config:  # its code may be in any module beside it
                 assets |= {name: folder.file(name) for name in folder.names if name.endswith(".py")}
             return replace(
                 checkpoint, config=config, notes=[*checkpoint.notes, f"Config: {entry.url}"]
             )
     return checkpoint
-
-
-def with_config(model: Checkpoint) -> Checkpoint:
-    """With its config as the later steps expect it, made from Meta's params if it has no other."""
-    if model.config:
-        return replace(model, config=hf_config.for_export(model.config, ()))
-    if not model.params:
-        return model
-    note = "Config: made from params.json and what is known of that Llama release"
-    config = llama_params.to_config(model.params, model.tensors)
-    return replace(model, config=config, notes=[*model.notes, note])

@@ -1,53 +1,47 @@
 """--split-experts: transformers 5's fused expert weights, as one tensor per expert."""
 
-import re
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
-
-from ckptcore.errors import OptionError, SourceError, some
-from ckptcore.tensors.boxes import Box
+from ckptcore.architectures.architecture import identify
+from ckptcore.architectures.model import Model
+from ckptcore.architectures.pretrained import Pretrained
+from ckptcore.architectures.wrappers import Prefix
+from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.errors import OptionError, SourceError
 from ckptcore.tensors.node import Node
-from ckptcore.tensors.views import reshape
 
 
-class _Names(NamedTuple):
-    block: str
-    gate: str
-    up: str
-    down: str
+def split_experts(state: Checkpoint) -> dict[str, Node]:
+    """Each model in `state` gets its published names, behind whatever prefix it has."""
+    architecture, tensors = identify(state.config), dict(state.tensors)
+    if not any(".experts." in name for name in tensors):
+        raise OptionError("--split-experts found no experts (*.experts.*).")
+    if not any(rule.index for rule in architecture.entry.rules):
+        raise OptionError(
+            "--split-experts needs the config.json of a model that is published with one tensor "
+            "per expert. Others fuse theirs in another order or transposed, under the same names."
+        )
+    base = f"{architecture.entry.base}."
+    for strip, add in _prefixes(state, architecture.pretrained, base):
+        inside = {n: node for n, node in tensors.items() if n.startswith(strip)}
+        model = Model(
+            state.url,
+            {add + n[len(strip) :]: t for n, t in inside.items()},
+            architecture,
+            None,
+            Prefix(),
+        )
+        for name, reason in model.as_saved.failed.items():
+            raise SourceError(f"Tensor {name} cannot be split: {reason}.")
+        tensors = {name: node for name, node in tensors.items() if name not in inside}
+        tensors |= {strip + n.removeprefix(add): t for n, t in model.as_saved.tensors.items()}
+    return tensors
 
 
-_QWEN = _Names("mlp", "gate_proj", "up_proj", "down_proj")
-_FAMILIES = {
-    "mixtral": _Names("block_sparse_moe", "w1", "w3", "w2"),
-    **dict.fromkeys(("qwen2_moe", "qwen3_moe", "olmoe"), _QWEN),
-}
-_FUSED = re.compile(r"(.+)\.mlp\.experts\.(gate_up_proj|down_proj)")
-
-
-def split_experts(tensors: Mapping[str, Node], config: Mapping[str, Any] | None) -> dict[str, Node]:
-    if not any(_FUSED.fullmatch(name) for name in tensors):
-        raise OptionError("--split-experts found no fused weights (*.mlp.experts.gate_up_proj).")
-    # Other families fuse in another order or transposed, with the same names.
-    if not config or config.get("model_type") not in _FAMILIES:
-        raise OptionError(f"--split-experts needs the config.json of one of {some(_FAMILIES)}.")
-    names = _FAMILIES[config["model_type"]]
-    result: dict[str, Node] = {}
-    for name, node in tensors.items():
-        if match := _FUSED.fullmatch(name):
-            parts = (names.down,) if match[2] == "down_proj" else (names.gate, names.up)
-            hidden = node.shape[1 if len(parts) == 1 else 2] if len(node.shape) == 3 else None
-            if hidden is None or hidden != config.get("hidden_size") or node.shape[1] % len(parts):
-                raise SourceError(f"Tensor {name} is {list(node.shape)}, which config.json denies.")
-            result |= dict(_split(f"{match[1]}.{names.block}.experts", node, parts))
-        else:
-            result[name.replace(".mlp.", f".{names.block}.")] = node
-    return result
-
-
-def _split(stem: str, node: Node, parts: tuple[str, ...]) -> Iterator[tuple[str, Node]]:
-    rows, columns = node.shape[1] // len(parts), node.shape[2]
-    for expert in range(node.shape[0]):
-        for position, part in enumerate(parts):
-            box = Box((expert, position * rows, 0), (1, rows, columns))
-            yield f"{stem}.{expert}.{part}.weight", reshape(node.crop(box), (rows, columns))
+def _prefixes(state: Checkpoint, pretrained: Pretrained, base: str) -> set[tuple[str, str]]:
+    """What stands before each model that has fused experts, and what that model's names lack."""
+    found = set()
+    for name in (name for name in state.tensors if ".experts." in name):
+        words = name.split(".")
+        strips = ["".join(f"{word}." for word in words[:depth]) for depth in range(len(words))]
+        tries = ((strip, add) for add in ("", base) for strip in strips)
+        found.add(next((t for t in tries if pretrained.splits(t[1] + name[len(t[0]) :])), None))
+    return {pair for pair in found if pair}

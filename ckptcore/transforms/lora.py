@@ -3,9 +3,13 @@
 import re
 from collections.abc import Mapping
 from math import sqrt
-from typing import Any
+from typing import Any, Self
 
-from ckptcore.errors import SourceError, some
+from pydantic import BaseModel, ConfigDict
+
+from ckptcore.containers.documents import read_json
+from ckptcore.errors import SourceError, parsing, some
+from ckptcore.storage.base import Entry
 from ckptcore.tensors.compute import Product, can_compute, cast, weighted_sum
 from ckptcore.tensors.cutting import transpose
 from ckptcore.tensors.dtypes import F32
@@ -32,10 +36,36 @@ _VARIANTS = (
 _CHANGES_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
+class Settings(BaseModel):
+    """Those of adapter_config.json that merging needs. All others are in `model_extra`."""
+
+    model_config = ConfigDict(extra="allow", defer_build=True, allow_inf_nan=False)
+
+    r: int | None = None
+    lora_alpha: float = 8
+    rank_pattern: dict[re.Pattern[str], int] | None = None
+    alpha_pattern: dict[re.Pattern[str], float] | None = None
+    use_rslora: bool | None = None
+    fan_in_fan_out: bool | None = None
+
+    @classmethod
+    def read(cls, entry: Entry) -> Self:
+        document = read_json(entry)
+        with parsing(entry.url):
+            return cls.model_validate(document)
+
+
+def fits(base: Mapping[str, Node], adapter: Mapping[str, Node]) -> bool:
+    """Whether every module that has factors is one of `base`."""
+    factors = (_FACTOR.fullmatch(key.removeprefix(_PEFT_PREFIX)) for key in adapter)
+    names = {f"{match[1]}.weight" for match in factors if match}
+    return all(name in base or name.partition(".")[2] in base for name in names)
+
+
 def fold(
-    base: Mapping[str, Node], adapter: Mapping[str, Node], settings: Mapping[str, Any], url: str
+    base: Mapping[str, Node], adapter: Mapping[str, Node], settings: Settings, url: str
 ) -> dict[str, Node]:
-    _refuse_variants(settings, url)
+    _refuse_variants(settings.model_extra or {}, url)
     result = dict(base)
     factors: dict[str, dict[str, Node]] = {}
     transposed: set[str] = set()
@@ -56,7 +86,9 @@ def fold(
         name = _find(f"{module}.weight", base, url)
         if len(pair) != 2 or not can_compute(base[name]):
             raise SourceError(f"{url}: {module} needs lora_A, lora_B and an unquantised base.")
-        flipped = module in transposed or bool(settings.get("fan_in_fan_out"))
+        if any(len(node.shape) < 2 or not node.numel for node in (*pair.values(), base[name])):
+            raise SourceError(f"{url}: {module} has a factor or a base that is empty or no matrix.")
+        flipped = module in transposed or bool(settings.fan_in_fan_out)
         delta = _delta(name, pair["B"], pair["A"], result[name], flipped)
         scale = _scale(module, pair["A"].shape[0], settings, url)
         result[name] = weighted_sum([(1, result[name]), (scale, delta)])
@@ -104,14 +136,15 @@ def _delta(name: str, up: Node, down: Node, weight: Node, flipped: bool) -> Node
     return reshape(Product(F32, shape, left, right), weight.shape)
 
 
-def _scale(module: str, rank: int, settings: Mapping[str, Any], url: str) -> float:
-    def setting(patterns: str, default: Any) -> Any:
-        listed = (settings.get(patterns) or {}).items()
-        return next((v for key, v in listed if re.match(rf"(.*\.)?({key})$", module)), default)
+def _scale(module: str, rank: int, settings: Settings, url: str) -> float:
+    def setting(patterns: Mapping[re.Pattern[str], float] | None, default: float) -> float:
+        listed = (patterns or {}).items()
+        found = (value for key, value in listed if re.match(rf"(.*\.)?({key.pattern})$", module))
+        return next(found, default)
 
-    if (stated := setting("rank_pattern", settings.get("r", rank))) != rank:
+    if (stated := setting(settings.rank_pattern, settings.r or rank)) != rank:
         raise SourceError(
             f"{url}: {module} has rank {rank}, but adapter_config.json says {stated}."
         )
-    alpha = float(setting("alpha_pattern", settings.get("lora_alpha", 8)))
-    return alpha / (sqrt(rank) if settings.get("use_rslora") else rank)
+    alpha = setting(settings.alpha_pattern, settings.lora_alpha)
+    return alpha / (sqrt(rank) if settings.use_rslora else rank)

@@ -1,127 +1,136 @@
-"""Diffs, an adapter and an average applied to a model, whichever Llama naming each one uses."""
+"""Diffs, an adapter and an average applied to a model, whichever naming each one has."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
-from ckptcore.architectures import hf_checks, llama, tying
+from ckptcore.architectures import quantisation
+from ckptcore.architectures.model import Model, comparable
+from ckptcore.architectures.translation import Tensors
 from ckptcore.checkpoint.checkpoint import Checkpoint
-from ckptcore.checkpoint.find_model import model_names
-from ckptcore.containers.documents import read_json
-from ckptcore.errors import some
+from ckptcore.errors import SourceError, some
 from ckptcore.job.options import Job, split_weight
-from ckptcore.job.sharding import matches
 from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.tensors.node import Node
 from ckptcore.transforms import lora, merge
-from ckptcore.transforms.assets import with_config
+from ckptcore.transforms.opening import as_model
 from ckptcore.transforms.select import select
 
 Open = Callable[[str, Inputs], Checkpoint]
 
 
-def merged(state: Checkpoint, job: Job, inputs: Inputs, open_source: Open) -> Checkpoint:
-    """`state` with the job's merges, in the naming of its target."""
-    if job.selection != "all":
-        model = _merged_model(state, job, inputs, open_source)
-        if job.to != "meta":
-            return _spelled(model, job, as_meta=False)
-        model = _spelled(model, job, as_meta=True)
-        return model.renamed({name: llama.meta_spelling(name) for name in model.tensors})
-    if not (job.diff or job.lora or job.average):
-        return state
-    model = with_config(select(state, "model"))
-    result = _spelled(_merged_model(model, job, inputs, open_source), job, _is_meta(model))
-    prefix, own_names = model_names(state)
-    stored = {own: name for name, own in own_names.items()}
-    weights = {stored.get(own, prefix + own): node for own, node in result.tensors.items()}
-    return replace(
-        state,
-        tensors=state.tensors | weights,
-        config=state.config and result.config,
-        notes=[*state.notes, *result.notes[len(model.notes) :]],
-    )
-
-
-def _merged_model(model: Checkpoint, job: Job, inputs: Inputs, open_source: Open) -> Checkpoint:
-    def alike(url: str, selection: str) -> Checkpoint:
-        other = select(open_source(url, inputs), selection)
-        return _spelled(replace(other, config=model.config), job, _is_meta(model))
-
+def merged(base: Checkpoint, job: Job, inputs: Inputs, open_source: Open) -> Checkpoint:
+    """A selected model with the job's merges, under the names that it has."""
     for url in job.diff:
-        model = _with_diff(model, alike(url, "model"))
+        base = _with_diff(base, select(open_source(url, inputs), "model"))
     if job.lora:
-        model = _with_lora(
-            _spelled(model, job, as_meta=False), open_source(job.lora, inputs), inputs
-        )
+        base = _with_lora(base, open_source(job.lora, inputs), inputs)
     if job.average:
         selection = "model" if job.selection == "all" else job.selection
-        others = [
-            (url, weight, _comparable(alike(url, selection)))
-            for url, weight in map(split_weight, job.average)
-        ]
-        notes = [*model.notes, f"Averaged with {some(job.average)}"]
-        model = replace(model, tensors=merge.average(_comparable(model), others), notes=notes)
-    return model
+        weighted = map(split_weight, job.average)
+        others = [(weight, select(open_source(url, inputs), selection)) for url, weight in weighted]
+        notes = [*base.notes, f"Averaged with {some(job.average)}"]
+        base = replace(base, tensors=_averaged(base, others), notes=notes)
+    return base
 
 
-def _with_diff(model: Checkpoint, diff: Checkpoint) -> Checkpoint:
-    adds = not diff.replaces
-    base, changes = tying.alike(model.tensors, diff.tensors, model.config)
-    shared = len(base.keys() & changes.keys())
-    verb, new = "added to" if adds else "replaced", len(changes) - shared
-    note = f"{diff.url}: {verb} {shared} tensors, and brought {new} new ones"
-    if not shared:
-        model.warnings.append(
-            f"{diff.url} shares no name with the source, so it changes no weight."
+def _pair(base: Checkpoint, other: Checkpoint) -> tuple[Model, Model]:
+    model = as_model(base)
+    pair = comparable(model, as_model(other, like=model))
+    if pair[0].published.failed.keys() != pair[1].published.failed.keys():
+        for each in pair:
+            for name, reason in each.published.failed.items():
+                raise SourceError(f"Tensor {name} in {each.url} cannot be merged: {reason}.")
+    return pair
+
+
+def _changed(model: Model, result: Tensors, brought: Tensors) -> dict[str, Node]:
+    """`result` under the model's own names, without the tied copies that no input stores."""
+    stored = model.published.tensors.keys() | brought.keys()
+    before = model.filled(model.published.tensors)
+    _refuse_quantised([n for n in before if result.get(n) is not before[n]], before, model.url)
+    return dict(model.changed({n: node for n, node in result.items() if n in stored}).tensors)
+
+
+def _refuse_quantised(names: list[str], tensors: Tensors, url: str) -> None:
+    if found := quantisation.among(names, tensors):
+        raise SourceError(
+            f"{some(found, 3)} in {url} are quantised weights or their scales, and arithmetic on "
+            "them would give wrong weights. Merge the unquantised model."
         )
+
+
+def _with_diff(base: Checkpoint, diff: Checkpoint) -> Checkpoint:
+    model, changes = _pair(base, diff)
+    before, brought = model.published.tensors, changes.published.tensors
+    _refuse_quantised(list(brought), brought, diff.url)
+    result = merge.apply_diff(
+        model.filled(before), model.filled(brought), diff.url, not diff.replaces
+    )
+    shared = len(brought.keys() & model.filled(before).keys())
+    verb = "replaced" if diff.replaces else "added to"
+    note = f"{diff.url}: {verb} {shared} tensors, and brought {len(brought) - shared} new ones"
+    warning = f"{diff.url} shares no name with the source, so it changes no weight."
     return replace(
-        model, tensors=merge.apply_diff(base, changes, diff.url, adds), notes=[*model.notes, note]
+        base,
+        tensors=_changed(model, result, brought),
+        notes=[*base.notes, note],
+        warnings=base.warnings if shared else [*base.warnings, warning],
     )
 
 
-def _comparable(model: Checkpoint) -> dict[str, Node]:
-    """Formats differ in whether they store a tied head, and Meta's rotary table."""
-    weights = tying.with_head(model.tensors, model.config)
-    return {n: w for n, w in weights.items() if not (_is_meta(model) and llama.is_derived(n))}
+def _averaged(base: Checkpoint, weighted: list[tuple[float, Checkpoint]]) -> dict[str, Node]:
+    """Formats differ in whether they store tied copies, and tables that are no weights."""
+    pairs = [(weight, *_pair(base, other)) for weight, other in weighted]
+    model = pairs[0][1]
+    own = model.filled(model.published.tensors)
+    everywhere = set(own).intersection(*(other.published.tensors for *_, other in pairs))
+
+    def weights(each: Model) -> dict[str, Node]:
+        return {
+            name: node
+            for name, node in each.filled(each.published.tensors).items()
+            if name in everywhere or not each.is_no_weight(name)
+        }
+
+    result = merge.average(weights(model), [(o.url, weight, weights(o)) for weight, _, o in pairs])
+    brought = {name: node for *_, o in pairs for name, node in o.published.tensors.items()}
+    return _changed(model, own | result, brought)
 
 
-def _is_meta(model: Checkpoint) -> bool:
-    """A part of a Meta checkpoint may have only names such as `norm.weight`."""
-    if llama.has_meta_names(model.tensors):
-        return True
-    return model.format == "meta" and not any(llama.identify(n, meta=False) for n in model.tensors)
+def _with_lora(base: Checkpoint, adapter: Checkpoint, inputs: Inputs) -> Checkpoint:
+    settings = lora.Settings.read(Folder(adapter.url, inputs).file("adapter_config.json"))
+    model, factors = as_model(base), select(adapter, "model").tensors
+    before = model.filled(model.published.tensors)
+    after = _folded(model.changed(before), factors, settings, adapter.url)
+    config, warnings = dict(base.config or {}), list(base.warnings)
+    for name, node in before.items():
+        if node.shape[:1] == (config.get("vocab_size"),) != after[name].shape[:1]:
+            config["vocab_size"] = after[name].shape[0]  # new tokens
+    _, ties = model.stored_once(before)
+    is_untied = any(after[name] != before[name] for tie in ties for name in (tie.kept, tie.copy))
+    if is_untied:
+        config["tie_word_embeddings"] = False
+        if "tie_word_embeddings" in (text := config.get("text_config") or {}):
+            config["text_config"] = text | {"tie_word_embeddings": False}
+        warnings.append("The adapter changes the embedding or the head, so they are untied.")
+    after = {name: before[name] if node == before[name] else node for name, node in after.items()}
+    return replace(
+        base,
+        tensors=_changed(model, after, before if is_untied else {}),
+        config=config or None,
+        notes=[*base.notes, f"Folded in {adapter.url}"],
+        warnings=warnings,
+    )
 
 
-def _spelled(model: Checkpoint, job: Job, as_meta: bool) -> Checkpoint:
-    """Names that the Llama mapping lacks are an error, unless --exclude is going to drop them."""
-    if _is_meta(model) == as_meta:
-        return model
-    tensors = model.tensors
-    if as_meta:
-        hf_checks.check_shapes(model.config or {}, tensors)
-        if not job.include:
-            hf_checks.check_complete(model.config or {}, tensors)
-        tensors = tying.with_head(tensors, model.config)
-    doomed = {
-        name: node
-        for name, node in tensors.items()
-        if any(matches(name, glob) for glob in job.exclude) and not llama.maps(name, not as_meta)
-    }
-    known = {name: node for name, node in tensors.items() if name not in doomed}
-    note = f"Llama's names and rotary rows are put in {'Meta' if as_meta else 'Hugging Face'} order"
-    translated = llama.translate(known, model.config, as_meta)
-    return replace(model, tensors=translated | doomed, notes=[*model.notes, note])
-
-
-def _with_lora(model: Checkpoint, adapter: Checkpoint, inputs: Inputs) -> Checkpoint:
-    settings = read_json(Folder(adapter.url, inputs).file("adapter_config.json"))
-    base = tying.with_head(model.tensors, model.config)
-    folded = lora.fold(base, select(adapter, "model").tensors, settings, adapter.url)
-    model = replace(model, tensors=folded, notes=[*model.notes, f"Folded in {adapter.url}"])
-    for name in (tying.HEAD, "model.embed_tokens.weight"):
-        if model.config and name in base and folded[name].shape != base[name].shape:
-            model.config = {**model.config, "vocab_size": folded[name].shape[0]}  # new tokens
-    if tying.is_broken(base, folded, model.config):
-        model.config = {**(model.config or {}), "tie_word_embeddings": False}
-        model.warnings.append("The adapter changes the embedding or the head, so they are untied.")
-    return model
+def _folded(model: Model, adapter: Tensors, settings: lora.Settings, url: str) -> dict[str, Node]:
+    """The published tensors with the adapter in them, which may be spelled in any of three ways."""
+    published = model.published.tensors
+    if model.naming is None and lora.fits(model.tensors, adapter):
+        return replace(
+            model, tensors=lora.fold(model.tensors, adapter, settings, url)
+        ).published.tensors
+    live = model.architecture.pretrained.to_live(published)
+    if lora.fits(live.tensors, adapter):
+        return live.back(lora.fold(live.tensors, adapter, settings, url))
+    return lora.fold(published, adapter, settings, url)

@@ -1,20 +1,33 @@
-"""A source together with the config and tokenizer around it, reduced to a selection."""
+"""A source together with the config and tokenizer around it, and the model that it holds."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 from ckptcore import sources
+from ckptcore.architectures import hf_config, meta_params
+from ckptcore.architectures.model import Model, model_of, naming_of
 from ckptcore.checkpoint.checkpoint import Checkpoint
-from ckptcore.errors import OptionError, parsing
+from ckptcore.containers.documents import read_json
+from ckptcore.errors import OptionError
 from ckptcore.storage import urls
 from ckptcore.storage.folder import Folder, Inputs
-from ckptcore.transforms.assets import with_assets, with_config
+from ckptcore.transforms.assets import with_assets
 from ckptcore.transforms.select import select
 
 
-def open_model(url: str, selection: str, assets: str | None = None) -> Checkpoint:
+def open_selected(url: str, selection: str, assets: str | None = None) -> Checkpoint:
     """A selection of a checkpoint with its config, and no other transform."""
+    checkpoint, folders = open_with_assets(url, assets)
+    state = select(checkpoint, selection)
+    return state if selection == "all" else with_config(state, folders)
+
+
+def open_with_assets(url: str, assets: str | None) -> tuple[Checkpoint, list[Folder]]:
     url, inputs = urls.normalize(url), Inputs()
     source = sources.open_source(url, inputs)
-    with parsing(f"The config of {url}"):
-        return selected(source, selection, asset_folders(source, url, assets, inputs))
+    folders = asset_folders(source, url, assets, inputs)
+    return with_assets(source, folders), folders
 
 
 def asset_folders(
@@ -34,6 +47,45 @@ def asset_folders(
     return folders
 
 
-def selected(source: Checkpoint, selection: str, folders: list[Folder]) -> Checkpoint:
-    state = select(with_assets(source, folders), selection)
-    return state if selection == "all" else with_config(state)
+def with_config(
+    model: Checkpoint, folders: Sequence[Folder] = (), settings: Sequence[str] = ()
+) -> Checkpoint:
+    """With its config as the later steps expect it, and with the `settings` of --set.
+
+    Without a config.json, one is made of a params.json: the checkpoint's own, or one in `folders`.
+    """
+    if not model.config and not model.params and naming_of(model.tensors, None, model.naming)[0]:
+        model = replace(model, params=_params_in(folders))
+    if not model.config and model.params:
+        note = "Config: made from params.json and what is known of that Llama release"
+        model = replace(
+            model,
+            config=meta_params.to_config(model.params, model.tensors),
+            notes=[*model.notes, note],
+            warnings=[*model.warnings, *meta_params.warnings(model.params)],
+        )
+        return overridden(model, settings)
+    model = overridden(model, settings)
+    return replace(model, config=model.config and hf_config.for_export(model.config, ()))
+
+
+def _params_in(folders: Sequence[Folder]) -> dict[str, Any] | None:
+    for folder in folders:
+        if meta_params.FILE in folder.names:
+            entry = folder.file(meta_params.FILE)
+            return meta_params.tidy(read_json(entry), entry.url)
+    return None
+
+
+def overridden(checkpoint: Checkpoint, settings: Sequence[str]) -> Checkpoint:
+    if not settings:
+        return checkpoint
+    config = hf_config.overridden(checkpoint.config or {}, settings)
+    hf_config.check_types(config, "--set", OptionError)
+    return replace(checkpoint, config=config)
+
+
+def as_model(checkpoint: Checkpoint, like: Model | None = None) -> Model:
+    """The selected tensors as a model: of the checkpoint's config, or else of `like`'s."""
+    known = like.architecture if like else checkpoint.config
+    return model_of(checkpoint.url, checkpoint.tensors, known, checkpoint.naming)

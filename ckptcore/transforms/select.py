@@ -29,7 +29,9 @@ def select(checkpoint: Checkpoint, selection: str) -> Checkpoint:
             )
     place = f"under {prefix}" if prefix else "at the top level"
     notes = [f"Selected {len(names)} tensors {place}", *_left(checkpoint, names)]
-    return replace(checkpoint.renamed(names), paths={}, notes=[*checkpoint.notes, *notes])
+    return replace(
+        checkpoint.renamed(names), paths={}, prefix=prefix, notes=[*checkpoint.notes, *notes]
+    )
 
 
 def _left(checkpoint: Checkpoint, taken: Iterable[str]) -> list[str]:
@@ -78,3 +80,14 @@ def rename(checkpoint: Checkpoint, rules: Sequence[str]) -> Checkpoint:
     if nameless := [old for old, name in names.items() if not name]:
         raise OptionError(f"--rename leaves {some(nameless)} without a name.")
     return checkpoint.renamed(names) if rules else checkpoint
+
+
+def all_match(checkpoint: Checkpoint, globs: Sequence[str]) -> bool:
+    names = [*checkpoint.tensors, *checkpoint.values]
+    return all(any(matches(name, glob) for name in names) for glob in globs)
+
+
+def can_rename(checkpoint: Checkpoint, rules: Sequence[str]) -> bool:
+    """Whether the first rule finds a name; the others see what it makes of them."""
+    names = [*checkpoint.tensors, *checkpoint.values]
+    return all(any(map(split_rename(rule)[0].search, names)) for rule in rules[:1])

@@ -22,11 +22,10 @@ _CHECKPOINT_FILE = re.compile(
 _OWN_FOLDERS = {TEMPLATES, ".cache"}  # the second is the Hugging Face client's
 
 
-def is_this_export(job: Job, fingerprint: str) -> bool:
+def export_at(dest: str) -> manifest.Manifest | None:
     with suppress(VerificationError):
-        found = manifest.read(job.dest)
-        return found is not None and found["fingerprint"] == fingerprint
-    return False
+        return manifest.read(dest)
+    return None
 
 
 def check_free(job: Job, weight_files: Iterable[str] = ()) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from ckptcore.architectures.fit import Basis, Claim, Verdict
 from ckptcore.containers.layout import Role, Section
 from ckptcore.containers.manifest import FileRecord
 from ckptcore.errors import IncompleteError, Stopped
@@ -37,10 +38,19 @@ class Summary(Model):
     ranks_per_group: int = Field(1, description="Source ranks that `from_ranks` counts as one.")
     dest: str
     to: str
+    names: str = Field(description="The naming of the model's tensors.")
+    checked: Basis = Field(description="What its names and shapes were held against.")
+    loads: bool | None = Field(description="Whether it loads as a model; None if that is unknown.")
     tensors: int
     files: list[PlannedFile]
     notes: list[str]
     warnings: list[str]
+
+    def with_verdict(self, verdict: Verdict | None) -> "Summary":
+        if verdict is None:
+            return self
+        update = dict(verdict) | {"warnings": [*self.warnings, *verdict.warnings]}
+        return self.model_copy(update=update)
 
     @property
     def size(self) -> int:
@@ -116,6 +126,14 @@ class Workspace(Model):
         if data is None:
             raise Stopped(f"The run that was writing {self.dest} has ended.")
         return Plan.model_validate(json.loads(data))
+
+    def claim(self) -> Claim | None:
+        data = read_bytes(self.in_plan("claim.json"))
+        return Claim.model_validate(json.loads(data)) if data else None
+
+    def leave_claim(self, claim: Claim | None) -> None:
+        data = plan_codec.line(claim.model_dump()) if claim else b""
+        store(self.folder).write_bytes(self.in_plan("claim.json"), data)
 
     def sections(self, file: str) -> tuple[int, Iterator[Section]]:
         """A file's size, and its sections as a stream."""

@@ -50,7 +50,17 @@ def announce_failure(source: str, cause: str, exit_code: int | None) -> None:
 
 
 def announce(result: Result) -> None:
-    fields = ("status", "source", "dest", "format", "to", "tensors", "size", "verified")
+    fields: tuple[str, ...] = (
+        "status",
+        "source",
+        "dest",
+        "format",
+        "to",
+        "tensors",
+        "size",
+        "verified",
+    )
+    fields += ("names", "checked", "loads")
     _emit(PUBLISHED, result.dest, {field: getattr(result, field) for field in fields})
     report(result)
 

@@ -20,7 +20,13 @@ from ckptcore.workspace.run import Run
 from ckptflow.tasks.reporting.picture import ranks_to_files
 
 _MAX_ROWS = 64
-_SHARE = {"write": (2, 78), "consolidate": (80, 0), "verify": (80, 19), "publish": (99, 0)}
+_SHARE = {
+    "write": (2, 78),
+    "check": (80, 0),
+    "consolidate": (80, 0),
+    "verify": (80, 19),
+    "publish": (99, 0),
+}
 _LEVELS = {
     "reload": "every stored byte read back as written, through the format's reader",
     "source": "read back, and equal to the source as torch loads it",
@@ -61,6 +67,7 @@ def report(result: Result) -> None:
             f"{format_size(saved.tied_bytes)} of tied weights",
         ),
         *([("Resumed", f"{result.kept} files kept from an earlier run")] if result.kept else []),
+        ("Model", result.about_model),
         ("Verified", _LEVELS[str(result.verified)]),
     ]
     stages = [

@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ckptcore.errors import OptionError, SourceError
+from ckptcore.architectures.sizes import Sizes
+from ckptcore.errors import OptionError, SourceError, some
 from ckptcore.tensors.node import Node
+
+FILE = "params.json"
 
 _FIELDS = {
     "dim": "hidden_size",
@@ -15,6 +18,12 @@ _FIELDS = {
     "norm_eps": "rms_norm_eps",
     "rope_theta": "rope_theta",
 }
+_OTHER_FIELDS = dict.fromkeys(
+    (
+        *("head_dim", "hidden_dim", "multiple_of", "ffn_dim_multiplier", "max_seq_len"),
+        *("use_scaled_rope", "rope_scaling", "rope_scaling_factor", "max_batch_size"),
+    )
+)
 _LLAMA3_SCALING = {
     "rope_type": "llama3",
     "low_freq_factor": 1.0,
@@ -31,16 +40,41 @@ def tidy(document: Mapping[str, Any], url: str) -> dict[str, Any]:
     params = {
         k: v for k, v in (inner if isinstance(inner, dict) else document).items() if v is not None
     }
-    for key in ("dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "max_seq_len"):
+    for key in (
+        "dim",
+        "n_layers",
+        "n_heads",
+        "n_kv_heads",
+        "vocab_size",
+        "max_seq_len",
+        "head_dim",
+        "multiple_of",
+    ):
         value = params.get(key, 1 if key not in ("dim", "n_layers", "n_heads") else None)
         if type(value) is not int or (value < 1 and key != "vocab_size"):
             raise SourceError(f"{url} must give {key} as a whole number, not {value!r}.")
-    for key in ("norm_eps", "rope_theta", "rope_scaling", "rope_scaling_factor"):
+    for key in (
+        "norm_eps",
+        "rope_theta",
+        "rope_scaling",
+        "rope_scaling_factor",
+        "ffn_dim_multiplier",
+    ):
         if type(value := params.get(key, 1)) not in (int, float) or value <= 0:
             raise SourceError(f"{url} must give {key} as a number above 0, not {value!r}.")
     if not isinstance(scaled := params.get("use_scaled_rope", False), bool):
         raise SourceError(f"{url} must give use_scaled_rope as true or false, not {scaled!r}.")
     return params
+
+
+def warnings(params: Mapping[str, Any]) -> list[str]:
+    unused = [key for key, value in params.items() if value and key not in _FIELDS | _OTHER_FIELDS]
+    if not unused:
+        return []
+    return [
+        f"params.json sets {some(unused)}, which the Llama config that is made of it cannot say. "
+        "If that changes the model, give its config.json with --assets."
+    ]
 
 
 def is_llama3(params: Mapping[str, Any]) -> bool:
@@ -51,7 +85,11 @@ def is_llama3(params: Mapping[str, Any]) -> bool:
 
 def to_config(params: Mapping[str, Any], tensors: Mapping[str, Node]) -> dict[str, Any]:
     """`tensors`, under Meta's names, give the sizes that params.json leaves open."""
-    tensors = {name.removeprefix("llma."): node for name, node in tensors.items()}
+    tensors = {
+        name.removeprefix("llma.").replace(".qkv_linear.", "."): node
+        for name, node in tensors.items()
+        if node.shape
+    }
     params = {"n_kv_heads": params["n_heads"], "norm_eps": 1e-5, "rope_theta": 1e4, **params}
     if "tok_embeddings.weight" in tensors and params.get("vocab_size", -1) < 1:
         params["vocab_size"] = tensors["tok_embeddings.weight"].shape[0]
@@ -75,23 +113,32 @@ def to_config(params: Mapping[str, Any], tensors: Mapping[str, Node]) -> dict[st
     return config | extra
 
 
-def to_params(config: Mapping[str, Any]) -> dict[str, Any]:
-    """`config` must have its rotary settings under the older keys too."""
+def to_params(config: Mapping[str, Any], sizes: Sizes) -> dict[str, Any]:
+    """`config` must have its rotary settings under the older keys too. `sizes` are its family's."""
     if config.get("model_type") not in ("llama", "mistral") or config.get("sliding_window"):
         raise OptionError(f"--to meta needs a Llama, and this is a {config.get('model_type')}.")
     params = {meta: config[hf] for meta, hf in _FIELDS.items() if config.get(hf) is not None}
+    params = {
+        "dim": sizes["hidden"],
+        "n_layers": sizes["layers"],
+        "n_heads": sizes["heads"],
+    } | params
+    if sizes["kv_heads"] != sizes["heads"]:
+        params.setdefault("n_kv_heads", sizes["kv_heads"])
     params.setdefault("norm_eps", 1e-6)  # transformers' default, which is not Meta's
-    params |= _ffn_params(params["dim"], config["intermediate_size"])
+    params |= _ffn_params(params["dim"], sizes["ffn"])
     if config.get("head_dim") not in (None, params["dim"] // params["n_heads"]):
         params["head_dim"] = config["head_dim"]
     scaling = config.get("rope_scaling") or {}
+    if not isinstance(scaling, dict) or type(scaling.get("factor", 1)) not in (int, float):
+        raise SourceError(f"config.json has a rope_scaling that is none: {scaling!r}.")
     kind = scaling.get("rope_type", scaling.get("type", "default"))
-    if kind == "linear":
+    if kind == "linear" and scaling.get("factor"):
         params["rope_scaling"] = 1 / scaling["factor"]
     elif kind == "llama3" and _LLAMA3_SCALING.items() <= {**scaling, "rope_type": kind}.items():
         params["use_scaled_rope"] = True
-        if _llama3_factor(params) != scaling["factor"]:
-            params["rope_scaling_factor"] = scaling["factor"]
+        if _llama3_factor(params) != scaling.get("factor", 8):
+            params["rope_scaling_factor"] = scaling.get("factor", 8)
     elif kind != "default":
         raise OptionError(f"params.json cannot express the rotary scaling {scaling}.")
     return params

@@ -1,0 +1,158 @@
+"""A program that tries names and shapes on transformers' classes, built on the meta device.
+
+It reads one request per line of JSON, and answers each with one. It imports nothing of ours, and
+never code that a config names. `asking.py` runs it, so that torch stays out of the converter.
+"""
+
+import json
+import logging
+import os
+import re
+import sys
+import warnings
+from typing import Any
+
+import torch
+import transformers
+
+# Published models lack these, which no forward pass in eval mode uses.
+_UNUSED = (r"masked_spec_embed$", r"num_batches_tracked$", r"^encoder\.pooler\.")
+_OLD_BUFFERS = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
+_OLD_ENDINGS = {
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
+    ".weight_g": ".parametrizations.weight.original0",
+    ".weight_v": ".parametrizations.weight.original1",
+}
+
+Shapes = dict[str, list[int]]
+Loaded = tuple[set[str], dict[str, Any], set[str]]  # missing, misshapen, surplus
+
+
+def answer(request: dict[str, Any]) -> dict[str, Any]:
+    kind: Any = getattr(transformers, request["class_name"], None)
+    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
+        return {"unable": f"transformers {transformers.__version__} has no such class"}
+    try:
+        config = kind.config_class.from_dict(json.loads(json.dumps(request["config"])))
+        for holder in (config, getattr(config, "text_config", config)):
+            vars(holder).pop("quantization_config", None)
+        models = [_build(kind, config) for _ in request["models"]]
+    except (ImportError, OSError) as error:  # it needs another package, or the network
+        return {"unable": _brief(error)}
+    except Exception as error:
+        return {"unable": _brief(error), "is_rejected": True}
+    pairs = zip(models, request["models"], strict=True)
+    return {"faults": [_faults(model, found, request["config"]) for model, found in pairs]}
+
+
+def _brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+
+
+def _build(kind: Any, config: Any) -> Any:
+    with torch.device("meta"):
+        model = kind(config)
+    model.tie_weights()
+    return model
+
+
+def _faults(model: Any, found: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+    names, tied = list(model.state_dict()), _tied_names(model, config)
+    load = _load if hasattr(transformers, "core_model_loading") else _load_as_version_4
+    missing, misshapen, surplus = load(model, found["shapes"])
+    if found["packed"]:
+        plain = found["shapes"].keys() - set(found["packed"])
+        misshapen = {name: pair for name, pair in misshapen.items() if name in plain}
+    missing = {name for name in missing if tied[name] <= missing}
+    optional = (*_UNUSED, *(model._keys_to_ignore_on_load_missing or ()))
+    optional += tuple(map(re.escape, model._keys_to_ignore_on_save or ()))
+    unused = {name for name in missing if re.search("|".join(optional), name)}
+    ignored = "|".join((*_OLD_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())))
+    extra = sorted(name for name in surplus if not re.search(ignored, name))
+    kinds = {re.sub("[0-9]+", "#", name) for name in names}
+    predicts_more = re.search(r'"\w*(nextn|mtp)\w*": [1-9]', json.dumps(config))
+    return {
+        "missing": [name for name in names if name in missing - unused],
+        "misshapen": misshapen,
+        "surplus": extra,
+        "beyond": [] if predicts_more else [n for n in extra if _is_beyond(n, kinds, model)],
+        "unused": sorted(unused),
+        "total": len(names),
+    }
+
+
+def _is_beyond(name: str, kinds: set[str], model: Any) -> bool:
+    """Whether it has the name of another layer's tensor, in a layer past the end of its list."""
+    words, base = name.split("."), model.base_model_prefix
+    for path in (words, [base, *words], words[1:]):
+        if re.sub("[0-9]+", "#", ".".join(path)) in kinds:
+            module = model
+            for word in path:
+                is_index = isinstance(module, torch.nn.ModuleList) and word.isdigit()
+                if is_index and int(word) >= len(module):
+                    return True
+                module = getattr(module, word, None)
+    return False
+
+
+def _tied_names(model: Any, config: dict[str, Any]) -> dict[str, set[str]]:
+    """For each name, all that the same tensor has."""
+    inner = (value for value in config.values() if isinstance(value, dict))
+    # T5 ties its head whatever the config says, and would put the embedding in a lost one's place.
+    is_untied = config.get("tie_word_embeddings") is False and not any(
+        value.get("tie_word_embeddings") for value in inner
+    )
+    groups: dict[object, set[str]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        alone = is_untied and name == "lm_head.weight"
+        groups.setdefault(name if alone else id(tensor), set()).add(name)
+    return {name: group for group in groups.values() for name in group}
+
+
+def _load(model: Any, shapes: Shapes) -> Loaded:
+    """By transformers' own loader, with all its renames and fusions."""
+    from transformers import conversion_mapping, core_model_loading, modeling_utils
+
+    settings = modeling_utils.LoadStateDictConfig(
+        device_map={"": torch.device("meta")},
+        weight_mapping=conversion_mapping.get_model_conversion_mapping(model),
+    )
+    state = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+    info, _ = core_model_loading.convert_and_load_state_dict_in_model(model, state, settings)
+    misshapen = {name: (has, wants) for name, has, wants in sorted(info.mismatched_keys)}
+    return set(info.missing_keys), misshapen, set(info.unexpected_keys)
+
+
+def _load_as_version_4(model: Any, shapes: Shapes) -> Loaded:
+    wanted, base = model.state_dict(), f"{model.base_model_prefix}."
+    found = {}
+    for stored, shape in shapes.items():
+        renames = getattr(model, "_checkpoint_conversion_mapping", {}).items()
+        renamed = (re.sub(old, new, stored) for old, new in renames if re.search(old, stored))
+        name = next(renamed, stored)
+        endings = (name.removesuffix(a) + b for a, b in _OLD_ENDINGS.items() if name.endswith(a))
+        name = next(endings, name)
+        tries = (stored, name, base + name, name.removeprefix(base))
+        found[next((each for each in tries if each in wanted), stored)] = tuple(shape)
+    misshapen = {
+        n: (s, wanted[n].shape) for n, s in found.items() if n in wanted and s != wanted[n].shape
+    }
+    return wanted.keys() - found.keys(), misshapen, found.keys() - wanted.keys()
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # whatever a model prints is no answer
+    warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
+    for line in sys.stdin:
+        try:
+            reply = answer(json.loads(line))
+        except Exception as error:  # this version of transformers loads in another way
+            reply = {"unable": _brief(error)}
+        print(json.dumps(reply), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""A model's tensors under the names that a caller's state dict has, in whichever naming."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from ckptcore.architectures import catalogue, quantisation
+from ckptcore.architectures.model import Model, comparable, model_of
+from ckptcore.architectures.wrappers import root
+from ckptcore.errors import SourceError, some
+from ckptcore.tensors.dtypes import F32
+from ckptcore.tensors.node import Fill, Node
+
+
+class Matched(NamedTuple):
+    """`unused` are the model's other tensors, without those that loading it may pass over."""
+
+    tensors: dict[str, Node]
+    unused: dict[str, Node]
+
+
+def under_names(model: Model, names: Collection[str]) -> Matched:
+    # The caller's shapes may be those of shards. Without elements, a tensor is only ever renamed,
+    # and one that a rule would rearrange is listed as failed.
+    blanks = dict.fromkeys(names, Fill(F32, (0,)))
+    model, wanted = comparable(model, model_of("the state dict", blanks, model.architecture))
+    have, trainer = model.filled(model.published.tensors), wanted.trainer
+    native = (
+        trainer.from_published(have) if trainer else model.architecture.pretrained.to_live(have)
+    )
+    made_of, zeros = native.origins(), dict(trainer.zeros()) if trainer else {}
+    tensors: dict[str, Node] = {}
+    used: set[str] = set()
+    for name, (own, *_) in wanted.published.origins().items():
+        if name not in wanted.published.failed:
+            if (node := have.get(name, zeros.get(name))) is not None:
+                tensors[own] = node
+                used.add(name)
+        elif (spelled := trainer.respelled(name) if trainer else name) in native.tensors:
+            if coded := quantisation.among(made_of[spelled], have):
+                raise SourceError(f"{some(coded, 2)} are quantised, so they cannot become {own}.")
+            if spelled not in native.failed:
+                tensors[own] = native.tensors[spelled]
+                used.update(made_of[spelled])
+    served = {id(have[name]) for name in used if name in have}
+    unused = {
+        name: node
+        for name, node in model.published.tensors.items()
+        if id(node) not in served and not _may_be_passed_over(model, name)
+    }
+    return Matched(tensors, unused)
+
+
+def _may_be_passed_over(model: Model, name: str) -> bool:
+    """Published files hold old buffers, and the heads of other classes than their config's."""
+    architecture = model.architecture
+    if model.is_no_weight(name):
+        return True
+    others = catalogue.classes(architecture.model_type or "").values()
+    is_own = root(name) in architecture.entry.roots
+    return not is_own and any(root(name) in other.roots for other in others)

@@ -1,0 +1,173 @@
+"""--names: the model's tensors under the names that the export is to have.
+
+Filters and renames come between two steps. `first_names` leaves transformers' names as the source
+has them, and `final_names` then makes them the published or the live ones.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ckptcore.architectures import quantisation, stored_head
+from ckptcore.architectures.fit import is_extra_layer
+from ckptcore.architectures.model import Model, in_naming
+from ckptcore.architectures.naming import Naming, namings
+from ckptcore.architectures.sizes import Config
+from ckptcore.architectures.ties import Tie
+from ckptcore.architectures.translation import Tensors, Translation
+from ckptcore.errors import OptionError, SourceError, some
+from ckptcore.job.options import Job
+from ckptcore.job.sharding import matches
+from ckptcore.tensors.node import Node
+
+
+def first_names(model: Model, job: Job) -> tuple[dict[str, Node], list[str]]:
+    """Translates from a trainer's names, or to them. Also returns notes."""
+    wanted = namings().get(job.naming)
+    if keeps_its_names(model, job):
+        return _respelled(model), []
+    _refuse_unknown(model, model.unknown(), job.exclude, model.naming)
+    if wanted:
+        return _for_trainer(model, wanted, job.exclude)
+    if model.naming is None:
+        return dict(model.tensors), []
+    note = f"{model.naming.title} names and rows are put in transformers' order"
+    return model.weights(model.published.tensors), [note]
+
+
+def keeps_its_names(model: Model, job: Job) -> bool:
+    """Whether the job only cuts a model anew that is in the target's own naming already."""
+    return model.naming is not None and model.naming.name == job.naming == job.target.names
+
+
+def _respelled(model: Model) -> dict[str, Node]:
+    assert model.naming
+    rules = model.naming.any_family
+    return {rules.respelled(model.prefix.apply(n)): node for n, node in model.tensors.items()}
+
+
+def _refuse_unknown(
+    model: Model, names: list[str], exclude: Sequence[str], naming: Naming | None
+) -> None:
+    unknown = [name for name in names if not any(matches(name, glob) for glob in exclude)]
+    if unknown and naming:
+        raise SourceError(
+            f"{model.url} has {some(unknown)}, for which there is no translation between "
+            f"{naming.title} names and those of transformers' {model.architecture.model_type}. "
+            "Without them it would be another model."
+        )
+
+
+def _for_trainer(
+    model: Model, naming: Naming, exclude: Sequence[str]
+) -> tuple[dict[str, Node], list[str]]:
+    architecture = model.architecture
+    trainer = in_naming(architecture, naming, model.url)
+    published = model.filled(model.published.tensors)
+    left_out = [
+        name
+        for name in published
+        if name not in (architecture.shapes or ()) and name not in trainer.unplaced
+        if model.is_no_weight(name) or is_extra_layer(architecture, name)
+    ]
+    for name in left_out:
+        del published[name]
+    translated = _whole(trainer.from_published(published), published, model.url)
+    unknown = [name for name in published if not trainer.covers(name, native=False)]
+    _refuse_unknown(model, unknown, exclude, naming)
+    zeros = {name: node for name, node in trainer.zeros() if name not in translated}
+    notes = [f"Names and rows are put in {naming.title} order"]
+    notes += [f"Added as zeros: {some(zeros, 2)}"] if zeros else []
+    notes += [f"Left out, as no part of it there: {some(left_out, 2)}"] if left_out else []
+    return translated | zeros, notes
+
+
+def _whole(translation: Translation, before: Tensors, url: str) -> dict[str, Node]:
+    if scaled := quantisation.among(translation.rearranged, before):
+        raise OptionError(
+            f"{some(scaled, 2)} in {url} are quantised, and these names would rearrange them "
+            "without their scales."
+        )
+    for name, reason in translation.failed.items():
+        raise SourceError(f"Tensor {name} in {url} cannot take these names: {reason}.")
+    return translation.tensors
+
+
+def final_names(model: Model, tensors: Tensors, job: Job) -> tuple[dict[str, Node], list[Tie]]:
+    """`tensors` are what is left of `model`, which has the first names. Also returns its ties."""
+    if job.naming not in ("published", "live"):
+        return with_stored_head(tensors, model.architecture.config, job)
+    now = replace(model, tensors=tensors)
+    if job.naming == "live":
+        return _live(now, fill=not (job.include or job.exclude)), []
+    saved, architecture = now.as_saved.tensors, model.architecture
+    if architecture.family and not (job.include or job.exclude):
+        saved = now.filled(saved)  # a source may have kept the head's name, and not the embedding's
+    unsaved = set(architecture.entry.unsaved)
+    return now.stored_once({name: node for name, node in saved.items() if name not in unsaved})
+
+
+def _live(model: Model, fill: bool) -> dict[str, Node]:
+    if not model.architecture.config:
+        raise OptionError("--names live needs the model's config.json: pass --assets.")
+    architecture, published = model.architecture, model.published.tensors
+    weights = {
+        name: node
+        for name, node in (model.filled(published) if fill else published).items()
+        if not (model.is_no_weight(name) or is_extra_layer(architecture, name))
+    }
+    return _whole(architecture.pretrained.to_live(weights), weights, model.url)
+
+
+def with_stored_head(
+    tensors: Tensors, config: Config, job: Job
+) -> tuple[dict[str, Node], list[Tie]]:
+    """`from_pretrained` wants a tied head once, and a trainer's loader under both names."""
+    if job.naming != "stored" or (job.target.is_pretrained and job.selection == "all"):
+        return dict(tensors), []
+    if job.target.is_pretrained:
+        return stored_head.without_head(tensors, config)
+    return dict(tensors) if job.include or job.exclude else stored_head.with_head(
+        tensors, config
+    ), []
+
+
+def live_would_differ(model: Model, tensors: Tensors) -> bool:
+    """Whether the loaded model's `state_dict()` has names that `tensors` lack."""
+    if model.naming or not model.architecture.is_known:
+        return False
+    live = model.architecture.pretrained.to_live(model.filled(model.published.tensors))
+    return not live.tensors.keys() <= tensors.keys()
+
+
+def dropped(model: Model, job: Job) -> dict[str, Node]:
+    """The trainer's buffers that the export's naming has no place for."""
+    if model.naming is None or model.naming.name == job.naming or keeps_its_names(model, job):
+        return {}
+    unplaced = model.trainer.unplaced if model.trainer else {}
+    return {name: node for name, node in model.published.tensors.items() if name in unplaced}
+
+
+def notes(model: Model, before: Tensors, after: Tensors, job: Job) -> list[str]:
+    """What `final_names` has done."""
+    if job.naming in namings():
+        return []
+    found = [] if job.target.is_pretrained or job.naming == "live" else about_live(model, after)
+    if job.naming == "stored":
+        return [*added(before, after), *found]
+    if model.prefix.strip:
+        found.append(f"Took the prefix {model.prefix.strip} off the names")
+    if model.architecture.entry.is_opaque:
+        found.append(f"The names are as stored: no rule gives those of {model.architecture.name}")
+    if new := [name for name in after if name not in before]:
+        found.append(f"{len(new)} tensors got their {job.naming} names, such as {new[0]}")
+    return found
+
+
+def added(before: Tensors, after: Tensors) -> list[str]:
+    return [f"{name} is added, as the tied embedding" for name in after if name not in before]
+
+
+def about_live(model: Model, tensors: Tensors) -> list[str]:
+    if not live_would_differ(replace(model, tensors=tensors), tensors):
+        return []
+    return ["The loaded model's state_dict() has other names than these; --names live gives those"]

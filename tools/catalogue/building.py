@@ -1,0 +1,129 @@
+"""Builds every class of transformers on the meta device, under several configs."""
+
+import copy
+from collections import defaultdict
+from contextlib import suppress
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+LABELS = 7  # a count that no other dim has
+_FEW_EXPERTS = dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 8)
+_RESNET = {"model_type": "resnet", "out_features": ["stage2", "stage3", "stage4"]}
+
+# Values for keys that some default configs leave empty, although their class needs them.
+_BLANKS = {
+    "head_dim": 64,
+    "num_key_value_heads": 1,
+    "vocab_size": 100,
+    "vocabulary_map": {"<image>": 1},
+    "prediction_length": 8,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "decoder_hidden_size": 64,
+    "decoder_depth": 1,
+    "decoder_num_heads": 2,
+}
+# And settings for those whose default config is at odds with itself, or has none.
+_SETTINGS = {
+    "aya_vision": {"vision_config": {"model_type": "siglip_vision_model"}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4}},
+    "encoder-decoder": {"encoder": {"model_type": "bert"}, "decoder": {"model_type": "bert"}},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
+    "moonshine_streaming": {"num_key_value_heads": 8},
+    "speech-encoder-decoder": {
+        "encoder": {"model_type": "wav2vec2"},
+        "decoder": {"model_type": "bert"},
+    },
+    "vision-encoder-decoder": {"encoder": {"model_type": "vit"}, "decoder": {"model_type": "bert"}},
+    "vision-text-dual-encoder": {
+        "vision_config": {"model_type": "vit"},
+        "text_config": {"model_type": "bert"},
+    },
+}
+_OTHER_TRIES = (
+    {"is_decoder": True},
+    {"is_encoder_decoder": False},
+    {"backbone_config": _RESNET},
+    {"out_indices": [3, 5, 7, 11]},
+)
+_LIKELIEST = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SPEECH_SEQ_2_SEQ")
+
+
+def classes_by_type():
+    """Per model type its classes: first those that generate, and last the body."""
+    found = defaultdict(list)
+    for name, module in sorted(transformers._class_to_module.items()):
+        if "modeling_" in module and module.startswith("models.") and "PreTrained" not in name:
+            with suppress(Exception):  # it needs a package that is not installed
+                kind = getattr(transformers, name)
+                if issubclass(kind, transformers.PreTrainedModel) and kind.config_class.model_type:
+                    found[kind.config_class.model_type].append(kind)
+    return {name: sorted(kinds, key=_likelihood) for name, kinds in sorted(found.items())}
+
+
+def is_body(kind):
+    bodies = modeling_auto.MODEL_MAPPING_NAMES.get(kind.config_class.model_type, ())
+    return kind.__name__ in ((bodies,) if isinstance(bodies, str) else bodies)
+
+
+def _likelihood(kind):
+    for rank, table in enumerate(_LIKELIEST):
+        if kind.__name__ in getattr(modeling_auto, f"MODEL_FOR_{table}_MAPPING_NAMES").values():
+            return rank
+    return len(_LIKELIEST) + is_body(kind)
+
+
+def sub_configs(config, path=""):
+    """A config and all inside it, by their prefix in config.json."""
+    yield path, config
+    for key, value in vars(config).items():
+        if isinstance(value, transformers.PretrainedConfig):
+            yield from sub_configs(value, f"{path}{key}.")
+
+
+def build(kind, config):
+    with torch.device("meta"):
+        return kind(copy.deepcopy(config))
+
+
+def changed(config, path, key, value):
+    config = copy.deepcopy(config)
+    setattr(dict(sub_configs(config))[path], key, value)
+    return config
+
+
+def usual_config(kind):
+    """The default config, or the nearest to it that builds. Raises what the default raises."""
+    first = None
+    for settings in ({}, *_OTHER_TRIES):
+        for blanks in ({}, _BLANKS):
+            try:
+                own = copy.deepcopy(_SETTINGS.get(kind.config_class.model_type, {}) | settings)
+                config = kind.config_class(**own)
+                for _, inner in sub_configs(config):
+                    _complete(inner, blanks)
+                return config, build(kind, config)
+            except Exception as error:
+                first = first or error
+    raise first
+
+
+def _complete(config, blanks):
+    for key, value in list(vars(config).items()):
+        if value is None and key in blanks:
+            setattr(config, key, blanks[key])
+        elif key in _FEW_EXPERTS and type(value) is int:
+            setattr(config, key, min(value, _FEW_EXPERTS[key]))
+
+
+def with_one_switch_flipped(kind, config, wanted=lambda key: True):
+    """The key, its new value and the model, for each true-or-false key that the class survives."""
+    common = vars(transformers.PretrainedConfig())
+    for path, inner in sub_configs(config):
+        for key, value in vars(inner).items():
+            if isinstance(value, bool) and key not in common and wanted(key):
+                with suppress(Exception):
+                    yield path + key, not value, build(kind, changed(config, path, key, not value))
