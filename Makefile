@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 SOURCES := ckptcore cli client flows service tasks
 
-.PHONY: demo test lint bench fuzz
+.PHONY: demo test lint bench fuzz catalogue
 
 demo: .venv/.demo
 	$(BIN)/ckptflow demo
@@ -23,6 +23,10 @@ bench: .venv/.dev
 fuzz: .venv/.dev
 	$(PIP) atheris
 	$(BIN)/python -m tests.fuzz.run
+
+catalogue: .venv/.dev
+	$(PIP) scipy
+	$(BIN)/python -m tools.catalogue
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -43,7 +43,8 @@ class Faults(NamedTuple):
 
     @property
     def is_foreign(self) -> bool:
-        return 2 * min(len(self.missing), len(self.surplus)) >= self.total > 0
+        """Whether most names on each side are unknown to the other."""
+        return min(len(self.missing), len(self.surplus)) > self.total - len(self.missing)
 
 
 class Verdict(_Frozen):

@@ -53,6 +53,11 @@ class Pretrained:
         found = self._rules.match(live, native=True)
         return bool(found and not found.rest and found.value[0].index)
 
+    def rearranges(self, published: str) -> bool:
+        """Whether the live model has this tensor in another layout."""
+        found = self._rules.match(published, native=False)
+        return bool(found and not found.value[0].only_renames)
+
     def modernise(self, published: Tensors) -> Translation:
         """With today's spelling and layout of what older releases published."""
         if not self.entry.roots:  # no class is known

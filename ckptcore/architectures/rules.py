@@ -10,7 +10,7 @@ from ckptcore.architectures.templates import holes
 from ckptcore.tensors.assembly import concatenate
 from ckptcore.tensors.boxes import chunk, with_item
 from ckptcore.tensors.cutting import narrow, transpose
-from ckptcore.tensors.node import Fill, Node
+from ckptcore.tensors.node import Node
 from ckptcore.tensors.transposing import inverse
 from ckptcore.tensors.views import Shuffle, reshape
 
@@ -28,7 +28,6 @@ class Rule(Data):
     names, a rule renames. The steps from the whole to the parts are, in this order:
 
     Attributes:
-        trim: Drop the whole's rows past this size; `pad` is the size that they are filled up to.
         transpose: Exchange these two dims.
         interleave: On this dim, take the even places first and then the odd ones.
         dim: Cut this dim into the parts: evenly, or in the proportion of the sizes `shares`. With
@@ -41,8 +40,6 @@ class Rule(Data):
 
     native: str | tuple[str, ...]
     published: str | tuple[str, ...]
-    trim: str | None = None
-    pad: str | None = None
     transpose: tuple[int, int] | None = None
     interleave: int | None = None
     dim: int = 0
@@ -68,7 +65,7 @@ class Rule(Data):
 
     @cached_property
     def only_renames(self) -> bool:
-        is_plain = not (self.transpose or any(self.rotary) or self.index or self.trim)
+        is_plain = not (self.transpose or any(self.rotary) or self.index)
         return is_plain and self.interleave is None and len(self._parts) == 1
 
     @property
@@ -80,8 +77,6 @@ class Rule(Data):
         dims = [self.dim, self.interleave or 0, *(self.transpose or ()), int(bool(self.index))]
         if not whole.numel or max(dims) >= len(whole.shape):
             raise Unfit(f"it is {list(whole.shape)}")
-        if self.trim and 0 < sizes[self.trim] < whole.shape[0]:
-            whole = narrow(whole, 0, 0, sizes[self.trim])
         if self.transpose:
             whole = transpose(whole, *self.transpose)
         if self.interleave is not None:
@@ -98,8 +93,6 @@ class Rule(Data):
             whole = _regroup(whole, self.interleave, to_halves=False)
         if self.transpose:
             whole = transpose(whole, *self.transpose)
-        if self.pad and (rows := sizes[self.pad] - whole.shape[0]) > 0:
-            whole = concatenate([whole, Fill(whole.dtype, with_item(whole.shape, 0, rows))])
         return whole
 
     def _cut(self, whole: Node, sizes: Sizes, lengths: Sequence[int]) -> list[Node]:
@@ -108,7 +101,9 @@ class Rule(Data):
         if count == 1 or not shares:
             return [narrow(whole, self.dim, *chunk(total, count, i)) for i in range(count)]
         groups = sizes[self.groups] if self.groups else 1
-        if not all((groups, *shares)) or any(total * s % (groups * sum(shares)) for s in shares):
+        if not all((groups, *shares)):
+            raise Unfit("the config does not say where its parts begin")
+        if any(total * s % (groups * sum(shares)) for s in shares):
             raise Unfit(f"its {total} rows cannot be cut in the proportion {list(shares)}")
         lengths = [total * share // sum(shares) // groups for share in shares]
         grouped, starts = _grouped(whole, self.dim, groups), accumulate(lengths, initial=0)

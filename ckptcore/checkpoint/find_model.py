@@ -22,8 +22,13 @@ _FLAT_MOMENT = re.compile(
 _MOMENT = re.compile(r"(?:^|\.)state\.(.+)\.[^.]+$")
 
 
-def model_names(checkpoint: Checkpoint, select: str = "model") -> tuple[str, dict[str, str]]:
-    """The selected prefix, and for each tensor under it the stored name mapped to the model's."""
+def model_names(
+    checkpoint: Checkpoint, select: str = "model", unwrap: bool = True
+) -> tuple[str, dict[str, str]]:
+    """The selected prefix, and for each tensor under it the stored name mapped to the model's.
+
+    `unwrap` says that names such as `model.model.` are a wrapper's, and not the model's own.
+    """
     groups = _groups(checkpoint)
     if select == "model":
         prefix = _choose(groups, checkpoint.url)
@@ -38,13 +43,15 @@ def model_names(checkpoint: Checkpoint, select: str = "model") -> tuple[str, dic
             f"--select {select} matches no tensor.{suggestion(prefix, groups)} "
             f"The choices are: {_choices(groups)}, all."
         )
-    return prefix, dict(zip(names, _cleaned(n[len(prefix) :] for n in names), strict=True))
+    return prefix, dict(
+        zip(names, _cleaned([n[len(prefix) :] for n in names], unwrap), strict=True)
+    )
 
 
 def parameter_of(name: str) -> str | None:
     """`w` for the optimizer's `optimizer.state.w.exp_avg`."""
     match = _MOMENT.search(name)
-    return _cleaned([match[1]], whole_model=False)[0] if match else None
+    return _cleaned([match[1]], unwrap=False)[0] if match else None
 
 
 def natural_key(name: str) -> list[tuple[int, str]]:
@@ -129,7 +136,7 @@ def _choices(groups: dict[str, list[str]]) -> str:
     return some(f"{prefix or TOP_LEVEL} ({len(names)} tensors)" for prefix, names in groups.items())
 
 
-def _cleaned(names: Iterable[str], whole_model: bool = True) -> list[str]:
+def _cleaned(names: Iterable[str], unwrap: bool) -> list[str]:
     cleaned = [".".join(p for p in name.split(".") if p not in _WRAPPERS) for name in names]
     # DDP's and Accessory's prefixes are on every name; a model's own `module` is on some.
     for prefix in ("module.", "llma."):
@@ -137,6 +144,6 @@ def _cleaned(names: Iterable[str], whole_model: bool = True) -> list[str]:
             cleaned = [name.removeprefix(prefix) for name in cleaned]
     # A wrapper whose attribute is `model`, around a model that has one too.
     doubled = any(name.startswith(("model.model.", "model.lm_head.")) for name in cleaned)
-    if whole_model and doubled and all(name.startswith("model.") for name in cleaned):
+    if unwrap and doubled and all(name.startswith("model.") for name in cleaned):
         return [name.removeprefix("model.") for name in cleaned]
     return cleaned

@@ -37,7 +37,7 @@ def _unread(folder: Folder) -> list[str]:
         name
         for name, entry in folder.entries.items()
         if entry.url not in folder.inputs.used
-        and (_is_inner(name) if entry.is_folder else _is_model_file(name))
+        and (is_inner_folder(name) if entry.is_folder else _is_model_file(name))
     ]
 
 
@@ -98,14 +98,14 @@ def _find_all(folder: Folder, depth: int) -> Iterator[tuple[Source, Folder]]:
 
 def outer_folder(url: str) -> str:
     """The folder that users call the checkpoint, given the one that holds its files."""
-    return urls.parent(url) if _is_inner(urls.name(url)) else url
+    return urls.parent(url) if is_inner_folder(urls.name(url)) else url
 
 
 def is_weight_file(name: str) -> bool:
     return any(source.weight_files.fullmatch(name) for source in SOURCES.values())
 
 
-def _is_inner(name: str) -> bool:
+def is_inner_folder(name: str) -> bool:
     return any(source.inner_folders.fullmatch(name) for source in SOURCES.values())
 
 

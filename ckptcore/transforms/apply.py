@@ -20,7 +20,7 @@ from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.transforms import names
 from ckptcore.transforms.assets import with_assets
 from ckptcore.transforms.cast import cast_all
-from ckptcore.transforms.claiming import Checked, checked, refuse_placeholders
+from ckptcore.transforms.claiming import Checked, about_placeholders, checked
 from ckptcore.transforms.experts import split_experts
 from ckptcore.transforms.following import following_weights
 from ckptcore.transforms.merging import Open, merged
@@ -135,8 +135,8 @@ class _Steps(NamedTuple):
         return Transformed(self.source, export, result, tuple(ties), names.dropped(model, job))
 
     def _merged(self, selected: Checkpoint) -> Checkpoint:
-        refuse_placeholders(selected)
         model = with_config(selected, self.folders, self.job.set)
+        model = replace(model, warnings=[*model.warnings, *about_placeholders(model)])
         model = merged(model, self.job, self.inputs, self.open_source)
         return following_weights(model, [key for key, _ in map(overrides.split, self.job.set)])
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from ckptcore import sources
 from ckptcore.architectures import quantisation
 from ckptcore.architectures.fit import Claim, Shapes, Verdict, compare, judge
 from ckptcore.architectures.model import Model
@@ -24,16 +25,23 @@ class Checked(NamedTuple):
     claim: Claim | None = None
 
 
-def refuse_placeholders(model: Checkpoint) -> None:
-    """ZeRO-3 leaves these where a parameter was saved without being gathered."""
+def about_placeholders(model: Checkpoint) -> list[str]:
+    """ZeRO-3 leaves empty tensors where a model was saved without being gathered.
+
+    They are refused if it is known to be a model, and otherwise warned of.
+    """
     empty = [n for n, node in model.tensors.items() if node.shape == (0,) and n.endswith("weight")]
-    if empty:
-        steps = [urls.join(model.url, name) for name in model.unread if "global_step" in name]
-        raise SourceError(
-            f"{some(empty, 3)} in {model.url} are empty, as ZeRO-3's placeholders are when a "
-            "model is saved without gathering it. The weights are in DeepSpeed's own checkpoint: "
-            f"give {some(steps) or 'its global_stepN folder'} as the source."
-        )
+    if not empty:
+        return []
+    inner = [name for name in model.unread if sources.is_inner_folder(name)]
+    whole = some(urls.join(model.url, name) for name in inner) or "the global_stepN folder"
+    message = (
+        f"{some(empty, 3)} in {model.url} are empty, as ZeRO-3's placeholders are when a model is "
+        f"saved without gathering it. The weights are then in {whole}: give that as the source."
+    )
+    if model.config or inner:
+        raise SourceError(message)
+    return [message]
 
 
 def checked(model: Model, source: Checkpoint, written: Tensors, job: Job) -> Checked:

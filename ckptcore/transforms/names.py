@@ -81,12 +81,16 @@ def _for_trainer(
     return translated | zeros, notes
 
 
-def _whole(translation: Translation, before: Tensors, url: str) -> dict[str, Node]:
-    if scaled := quantisation.among(translation.rearranged, before):
+def _refuse_quantised(names: list[str], url: str) -> None:
+    if names:
         raise OptionError(
-            f"{some(scaled, 2)} in {url} are quantised, and these names would rearrange them "
+            f"{some(names, 2)} in {url} are quantised, and these names would rearrange them "
             "without their scales."
         )
+
+
+def _whole(translation: Translation, before: Tensors, url: str) -> dict[str, Node]:
+    _refuse_quantised(quantisation.among(translation.rearranged, before), url)
     for name, reason in translation.failed.items():
         raise SourceError(f"Tensor {name} in {url} cannot take these names: {reason}.")
     return translation.tensors
@@ -110,11 +114,15 @@ def _live(model: Model, fill: bool) -> dict[str, Node]:
     if not model.architecture.config:
         raise OptionError("--names live needs the model's config.json: pass --assets.")
     architecture, published = model.architecture, model.published.tensors
+    if architecture.entry.is_opaque:
+        raise SourceError(f"No rule gives the live names of {architecture.name}.")
     weights = {
         name: node
         for name, node in (model.filled(published) if fill else published).items()
         if not (model.is_no_weight(name) or is_extra_layer(architecture, name))
     }
+    _, packed = quantisation.plain_shapes(weights)
+    _refuse_quantised(list(filter(architecture.pretrained.rearranges, packed)), model.url)
     return _whole(architecture.pretrained.to_live(weights), weights, model.url)
 
 

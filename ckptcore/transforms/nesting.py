@@ -3,15 +3,16 @@
 from dataclasses import replace
 
 from ckptcore.checkpoint.checkpoint import Checkpoint, KeyPath
-from ckptcore.checkpoint.find_model import model_names, parameter_of
+from ckptcore.checkpoint.find_model import parameter_of
 from ckptcore.errors import some
 from ckptcore.tensors.node import Node
+from ckptcore.transforms.select import own_names
 
 
 class Nest:
     def __init__(self, state: Checkpoint) -> None:
         self._state = state
-        self.prefix, self._own_names = model_names(state)
+        self.prefix, self._own_names = own_names(state, "model")
         self.model = replace(state.renamed(self._own_names), paths={}, prefix=self.prefix)
 
     def holding(self, model: Checkpoint, keeps_spelling: bool = True) -> Checkpoint:

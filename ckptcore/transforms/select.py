@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from ckptcore.architectures.architecture import identify
 from ckptcore.checkpoint.checkpoint import Checkpoint, flat_name
 from ckptcore.checkpoint.find_model import model_names
 from ckptcore.containers.pickle.records import Record
@@ -18,7 +19,7 @@ def select(checkpoint: Checkpoint, selection: str) -> Checkpoint:
     """The model, a prefix or all, with notes that say what was selected and what was left."""
     if selection == "all":
         return replace(checkpoint, notes=[*checkpoint.notes, "Selected everything."])
-    prefix, names = model_names(checkpoint, selection)
+    prefix, names = own_names(checkpoint, selection)
     dicts = {checkpoint.path(name)[:-1] for name in names}
     for name, value in checkpoint.values.items():
         is_weight = name.endswith(("weight", "bias")) or (prefix and holds_tensors(value))
@@ -32,6 +33,12 @@ def select(checkpoint: Checkpoint, selection: str) -> Checkpoint:
     return replace(
         checkpoint.renamed(names), paths={}, prefix=prefix, notes=[*checkpoint.notes, *notes]
     )
+
+
+def own_names(checkpoint: Checkpoint, selection: str) -> tuple[str, dict[str, str]]:
+    """As `model_names`, for a checkpoint that has its config."""
+    unwrap = "model.model" not in identify(checkpoint.config).entry.roots
+    return model_names(checkpoint, selection, unwrap)
 
 
 def _left(checkpoint: Checkpoint, taken: Iterable[str]) -> list[str]:

@@ -42,6 +42,18 @@ def test_its_jobs_write_the_same_files(out, name):
     assert got | {"ckptflow.json": ""} == want | {"ckptflow.json": ""}
 
 
+@pytest.mark.parametrize("name", ["fused", "t5"])
+def test_stored_names_give_its_files_where_the_default_is_corrected(tmp_path, out, name):
+    ckptcore.convert(job(name, out) | {"names": "stored"})
+    assert digests(out, "[cm]o*") == digests(FOLDER / name, "[cm]o*")
+    old = shutil.copytree(FOLDER / name, tmp_path / "old")
+    repeated = ckptcore.convert(job(name, old))
+    assert (repeated.names, repeated.loads) == ("stored", None)
+    assert "--overwrite corrects it" in repeated.warnings[-1]
+    repeated = ckptcore.convert(job(name, old) | {"names": "stored"})
+    assert (repeated.status, repeated.warnings) == ("unchanged", [])
+
+
 YAML = "To: HF\nmax-shard-size: 1 KiB\n--dtype: Half\nrename: {layer: é}\nexclude: 'layer2*'\n"
 JSON = '{"to": "hf", "dtype": "torch.float16", "rename": ["layer=é"], "exclude": ["layer2*"]}'
 TOML = 'dtype = "f16"\r\nrename = "layer=é"\r\nexclude = ["layer2*"]\r\ncheck_finite = true\r\n'

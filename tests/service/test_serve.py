@@ -87,7 +87,8 @@ def test_a_plain_http_event_ends_in_one_verified_export(cli, site, trained, firs
     )
     assert sorted(event["status"] for event in events) == ["published", "unchanged"]
     tasks = {task["name"] for run in first_export for task in site.api.of_run("task_runs", run)}
-    assert {"plan", "dedup", "write model-00001-of-00003.safetensors", "verify", "publish"} <= tasks
+    assert {"plan", "check", "dedup", "write model-00001-of-00003.safetensors", "publish"} <= tasks
+    assert "verify" in tasks
     logs = [log["message"] for run in first_export for log in site.api.of_run("logs", run)]
     assert "Selected 21 tensors under model." in logs
 

@@ -117,7 +117,7 @@ def test_replicas_are_compared(convert, saved, out):
         tensor.nbytes for tensor in WHOLE.values()
     )
     error = convert(saved / "apart", "--overwrite", code=3).err
-    assert all(word in error for word in ("Tensor w", "__2_0.distcp", "--replicas first"))
+    assert all(word in error for word in ("Tensor w", "__2_0.distcp", "replicas differ"))
     convert(saved / "apart", "--overwrite", "--replicas", "first", "--verify", "source")
     assert_same(exported(out), {"w": torch.zeros(3)})
 

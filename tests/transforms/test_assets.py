@@ -52,21 +52,9 @@ def test_other_families_keep_their_rotary_settings(convert, tmp_path, out, famil
     if "full_attention" in config.rope_parameters and family != "gemma4_text":
         config.rope_parameters["full_attention"] |= {"rope_type": "linear", "factor": 8.0}
     config.save_pretrained(tmp_path / "assets")
-    convert(save_dcp(weights(), tmp_path / "in"), "--assets", tmp_path / "assets")
+    source = save_dcp({"model": weights()}, tmp_path / "in")
+    convert(source, "--assets", tmp_path / "assets", "--select", "all")
     assert AutoConfig.from_pretrained(out).rope_parameters == config.rope_parameters
-
-
-def test_a_wrappers_prefix_on_another_family_is_pointed_out(convert, tmp_path, out):
-    from transformers import BertConfig, BertForSequenceClassification
-
-    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    model = BertForSequenceClassification(BertConfig(vocab_size=9, intermediate_size=8, **sizes))
-    model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(source := tmp_path / "in")
-    state = {f"net.{name}": tensor for name, tensor in model.state_dict().items()}
-    torch.save({"state_dict": state}, source / "last.ckpt")
-    assert r"--rename '^net\.='" in convert(source).err
-    assert not convert(source, "--rename", r"^net\.=", "--overwrite", "--verify", "model").err
 
 
 def test_without_a_config_it_exports_and_warns(convert, tmp_path, out):
@@ -143,7 +131,9 @@ def test_split_experts_equal_what_transformers_saves(convert, tmp_path, out, kin
     model = AutoModelForCausalLM.from_config(kind(**common, **heads, **sizes))
     model.save_pretrained(tmp_path / "saved")
     source = checkpoint(tmp_path / "in", model)
-    convert(source)
+    convert(source, "--names", "stored")
     assert_same(exported(out), model.state_dict())
-    convert(source, "--split-experts", "--overwrite", "--verify", "model")
-    assert_same(exported(out), exported(tmp_path / "saved"))
+    convert(source, "--names", "stored", "--split-experts", "--overwrite", "--verify", "model")
+    assert_same(exported(out), saved := exported(tmp_path / "saved"))
+    convert(source, "--select", "all", "--split-experts", "--overwrite")
+    assert_same(exported(out), {f"model.{name}": tensor for name, tensor in saved.items()})

@@ -42,11 +42,12 @@ def test_casts_equal_torch(convert, tmp_path, out, option):
 
 def test_integers_and_step_counts_stay_and_the_config_follows(convert, tmp_path, out):
     kept = {"ids": torch.tensor([2**40 + 1]), "mask": torch.tensor([True])}
-    kept["optimizer.state.w.step"] = torch.tensor(1001.0)
+    counts = ("optimizer.state.w.step", "opt_state.0.count", "global_step", "ema.num_updates")
+    kept |= dict.fromkeys(counts, torch.tensor(1001.0))
     config = {"model_type": "x", "dtype": "float32", "torch_dtype": "float32"}
-    save_hf({**kept, "w": torch.ones(3)}, tmp_path / "in", config)
+    save_hf({**kept, "w": torch.ones(30)}, tmp_path / "in", config)
     convert(tmp_path / "in", "--dtype", "torch.bfloat16", "--select", "all")
-    assert_same(exported(out), {**kept, "w": torch.ones(3, dtype=torch.bfloat16)})
+    assert_same(exported(out), {**kept, "w": torch.ones(30, dtype=torch.bfloat16)})
     written = json.loads((out / "config.json").read_text())
     assert written["dtype"] == written["torch_dtype"] == "bfloat16"
 

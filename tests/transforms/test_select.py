@@ -1,6 +1,10 @@
+import cProfile
+import pstats
+
 import pytest
 import torch
 
+import ckptcore
 from tests.support.tensors import assert_same, bytes_read, exported, save_dcp, weights
 
 MODEL = {"model.embed.weight": torch.ones(3, 2), "lm_head.weight": torch.zeros(3, 2)}
@@ -96,3 +100,25 @@ def test_include_exclude_and_rename(convert, tmp_path, out):
 )
 def test_wrong_patterns_are_errors(convert, tmp_path, options, words):
     assert words in convert(save_dcp(weights(), tmp_path / "in"), *options, code=2).err
+
+
+@pytest.mark.parametrize("beside", [{}, {"epoch": 3}, {"optimizer": OPTIMIZER}])
+def test_a_models_own_tensors_may_be_named_like_the_trainers(convert, tmp_path, out, beside):
+    names = ("scaler.mean", "optim_head.weight", "scheduler.betas", "rng.table", "state.opt.scale")
+    model = MODEL | {name: torch.ones(2) for name in names}
+    model |= {} if beside else {"scaler": torch.ones(1)}
+    torch.save(model | beside, tmp_path / "model.pt")
+    convert(tmp_path / "model.pt")
+    assert_same(exported(out), model)
+
+
+def test_selection_is_linear_when_the_optimizers_key_is_unknown(tmp_path):
+    def calls(count):
+        model = dict.fromkeys((f"layer{i}.weight" for i in range(count)), torch.ones(1))
+        moments = {name: {"mu": tensor} for name, tensor in model.items()}
+        torch.save({"model": model, "opt_state": moments}, tmp_path / "state.pt")
+        with cProfile.Profile() as profile:
+            assert len(ckptcore.open_checkpoint(tmp_path / "state.pt", "model").tensors) == count
+        return pstats.Stats(profile).total_calls
+
+    assert calls(1000) < 3 * calls(500)

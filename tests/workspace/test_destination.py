@@ -211,8 +211,10 @@ def test_a_sink_that_recycles_its_pages_writes_the_same(convert, tmp_path, out, 
 
 
 def test_a_source_that_is_removed_during_the_run_is_the_sources_fault(convert, source, monkeypatch):
-    real = write.Workspace.parts
-    monkeypatch.setattr(write.Workspace, "parts", lambda *a: (shutil.rmtree(source), real(*a))[1])
+    real = write.Workspace.sections
+    monkeypatch.setattr(
+        write.Workspace, "sections", lambda *a: (shutil.rmtree(source), real(*a))[1]
+    )
     assert "was removed during the run" in convert(source, code=3).err
 
 

@@ -11,6 +11,10 @@ from transformers.models.auto import modeling_auto
 LABELS = 7  # a count that no other dim has
 _FEW_EXPERTS = dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 8)
 _RESNET = {"model_type": "resnet", "out_features": ["stage2", "stage3", "stage4"]}
+_FULL_ROPE = {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}}
+_SPARSE = {"num_hidden_layers": 2, "mlp_layer_types": ["dense", "sparse"]}
+_FROM_TIMM = ("timm_wrapper", "gemma3n_vision")  # their tensors are saved as they are named
+_FORECAST = {"prediction_length": 8}
 
 # Values for keys that some default configs leave empty, although their class needs them.
 _BLANKS = {
@@ -18,7 +22,15 @@ _BLANKS = {
     "num_key_value_heads": 1,
     "vocab_size": 100,
     "vocabulary_map": {"<image>": 1},
-    "prediction_length": 8,
+    "audio_vocab_size": 64,
+    "num_experts": 8,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 64,
+    "deepstack_layer_map": [[-1, 0]],
+    "spatial_target_layers": [],
+    "downsample_rate": "4/8",
+    **dict.fromkeys(("indexer_n_heads", "indexer_kv_heads", "indexer_compress_ratio"), 2),
+    **dict.fromkeys(("indexer_head_dim", "indexer_budget"), 64),
     "n_routed_experts": 8,
     "n_shared_experts": 1,
     "num_experts_per_tok": 2,
@@ -28,7 +40,18 @@ _BLANKS = {
 }
 # And settings for those whose default config is at odds with itself, or has none.
 _SETTINGS = {
-    "aya_vision": {"vision_config": {"model_type": "siglip_vision_model"}},
+    "bridgetower": {"contrastive_hidden_size": 64},
+    "cohere_compass": {"text_config": _FULL_ROPE},
+    "cohere_compass_text": _FULL_ROPE,
+    "deepseek_ocr2": {"text_config": _SPARSE},
+    "deepseek_ocr2_text": _SPARSE,
+    "qwen3_omni_moe": {
+        "talker_config": {
+            "spatial_merge_size": 2,
+            "text_config": {"shared_expert_intermediate_size": 64},
+        }
+    },
+    **dict.fromkeys(("autoformer", "informer", "time_series_transformer"), _FORECAST),
     "dbrx": {"attn_config": {"rope_theta": 1e4}},
     "encoder-decoder": {"encoder": {"model_type": "bert"}, "decoder": {"model_type": "bert"}},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
@@ -47,6 +70,8 @@ _OTHER_TRIES = (
     {"is_decoder": True},
     {"is_encoder_decoder": False},
     {"backbone_config": _RESNET},
+    {"vision_config": {"model_type": "siglip_vision_model"}},
+    {"hidden_sizes": [96, 192, 384, 768]},  # as a list
     {"out_indices": [3, 5, 7, 11]},
 )
 _LIKELIEST = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SPEECH_SEQ_2_SEQ")
@@ -115,6 +140,10 @@ def _complete(config, blanks):
     for key, value in list(vars(config).items()):
         if value is None and key in blanks:
             setattr(config, key, blanks[key])
+        elif blanks and getattr(value, "model_type", None) in _FROM_TIMM:
+            stand_in = transformers.SiglipVisionConfig()
+            vars(stand_in).update(vars(value) | vars(stand_in) | {"model_args": {"embed_dim": 64}})
+            vars(config)[key] = stand_in
         elif key in _FEW_EXPERTS and type(value) is int:
             setattr(config, key, min(value, _FEW_EXPERTS[key]))
 

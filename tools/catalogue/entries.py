@@ -13,7 +13,7 @@ from ckptcore.architectures.wrappers import Prefix, find_prefix, root
 from ckptcore.tensors.dtypes import F32
 from ckptcore.tensors.node import Fill
 from tools.catalogue import building, generalising, tying
-from tools.catalogue.observing import Opaque, observe
+from tools.catalogue.observing import UNKNOWN, Opaque, observe
 
 
 def entry_of(kind):
@@ -89,6 +89,8 @@ def _try(entry, config, state, saved):
         "published stays": (pretrained.to_published(published), published),
         "to live": (pretrained.to_live(published), live),
     }
+    if UNKNOWN in entry.sizes:
+        del trials["to live"]
     for name, (got, want) in trials.items():
         if wrong := sorted(shapes(got.tensors).items() ^ shapes(want).items()):
             raise Opaque(f"{name}: {wrong[:2]}")

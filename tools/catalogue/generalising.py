@@ -50,6 +50,10 @@ def _is_word(pieces, at):
     return pieces[at - 1][-1:] in ("", ".") and pieces[at + 1][:1] in ("", ".")
 
 
+def _last_word(text):
+    return text.rstrip(".").rpartition(".")[2]
+
+
 def _with_holes(row, chosen):
     """None unless every name has the chosen numbers of the first, in their order."""
     first = _DIGITS.split(row[0])
@@ -59,7 +63,12 @@ def _with_holes(row, chosen):
         for hole, value, own in zip(_HOLES, values, chosen, strict=False):
             later = [n for n in range(at + 2, len(pieces), 2) if pieces[n] == value]
             # Prefer the number that follows the same word, then one that is a word itself.
-            later.sort(key=lambda n: (pieces[n - 1] != first[own - 1], not _is_word(pieces, n)))
+            later.sort(
+                key=lambda n: (
+                    _last_word(pieces[n - 1]) != _last_word(first[own - 1]),
+                    not _is_word(pieces, n),
+                )
+            )
             if not later:
                 return None
             at = later[0] if position else own

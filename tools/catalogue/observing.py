@@ -8,6 +8,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from ckptcore.architectures.templates import skeleton
 from tools.catalogue.building import sub_configs
 
+UNKNOWN = "unknown"  # a size of 0: such parts can be joined, but not cut again
+
 
 class Opaque(Exception):
     """No rule of ours does what transformers does here."""
@@ -99,16 +101,14 @@ def _observe_group(model, live, converter, splits_by_shape, seen):
                 rotated = operation.permute_layer_names or [""]
                 fields["rotary"] = [heads if any(w in n for w in rotated) else "" for n in live]
                 whole_is_live = False
-            case loading.Inkling2UnpadVocab():
-                fields |= {"trim": size("unpadded_vocab_size"), "pad": size("vocab_size")}
-                whole_is_live = False
-            case loading.Inkling2LoopDequantizeExperts():
-                pass  # plain weights go through it unchanged
             case _:
                 raise Opaque(type(operation).__name__)
     if splits_by_shape:  # q, k and v, which the config's head counts tell apart
         keys = ("num_key_value_heads" if _is_kv(name) else "num_attention_heads" for name in live)
         fields["shares"] = list(map(size, keys))
+        rows = (tensor.shape[0] for tensor in live.values())
+        if len({n / seen.sizes[key][1] for n, key in zip(rows, fields["shares"], strict=True)}) > 1:
+            fields["shares"], seen.sizes[UNKNOWN] = [UNKNOWN] * len(live), (UNKNOWN, None)
     if not fields:
         seen.renames.update(zip(live, saved, strict=True))
         return

@@ -19,6 +19,8 @@ def ties(kind, config, published):
     `published` maps live names to published ones.
     """
     paths = [path for path, inner in building.sub_configs(config) if hasattr(inner, KEY)]
+    if not _builds(kind, _switched(config, paths, True)):  # a part cannot be tied
+        paths = [path for path in paths if _builds(kind, _switched(config, [path], True))]
     model = building.build(kind, tied := _switched(config, paths, True))
     if not (found := _copies(model)):
         return (), ()
@@ -41,6 +43,11 @@ def ties(kind, config, published):
     ]
     names = [published[name] for name in (found if unless else numbered) if name in published]
     return tuple(groups), tuple(sorted({row[0] for row in templates(zip(names)).values()}))
+
+
+def _builds(kind, config):
+    with suppress(Exception):
+        return building.build(kind, config) is not None
 
 
 def _may_tie(key):
