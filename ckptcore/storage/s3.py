@@ -31,13 +31,13 @@ class MultipartSink(Sink):
         return self._store.call(method, self._url, UploadId=self._upload, **arguments)
 
     def write(self, number: int, offset: int, data: memoryview) -> None:
-        answer = self._call("upload_section", PartNumber=number + 1, Body=bytes(data))
+        answer = self._call("upload_part", PartNumber=number + 1, Body=bytes(data))
         self._tags[number + 1] = answer["ETag"]
 
     def copy_part(self, number: int, source: Entry, part_size: int) -> None:
         start = number * part_size
         answer = self._call(
-            "upload_section_copy",
+            "upload_part_copy",
             PartNumber=number + 1,
             CopySource=_address(source.url),
             CopySourceRange=f"bytes={start}-{min(start + part_size, source.size) - 1}",
