@@ -1,7 +1,7 @@
 """`load_into`: fills the live tensors of one rank from a checkpoint of any format."""
 
 import os
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Iterable, Mapping, MutableMapping
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 from ckptcore.api.open_checkpoint import materialized
 from ckptcore.api.torch_fill import Transfer, fill, torch_dtype
 from ckptcore.api.torch_shards import Specs, fills_for
-from ckptcore.architectures.architecture import identify
+from ckptcore.architectures.model import Model
 from ckptcore.checkpoint.checkpoint import Checkpoint, KeyPath, flat_name
 from ckptcore.checkpoint.find_model import model_names
 from ckptcore.containers.pickle.records import Global, Record
@@ -18,7 +18,7 @@ from ckptcore.errors import CkptError, OptionError, SourceError, concerning, som
 from ckptcore.storage import urls
 from ckptcore.tensors.compute import can_compute
 from ckptcore.tensors.node import Node
-from ckptcore.transforms.matching import under_names
+from ckptcore.transforms.matching import may_be_passed_over, under_names
 from ckptcore.transforms.opening import as_model, open_with_assets, with_config
 from ckptcore.transforms.select import select as selected
 
@@ -26,6 +26,11 @@ from ckptcore.transforms.select import select as selected
 class LoadResult(NamedTuple):
     missing_keys: list[str]
     unexpected_keys: list[str]
+
+
+class _Match(NamedTuple):
+    source: Checkpoint
+    spare: set[str]  # tensors that `from_pretrained` would pass over too
 
 
 class _Slot(NamedTuple):
@@ -71,8 +76,8 @@ def load_into(
     url = urls.normalize(url)
     stateful = {k: v.state_dict() for k, v in state_dict.items() if hasattr(v, "load_state_dict")}
     slots = {flat_name(slot.path): slot for slot in _slots(state_dict, (), stateful)}
-    source = _matched(url, slots, select, assets)
-    result = _compare_names(source, slots, strict)
+    source, spare = _matched(url, slots, select, assets)
+    result = _compare_names(source, spare, slots, strict)
     fills, resized = _plan(source, slots, resize, sharding, rank)
     values = {n: source.value(n) for n in slots.keys() & source.values.keys() if mode == "set"}
     for name, value in values.items():
@@ -112,42 +117,40 @@ def _is_opened(value: Any) -> bool:
     )
 
 
-def _matched(
-    url: str, slots: dict[str, _Slot], select: str | None, assets: str | None
-) -> Checkpoint:
+def _matched(url: str, slots: dict[str, _Slot], select: str | None, assets: str | None) -> _Match:
     """The checkpoint, under the names of the caller's state dict as far as they correspond."""
     stored, folders = open_with_assets(url, assets)
     wanted = {name for name, slot in slots.items() if isinstance(slot.value, torch.Tensor)}
-    if select == "all" or (select is None and wanted <= stored.tensors.keys()):
-        return stored if select else _without_old_buffers(stored, wanted)
+    if select == "all":
+        return _Match(stored, set())
+    if select is None and wanted <= stored.tensors.keys():
+        rest = stored.tensors.keys() - wanted if stored.config else set()
+        return _Match(stored, _spare(as_model(stored), rest) if rest else set())
     try:
-        model = _as_model(with_config(selected(stored, select or "model"), folders), slots, wanted)
+        match = _as_model(with_config(selected(stored, select or "model"), folders), slots, wanted)
     except CkptError:
         if select or not wanted & stored.tensors.keys():
             raise
-        return stored
-    better = len(wanted & model.tensors.keys()) > len(wanted & stored.tensors.keys())
-    return model if select or better else stored
+        return _Match(stored, set())
+    better = len(wanted & match.source.tensors.keys()) > len(wanted & stored.tensors.keys())
+    return match if select or better else _Match(stored, set())
 
 
-def _without_old_buffers(stored: Checkpoint, wanted: set[str]) -> Checkpoint:
-    """Published files hold some that today's classes compute."""
-    if not stored.config or len(wanted) == len(stored.tensors):
-        return stored
-    is_old = identify(stored.config).pretrained.is_old_buffer
-    tensors = {n: node for n, node in stored.tensors.items() if n in wanted or not is_old(n)}
-    return replace(stored, tensors=tensors)
+def _spare(model: Model, names: Iterable[str], prefix: str = "") -> set[str]:
+    as_stored = replace(model, naming=None)
+    return {prefix + name for name in names if may_be_passed_over(as_stored, name)}
 
 
-def _as_model(model: Checkpoint, slots: dict[str, _Slot], wanted: set[str]) -> Checkpoint:
+def _as_model(selection: Checkpoint, slots: dict[str, _Slot], wanted: set[str]) -> _Match:
     """Both sides reduced to the model's own names, and then given the caller's."""
     paths = {name: slot.path for name, slot in slots.items()}
     ours: Any = dict.fromkeys(name for name in slots if name in wanted)
     prefix, own_names = model_names(Checkpoint("", "the state dict", ours, paths=paths))
     names = {own: name for name, own in own_names.items()}
-    tensors, unused = under_names(as_model(model), names)
+    tensors, unused = under_names(model := as_model(selection), names)
     renamed = {prefix + own: node for own, node in unused.items() if own not in names}
-    return replace(model, tensors=renamed | {names[own]: node for own, node in tensors.items()})
+    renamed |= {names[own]: node for own, node in tensors.items()}
+    return _Match(replace(selection, tensors=renamed), _spare(model, unused, prefix))
 
 
 def _holds_record(value: Any) -> bool:
@@ -164,7 +167,9 @@ def _identity(tensor: Any) -> object:
     return local.device, local.data_ptr(), local.shape, local.stride()
 
 
-def _compare_names(source: Checkpoint, slots: dict[str, _Slot], strict: bool) -> LoadResult:
+def _compare_names(
+    source: Checkpoint, spare: set[str], slots: dict[str, _Slot], strict: bool
+) -> LoadResult:
     tensors = {n: slot.value for n, slot in slots.items() if isinstance(slot.value, torch.Tensor)}
     served = {_identity(tensor) for name, tensor in tensors.items() if name in source.tensors}
     missing = [
@@ -178,6 +183,7 @@ def _compare_names(source: Checkpoint, slots: dict[str, _Slot], strict: bool) ->
     # Asking for the model alone is no reason to fail on the optimizer.
     groups = {slot.path[:-1][:1] for slot in slots.values()}
     surplus = [n for n in unexpected if n in source.tensors and source.path(n)[:-1][:1] in groups]
+    surplus = [name for name in surplus if name not in spare]
     if strict and (missing or surplus):
         raise SourceError(
             f"{source.url} does not fit the state dict. Missing keys: {some(missing) or 'none'}. "

@@ -15,6 +15,7 @@ from ckptcore.architectures.wrappers import Prefix, find_prefix, root
 from ckptcore.tensors.boxes import Shape
 
 _TIE_KEY = "tie_word_embeddings"
+_PRETRAINING = ("ForMaskedLM", "ForPreTraining")
 _CLASSIFIERS = ("score.", "classifier.")
 
 
@@ -147,3 +148,17 @@ def classifier_for(architecture: Architecture, names: Collection[str]) -> str | 
     }
     best = [name for name, count in misfits.items() if count == min(misfits.values())]
     return best[0] if len(best) == 1 else None
+
+
+def body_for(architecture: Architecture, names: Collection[str]) -> str | None:
+    """The bare class, if it saved these tensors under the config of an encoder's pretraining.
+
+    Embedding models are published so. Any other head that is missing is a loss.
+    """
+    entry, name = architecture.entry, architecture.name or ""
+    if architecture.is_custom or not name.endswith(_PRETRAINING):
+        return None
+    prefix, found = _roots(entry, names)
+    if not prefix.add or _head(entry) & set(found):
+        return None
+    return next(reversed(catalogue.classes(architecture.model_type or "")), None)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from ckptcore.architectures import hf_config, quantisation
-from ckptcore.architectures.architecture import classifier_for
+from ckptcore.architectures.architecture import body_for, classifier_for
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.transforms.opening import as_model
 
@@ -15,8 +15,6 @@ def following_weights(checkpoint: Checkpoint, fixed: Collection[str]) -> Checkpo
         return checkpoint
     if not any(key.partition(".")[0] == quantisation.KEY for key in fixed):
         checkpoint = _unquantised(checkpoint)
-    if not any("score." in name or "classifier." in name for name in checkpoint.tensors):
-        return checkpoint
     if "architectures" not in fixed:
         checkpoint = _with_class(checkpoint)
     return checkpoint if {"num_labels", "id2label"} & {*fixed} else _with_labels(checkpoint)
@@ -36,16 +34,18 @@ def _unquantised(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _with_class(checkpoint: Checkpoint) -> Checkpoint:
-    name = classifier_for(as_model(checkpoint).architecture, checkpoint.tensors)
+    architecture, names = as_model(checkpoint).architecture, checkpoint.tensors
+    name = classifier_for(architecture, names) or body_for(architecture, names)
     if name is None:
         return checkpoint
     config = {**(checkpoint.config or {}), "architectures": [name]}
-    return _noted(checkpoint, config, f"architectures is {name}, whose head the weights have")
+    return _noted(checkpoint, config, f"architectures is {name}, as the weights show")
 
 
 def _with_labels(checkpoint: Checkpoint) -> Checkpoint:
     model, config = as_model(checkpoint), checkpoint.config or {}
-    head = model.published.tensors.get(model.architecture.entry.labels or "")
+    name = model.architecture.entry.labels
+    head = model.published.tensors.get(name) if name else None
     if head is None or not (head.shape and head.numel):
         return checkpoint
     if (count := head.shape[0]) == hf_config.label_count(config):

@@ -12,7 +12,7 @@ from ckptcore.tensors.node import Fill, Node
 
 
 class Matched(NamedTuple):
-    """`unused` are the model's other tensors, without those that loading it may pass over."""
+    """`unused` are the model's other tensors, under their published names."""
 
     tensors: dict[str, Node]
     unused: dict[str, Node]
@@ -45,12 +45,12 @@ def under_names(model: Model, names: Collection[str]) -> Matched:
     unused = {
         name: node
         for name, node in model.published.tensors.items()
-        if id(node) not in served and not _may_be_passed_over(model, name)
+        if id(node) not in served and not model.is_unpublished(name)
     }
     return Matched(tensors, unused)
 
 
-def _may_be_passed_over(model: Model, name: str) -> bool:
+def may_be_passed_over(model: Model, name: str) -> bool:
     """Published files hold old buffers, and the heads of other classes than their config's."""
     architecture = model.architecture
     if model.is_no_weight(name):

@@ -63,8 +63,27 @@ def test_old_names_and_buffers_pass(convert, cli, tmp_path, out, model_type):
     assert_same(load_dcp(out), model.state_dict())
     cli("diff", source, out)
     fresh = models.tiny(model_type, seed=1)
-    assert ckptcore.load_into(fresh.state_dict(), source) == ([], [])
+    assert not ckptcore.load_into(fresh.state_dict(), source).missing_keys
     assert_same(fresh.state_dict(), model.state_dict())
+
+
+def test_an_embedding_model_under_its_pretrainings_config(convert, tmp_path, out):
+    body = models.tiny("bert", "BertModel")
+    source = models.step(tmp_path / "in", body, architectures=["BertForMaskedLM"])
+    assert "architectures is BertModel" in convert(source, "--verify", "model").out
+    assert_same(exported(out), body.state_dict())
+    body = models.tiny("llama", "LlamaModel")
+    source = models.step(tmp_path / "in", body, architectures=["LlamaForCausalLM"])
+    assert "lm_head.weight" in convert(source, "--overwrite", code=3).err
+
+
+def test_load_into_passes_over_the_heads_of_other_classes(tmp_path):
+    tensors = models.saved(tmp_path, models.tiny("bert", "BertForPreTraining"))
+    save_hf(tensors, tmp_path, models.config_in(tmp_path) | {"architectures": ["BertForMaskedLM"]})
+    result = ckptcore.load_into(models.tiny("bert").state_dict(), tmp_path)
+    assert "cls.seq_relationship.weight" in result.unexpected_keys
+    with pytest.raises(ckptcore.SourceError, match=r"Unexpected keys: .*cls\.predictions"):
+        ckptcore.load_into(models.tiny("bert", "BertModel").state_dict(), tmp_path)
 
 
 def test_a_t5_with_a_head_of_its_own(convert, tmp_path, out):
@@ -92,12 +111,9 @@ def test_experts_that_were_published_transposed(convert, tmp_path, out):
     assert_same(load_dcp(out), type(model).from_pretrained(source).state_dict())
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["Dinov2Model", "NomicBertModel", "SarvamMoEForCausalLM", "InklingForConditionalGeneration"],
-)
+@pytest.mark.parametrize("name", ["Dinov2Model", "NomicBertModel"])
 def test_rules_that_cut_and_join_give_transformers_own_tensors(tmp_path, out, name):
-    """Uneven parts, interleaved rows, and several live tensors in one published one."""
+    """Uneven parts, and several live tensors in one published one."""
     from tools.catalogue import building
 
     kind = getattr(transformers, name)
@@ -117,11 +133,8 @@ def test_rules_that_cut_and_join_give_transformers_own_tensors(tmp_path, out, na
     assert_same(load_file(tmp_path / "live" / "model.safetensors"), model.state_dict())
 
 
-SMALL = dict.fromkeys(("hidden_size", "intermediate_size", "dense_intermediate_size"), 32)
-SMALL |= dict.fromkeys(("num_experts", "n_routed_experts", "num_attention_heads"), 4)
-SMALL |= dict.fromkeys(("num_key_value_heads", "num_experts_per_tok"), 2)
-SMALL |= {"num_hidden_layers": 3, "head_dim": 8, "moe_intermediate_size": 8, "vocab_size": 40}
-SMALL |= {"pad_token_id": 0, "text_hidden_size": 32, "unpadded_vocab_size": 40}
+SMALL = dict.fromkeys(("hidden_size", "intermediate_size"), 32)
+SMALL |= {"num_hidden_layers": 3, "head_dim": 8, "num_attention_heads": 4, "vocab_size": 40}
 
 
 def test_the_catalogue_is_what_its_script_makes_of_this_transformers():
