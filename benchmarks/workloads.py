@@ -1,6 +1,6 @@
 """`python -m benchmarks.workloads NAME FOLDER` writes one benchmark checkpoint.
 
-The large ones have the shapes of Llama 3.2 1B, and come from the real writers on four gloo ranks.
+The large ones have the shapes of Llama 3.2 1B, and come from the real writers on gloo ranks.
 """
 
 import io
@@ -24,7 +24,7 @@ from ckptcore.architectures.naming import namings
 from ckptcore.architectures.templates import fill
 from tests.support import ranks
 
-RANKS = 4
+RANKS, WIDE = 4, 32
 
 
 def config(layers):
@@ -62,6 +62,17 @@ def fsdp_with_tp(rank, folder, writer):
         second = split if len(shape) > 1 else dtensor.Replicate()
         state[name] = noise(shape, torch.bfloat16, mesh, dtensor.Shard(0), second)
     dcp.save(state, storage_writer=writer(str(folder)))
+
+
+def wide_fsdp(rank, folder):
+    torch.manual_seed(rank)
+    mesh = init_device_mesh("cpu", (WIDE,))
+    state = {
+        n: noise(shape, torch.bfloat16, mesh, dtensor.Shard(0)) for n, shape in shapes(16).items()
+    }
+    dcp.save(state, checkpoint_id=folder)
+    if rank == 0:
+        config(16).save_pretrained(folder)
 
 
 def zero_3(rank, folder):
@@ -147,6 +158,7 @@ WORKLOADS = {
     "hf-ranks": on_ranks(
         fsdp_with_tp, partial(dcp.HuggingFaceStorageWriter, save_distributed=True)
     ),
+    "dcp-32": lambda folder: ranks.run(wide_fsdp, WIDE, folder),
     "meta-tp": meta_tp,
     "zero-3": on_ranks(zero_3),
     "1.1-GB": partial(by_rows, world=4, count=4, piece=QUARTER),

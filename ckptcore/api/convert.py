@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from typing import Any, TypeVar
 
-from ckptcore.architectures.asking import ask_transformers
+from ckptcore.architectures.class_check import ask_transformers
 from ckptcore.checkpoint.find_model import natural_key
 from ckptcore.containers.manifest import Manifest
 from ckptcore.engine.pool import WorkerPool

@@ -1,5 +1,6 @@
 """`load_into`: fills the live tensors of one rank from a checkpoint of any format."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping, MutableMapping
 from dataclasses import replace
@@ -18,9 +19,12 @@ from ckptcore.errors import CkptError, OptionError, SourceError, concerning, som
 from ckptcore.storage import urls
 from ckptcore.tensors.compute import can_compute
 from ckptcore.tensors.node import Node
+from ckptcore.transforms.dropped import about_dropped
 from ckptcore.transforms.matching import may_be_passed_over, under_names
 from ckptcore.transforms.opening import as_model, open_with_assets, with_config
 from ckptcore.transforms.select import select as selected
+
+log = logging.getLogger(__name__)
 
 
 class LoadResult(NamedTuple):
@@ -129,7 +133,7 @@ def _matched(url: str, slots: dict[str, _Slot], select: str | None, assets: str 
     try:
         match = _as_model(with_config(selected(stored, select or "model"), folders), slots, wanted)
     except CkptError:
-        if select or not wanted & stored.tensors.keys():
+        if select or assets or not wanted & stored.tensors.keys():
             raise
         return _Match(stored, set())
     better = len(wanted & match.source.tensors.keys()) > len(wanted & stored.tensors.keys())
@@ -147,7 +151,9 @@ def _as_model(selection: Checkpoint, slots: dict[str, _Slot], wanted: set[str]) 
     ours: Any = dict.fromkeys(name for name in slots if name in wanted)
     prefix, own_names = model_names(Checkpoint("", "the state dict", ours, paths=paths))
     names = {own: name for name, own in own_names.items()}
-    tensors, unused = under_names(model := as_model(selection), names)
+    tensors, unused, dropped = under_names(model := as_model(selection), names)
+    for warning in about_dropped(dropped):
+        log.warning(warning)
     renamed = {prefix + own: node for own, node in unused.items() if own not in names}
     renamed |= {names[own]: node for own, node in tensors.items()}
     return _Match(replace(selection, tensors=renamed), _spare(model, unused, prefix))
@@ -185,10 +191,13 @@ def _compare_names(
     surplus = [n for n in unexpected if n in source.tensors and source.path(n)[:-1][:1] in groups]
     surplus = [name for name in surplus if name not in spare]
     if strict and (missing or surplus):
+        is_renamed = missing and any(name in source.tensors for name in unexpected)
+        remedy = "If you mean to load only a part, pass strict=False."
+        if is_renamed:
+            remedy = "If these are one model in two namings, pass its own config as assets=."
         raise SourceError(
             f"{source.url} does not fit the state dict. Missing keys: {some(missing) or 'none'}. "
-            f"Unexpected keys: {some(surplus) or 'none'}. If you mean to load only a part, pass "
-            "strict=False."
+            f"Unexpected keys: {some(surplus) or 'none'}. {remedy}"
         )
     return LoadResult(missing, unexpected)
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import BaseModel, ConfigDict
 
 from ckptcore.architectures.architecture import Architecture
-from ckptcore.architectures.sizes import lookup
+from ckptcore.architectures.sizes import Config, lookup
 from ckptcore.architectures.templates import skeleton
 from ckptcore.errors import IncompleteError, SourceError, some
 from ckptcore.tensors.boxes import Shape
@@ -67,6 +67,7 @@ class Claim(_Frozen):
         is_renamed: The job renames, so the source's names may be anything.
         loader_fits: Whether the names are those that the target's loaders take; None if unknown.
         needs_all: The loader wants even the tensors that transformers does without.
+        unscaled: Quantised weights whose scales the job leaves out.
     """
 
     url: str
@@ -80,6 +81,7 @@ class Claim(_Frozen):
     is_renamed: bool = False
     loader_fits: bool | None = True
     needs_all: bool = False
+    unscaled: list[str] = []
 
 
 def compare(architecture: Architecture, found: Shapes) -> Faults:
@@ -126,8 +128,11 @@ def judge(
             f"The model's own code is not run, and it is no {claim.class_name}: it is unchecked."
         )
         return Verdict(warnings=[warning])
-    if not claim.is_lenient and not (claim.is_renamed and whole.is_foreign):
-        _refuse(claim, whole, written, files)
+    if not claim.is_lenient:
+        _refuse_adapter(claim, written)
+        _refuse_layer_types(claim.config)
+        if not (claim.is_renamed and whole.is_foreign):
+            _refuse(claim, whole, written, files)
     warnings = []
     if written.missing or written.misshapen:
         lacks = f"lacks {some(written.missing, 4)}" if written.missing else ""
@@ -148,16 +153,31 @@ def judge(
         warnings.append(
             "The names are not those that this format's loaders take, so it does not load."
         )
-    fits = not (written.missing or written.misshapen)
+    if claim.unscaled:
+        warnings.append(f"The export does not load: {some(claim.unscaled, 3)} lack their scales.")
+    fits = not (written.missing or written.misshapen or claim.unscaled)
     return Verdict(checked=checked, loads=fits and claim.loader_fits, warnings=warnings)
 
 
-def _refuse(claim: Claim, whole: Faults, written: Faults, files: Mapping[str, str]) -> None:
+def _refuse_adapter(claim: Claim, written: Faults) -> None:
     if lora := [name for name in written.surplus if "lora_" in name.lower()]:
         raise SourceError(
             f"{claim.url} holds a LoRA adapter that is not merged ({some(lora, 2)}), so it is not "
             "the trained model yet. Save the adapter with PEFT, and give that to --lora."
         )
+
+
+def _refuse_layer_types(config: Config) -> None:
+    for part in (config, config.get("text_config") or {}):
+        types, layers = part.get("layer_types"), part.get("num_hidden_layers")
+        if isinstance(types, list) and type(layers) is int and len(types) != layers:
+            raise SourceError(
+                f"config.json has {len(types)} layer_types for {layers} layers, so transformers "
+                "rejects it. Give one per layer, with --set layer_types=[...]."
+            )
+
+
+def _refuse(claim: Claim, whole: Faults, written: Faults, files: Mapping[str, str]) -> None:
     if misshapen := {n: pair for n, pair in whole.misshapen.items() if n in written.misshapen}:
         name, (found, wanted) = next(iter(misshapen.items()))
         more = f" So are {len(misshapen) - 1} more." if len(misshapen) > 1 else ""
@@ -181,6 +201,8 @@ def _refuse(claim: Claim, whole: Faults, written: Faults, files: Mapping[str, st
                 f"{lacks} Its names are like {some(whole.surplus, 3)}: they are a trainer's own, "
                 "or the config is another model's (see --assets)."
             )
+        if missing == ["lm_head.weight"] and not whole.surplus:
+            lacks += " If it was trained without a head, --set architectures to its bare class."
         besides = f" It has {some(whole.surplus, 3)} instead." if whole.surplus else ""
         raise IncompleteError(
             f"{lacks}{besides} A rank's file is missing, or the config is another model's "
@@ -191,14 +213,13 @@ def _refuse(claim: Claim, whole: Faults, written: Faults, files: Mapping[str, st
 def _why_misshapen(claim: Claim, misshapen: dict[str, tuple[Shape, Shape]]) -> str:
     key = "vocab_size" if "vocab_size" in claim.config else "text_config.vocab_size"
     vocabulary, pairs = lookup(claim.config, key), misshapen.values()
-    rows = {found[:1] for found, _ in pairs}
-    only_rows = all(
-        wanted == (vocabulary, *found[1:]) and found > wanted for found, wanted in pairs
-    )
-    if only_rows and len(rows) == 1:
+    changes = {
+        (w, f) for found, wanted in pairs for f, w in zip(found, wanted, strict=False) if f != w
+    }
+    if changes and changes == {(vocabulary, grown := max(changes)[1])} and grown > vocabulary:
         return (
             "Tokens were probably added in training, or the vocabulary was padded. If so, pass "
-            f"--set {key}={rows.pop()[0]}, and see that the tokenizer is the trained one."
+            f"--set {key}={grown}, and see that the tokenizer is the trained one."
         )
     if all(len(f) == len(w) and all(a <= b for a, b in zip(f, w, strict=True)) for f, w in pairs):
         return "A rank's file is missing, or the config is another model's (see --assets)."

@@ -5,15 +5,12 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from ckptcore.architectures import stored_head
-from ckptcore.architectures.sizes import Config, lookup
+from ckptcore.architectures import stored_head, version_4
+from ckptcore.architectures.sizes import Config
 from ckptcore.errors import CkptError, SourceError
 from ckptcore.job import overrides
 from ckptcore.tensors.node import Node
 
-# These have rotary settings per layer type, and take the older keys as the full layers'.
-_FLAT_IN_VERSION_4 = {"gemma3_text", "gemma3n_text", "olmo3"}
-_OLDER_ROTARY_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor", "rope_local_base_freq")
 _TYPES = {
     "model_type": (str, "text"),
     "architectures": (list, "a list of class names"),
@@ -45,10 +42,12 @@ def overridden(config: Config, settings: Iterable[str]) -> dict[str, Any]:
             if not isinstance(holder.get(part), dict):
                 holder[part] = {}
             holder = holder[part]
-        if key in _OLDER_ROTARY_KEYS and (older := _older_rotary_keys(holder)):
+        keys = version_4.spellings(holder, key)
+        if keys[-1] in version_4.ROTARY_KEYS and version_4.rotary_keys(holder):
+            holder |= version_4.keys_for(holder)
             del holder["rope_parameters"]  # it would win, and both majors read the older keys
-            holder |= older
-        holder[key] = [value] if key == "architectures" and isinstance(value, str) else value
+        is_one_class = key == "architectures" and isinstance(value, str)
+        holder |= dict.fromkeys(keys, [value] if is_one_class else value)
         if key == "num_labels" and type(value) is int and 0 < value < 2**20:
             holder |= with_labels(holder, value)
     return result
@@ -77,7 +76,7 @@ def without_quantisation(config: Config) -> dict[str, Any]:
 
 
 def for_export(config: Config, tensors: Iterable[Node]) -> dict[str, Any]:
-    """`config` with the exported dtype, plain class names, and rotary keys for both majors."""
+    """`config` with the exported dtype, plain class names, and the keys of both majors."""
     sizes: Counter[str] = Counter()
     for node in tensors:
         if node.dtype.floating and node.dtype.size > 1:
@@ -97,23 +96,8 @@ def _restated(config: Config, dtype: str | None, top: bool) -> dict[str, Any]:
         result["dtype"] = result["torch_dtype"] = dtype
     if result.get("model_type") in stored_head.facts().tied_by_default:
         result.setdefault("tie_word_embeddings", True)
-    return result | _older_rotary_keys(result)
+    return result | version_4.keys_for(result)
 
 
 def _is_sub_config(key: str, value: Any) -> bool:
     return isinstance(value, dict) and ("model_type" in value or key == "text_config")
-
-
-def _older_rotary_keys(config: Config) -> dict[str, Any]:
-    """transformers 4 ignores `rope_parameters`, and would use its default base in silence."""
-    rope, keys = config.get("rope_parameters"), {}
-    if isinstance(rope, dict) and config.get("model_type") in _FLAT_IN_VERSION_4:
-        if local := lookup(rope, "sliding_attention.rope_theta"):
-            keys["rope_local_base_freq"] = local
-        rope = rope.get("full_attention", rope)
-    if not isinstance(rope, dict):
-        return keys
-    flat = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-    if rope.get("rope_type", "default") != "default" or "mrope_section" in rope:
-        return keys | flat | {"rope_scaling": {k: v for k, v in rope.items() if k not in flat}}
-    return keys | flat

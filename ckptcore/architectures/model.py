@@ -112,7 +112,8 @@ class Model:
                 "of other weights could be put in the wrong order. Give the model's own with "
                 "--assets."
             )
-        for name, reason in self.as_saved.failed.items():
+        if self.as_saved.failed:
+            name, reason = next(iter(self.as_saved.failed.items()))
             raise SourceError(
                 f"Tensor {name} in {self.url} does not fit {whose}: {reason}. A rank's file is "
                 "missing, or the config is another model's (see --assets)."

@@ -12,13 +12,13 @@ from ckptcore.architectures.translation import Link, RuleSet, Tensors, Translati
 from ckptcore.tensors.cutting import transpose
 
 # `from_pretrained` reads these in any model.
-_OLD_ENDINGS = {
+OLD_ENDINGS = {
     "LayerNorm.gamma": "LayerNorm.weight",
     "LayerNorm.beta": "LayerNorm.bias",
     ".weight_g": ".parametrizations.weight.original0",
     ".weight_v": ".parametrizations.weight.original1",
 }
-_OLD_BUFFERS = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
+OLD_BUFFERS = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
 
 
 class Pretrained:
@@ -67,7 +67,7 @@ class Pretrained:
     def _modern_name(self, name: str) -> str:
         if self.entry.old and (found := self._old.match(name)):
             name = (found.value.format_map(found.numbers) + found.rest).removeprefix(".")
-        for old, now in () if self.entry.has_old_endings else _OLD_ENDINGS.items():
+        for old, now in () if self.entry.has_old_endings else OLD_ENDINGS.items():
             if name.endswith(old):
                 return name.removesuffix(old) + now
         return name
@@ -103,4 +103,4 @@ class Pretrained:
 
     @cached_property
     def _ignored(self) -> re.Pattern[str]:
-        return re.compile("|".join((*self.entry.ignored, *_OLD_BUFFERS)))
+        return re.compile("|".join((*self.entry.ignored, *OLD_BUFFERS)))

@@ -25,6 +25,7 @@ _METHODS = {
     **dict.fromkeys(("aqlm", "auto-round", "compressed-tensors", "eetq", "hqq", "modelopt"), ("",)),
     **dict.fromkeys(("quanto", "quark", "torchao"), ("",)),
 }
+_PARTS = dict.fromkeys(("gptq", "awq"), ("scales", "qzeros"))  # that each weight has
 _PACKED = re.compile(
     r"(?P<module>.+)\.(qweight|weight_packed|W_q|codes|weight\._data|_weight_qdata)|(?P<bare>.+)_blocks"
 )
@@ -69,6 +70,13 @@ def among(names: Iterable[str], tensors: Mapping[str, Node]) -> list[str]:
         return []
     members = {name for weight, rest in quantised(tensors).items() for name in (weight, *rest)}
     return [name for name in listed if name in members]
+
+
+def parted_from_scales(before: Mapping[str, Node], after: Mapping[str, Node]) -> list[str]:
+    """The quantised weights in `after` that have fewer parts than any had in `before`."""
+    least, coded = min(map(len, quantised(before).values()), default=0), quantised(after)
+    matrices = (n for n, node in after.items() if _is_coded(n, node) and len(node.shape) > 1)
+    return [name for name in matrices if len(coded.get(name, ())) < least]
 
 
 def plain_shapes(tensors: Mapping[str, Node]) -> tuple[dict[str, Shape], list[str]]:
@@ -123,10 +131,12 @@ def check(config: Config, has_file: bool, tensors: Mapping[str, Node], url: str)
             f"config.json says that {url} is quantised with {stated}, which {some(odd, 3)} is "
             "not. The config is another model's (see --assets)."
         )
-    _refuse_lost_scales(coded, tensors, url)
+    _refuse_lost_scales(coded, _PARTS.get(stated or "", ()), tensors, url)
 
 
-def _refuse_lost_scales(coded: dict[str, list[str]], tensors: Mapping[str, Node], url: str) -> None:
+def _refuse_lost_scales(
+    coded: dict[str, list[str]], parts: tuple[str, ...], tensors: Mapping[str, Node], url: str
+) -> None:
     """Under a quantised config, every fp8 matrix has a scale, and like weights have like parts."""
     bare = [
         n for n, t in tensors.items() if _is_coded(n, t) and len(t.shape) > 1 and not coded.get(n)
@@ -139,6 +149,7 @@ def _refuse_lost_scales(coded: dict[str, list[str]], tensors: Mapping[str, Node]
         for name, rest in coded.items()
         if not any("scale" in each for each in rest) and len(kinds[skeleton(name)]) > 1
     ]
+    bare += [n for n, rest in coded.items() if set(parts) - {r.rpartition(".")[2] for r in rest}]
     if bare:
         raise SourceError(
             f"{some(dict.fromkeys(bare), 3)} in {url} is quantised, but its scale is missing."

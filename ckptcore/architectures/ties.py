@@ -16,6 +16,7 @@ class Tie(NamedTuple):
     copy: str
     kept_node: Node
     copy_node: Node
+    has_switch: bool = True  # whether the config can untie them
 
 
 class Ties:
@@ -25,7 +26,13 @@ class Ties:
         groups = [group for group in entry.ties if _is_on(group, config)]
         self.copies = {copy: kept for group in groups for copy, kept in group.copies.items()}
         self._own = {c for g in groups if _says(config, g.may_differ) for c in g.copies}
+        self._switched = {copy for group in groups if group.switch for copy in group.copies}
         self._shared = entry.shared
+
+    def apart(self, tensors: Tensors) -> list[str]:
+        """The copies that have a value of their own, although the config ties them."""
+        own = self._own & tensors.keys()
+        return [copy for copy in own if tensors[copy] != tensors.get(self.copies[copy])]
 
     def filled(self, tensors: Tensors) -> dict[str, Node]:
         """With every name of each tied weight, of which `tensors` need have only one."""
@@ -40,7 +47,7 @@ class Ties:
 
     def stored_once(self, tensors: Tensors) -> tuple[dict[str, Node], list[Tie]]:
         ties = [
-            Tie(kept, copy, tensors[kept], tensors[copy])
+            Tie(kept, copy, tensors[kept], tensors[copy], copy in self._switched)
             for copy, kept in self.copies.items()
             if copy in tensors and kept in tensors
             if copy not in self._own or tensors[copy] == tensors[kept]

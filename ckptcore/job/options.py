@@ -208,7 +208,8 @@ class Options(Settings):
 
     @property
     def naming(self) -> str:
-        return self.names or ("stored" if self.selection == "all" else self.target.names)
+        names = None if self.names == "stored" and self.target.has_own_names else self.names
+        return names or ("stored" if self.selection == "all" else self.target.names)
 
     def with_paths(self, change: Callable[[str], str]) -> Self:
         """A copy with `change` applied to every path that is read."""

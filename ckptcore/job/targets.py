@@ -22,6 +22,11 @@ class TargetOptions(NamedTuple):
     is_pretrained: bool = False
     needs_config: bool = False
 
+    @property
+    def has_own_names(self) -> bool:
+        """Whether the format stores every model under a trainer's names."""
+        return self.names not in ("published", "stored")
+
 
 TargetName = Literal["hf", "dcp", "meta", "colossal"]
 TARGETS: dict[TargetName, TargetOptions] = {

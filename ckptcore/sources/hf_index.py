@@ -79,7 +79,8 @@ def read_model(folder: Folder, chosen: str, load: Load) -> dict[str, Node]:
                 )
             if owners.get(name, file) == file:
                 tensors[name] = node
-    for name in owners.keys() - tensors.keys():
+    if lost := owners.keys() - tensors.keys():
+        name = min(lost)
         raise IncompleteError(
             f"Tensor {name} is not in {folder.file(owners[name]).url}, where {chosen} puts it."
         )

@@ -5,7 +5,7 @@ A family's file has done that in plan. For any other model, transformers does it
 
 import logging
 
-from ckptcore.architectures.asking import ask_transformers
+from ckptcore.architectures.class_check import ask_transformers
 from ckptcore.architectures.fit import Verdict
 from ckptcore.workspace.plan_store import Workspace
 from ckptcore.workspace.run import pool_for

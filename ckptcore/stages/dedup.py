@@ -41,8 +41,10 @@ def dedup(workspace: Workspace) -> Savings:
         groups = []
         for kind, name, nodes in map(json.loads, read_lines(workspace.duplicates)):
             group = _Group(kind, name, [load_node(node) for node in nodes])
-            saved[kind] += sum(node.nbytes for node in group.nodes[1:])
-            if kind == "tie" or not trusting:
+            saved["replica" if kind == "replica" else "tie"] += sum(
+                node.nbytes for node in group.nodes[1:]
+            )
+            if kind != "replica" or not trusting:
                 groups.append(group)
         _compare_bytes(_unproven(groups, pool), pool)
     if saved["replica"]:
@@ -97,6 +99,11 @@ def _difference(kind: str, name: str, first: str, other: str) -> SourceError:
         return SourceError(
             f"config.json ties {name}, but they differ ({other}; {first}). If they were trained "
             "apart, pass --set tie_word_embeddings=false."
+        )
+    if kind == "shared":
+        return SourceError(
+            f"The model's class always ties {name}, but they differ ({other}; {first}), so it "
+            "cannot hold these weights."
         )
     return SourceError(
         f"Tensor {name}: its replicas differ, in {first} and in {other}. The ranks were out of "

@@ -182,8 +182,10 @@ def _duplicates(transformed: Transformed) -> Iterator[bytes]:
                 seen.add(id(node))
                 copies = [copy.encode() for copy in (node.inner, *node.copies)]
                 yield plan_codec.line(["replica", name, copies])
-    for kept, copy, *pair in transformed.ties:
-        yield plan_codec.line(["tie", f"{copy} to {kept}", [node.encode() for node in pair]])
+    for tie in transformed.ties:
+        pair = [tie.kept_node.encode(), tie.copy_node.encode()]
+        kind = "tie" if tie.has_switch else "shared"
+        yield plan_codec.line([kind, f"{tie.copy} to {tie.kept}", pair])
 
 
 def _from_ranks(tensors: list[TensorBytes], source: Checkpoint, per_group: int) -> Counter[int]:

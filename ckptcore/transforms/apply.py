@@ -20,9 +20,9 @@ from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.transforms import names
 from ckptcore.transforms.assets import with_assets
 from ckptcore.transforms.cast import cast_all
-from ckptcore.transforms.claiming import Checked, about_placeholders, checked
+from ckptcore.transforms.checking import Checked, about_placeholders, checked
 from ckptcore.transforms.experts import split_experts
-from ckptcore.transforms.following import following_weights
+from ckptcore.transforms.following import following_weights, refuse_open_untying
 from ckptcore.transforms.merging import Open, merged
 from ckptcore.transforms.nesting import Nest
 from ckptcore.transforms.opening import as_model, asset_folders, overridden, with_config
@@ -68,21 +68,22 @@ class _Steps(NamedTuple):
     def model(self, selected: Checkpoint) -> Transformed:
         """The export of a model alone."""
         job, whole = self.job, self._merged(selected)
-        model = _one_model(whole, job)
+        is_edited = bool(job.include or job.exclude or job.rename)
+        model = _one_model(whole, job, may_choose=is_edited and job.naming not in namings())
         state = _with_first_names(whole, model, job)
         first, unfiltered = _renamed_model(model, state.tensors, job), state.tensors
         # Patterns that do not fit the first names are meant for the final ones.
         filters_first = all_match(state, (*job.include, *job.exclude))
-        renames_first = filters_first and can_rename(state, job.rename)
+        adds_head = job.naming == "stored" and not job.target.is_pretrained  # by its stored name
+        renames_first = filters_first and can_rename(state, job.rename) and not adds_head
         if filters_first:
             state = filter_names(state, job.include, job.exclude)
         state = cast_all(state, job, unfiltered, first)
         if renames_first:
             state = rename(state, job.rename)
-        tensors, ties = names.final_names(first, state.tensors, job)
-        state = _noted(
-            replace(state, tensors=tensors), *names.notes(first, state.tensors, tensors, job)
-        )
+        if is_edited:
+            first = replace(first, prefix=_prefix_left(first, state.tensors, job))
+        state, ties = _with_final_names(state, first, job)
         if not filters_first:
             state = filter_names(state, job.include, job.exclude)
         if not renames_first:
@@ -119,15 +120,14 @@ class _Steps(NamedTuple):
     def _state_with_names(self, state: Checkpoint) -> Transformed:
         job, nest = self.job, Nest(state)
         whole = self._merged(nest.model)
-        model = _one_model(whole, job)
+        model = _one_model(whole, job, may_choose=False)
         named = _with_first_names(whole, model, job)
         first = _renamed_model(model, named.tensors, job)
-        tensors, ties = names.final_names(first, named.tensors, job)
-        named = _noted(
-            replace(named, tensors=tensors), *names.notes(first, named.tensors, tensors, job)
-        )
+        named, ties = _with_final_names(named, first, job)
         state = nest.holding(named, keeps_spelling=False)
-        export = _edited(state, job, replace(first, tensors=tensors, prefix=Prefix()), nest.prefix)
+        export = _edited(
+            state, job, replace(first, tensors=named.tensors, prefix=Prefix()), nest.prefix
+        )
         if job.target.is_pretrained and nest.prefix:
             result = _as_it_lies(export, nest.prefix, job)
         else:
@@ -137,7 +137,8 @@ class _Steps(NamedTuple):
     def _merged(self, selected: Checkpoint) -> Checkpoint:
         model = with_config(selected, self.folders, self.job.set)
         model = replace(model, warnings=[*model.warnings, *about_placeholders(model)])
-        model = merged(model, self.job, self.inputs, self.open_source)
+        model = overridden(merged(model, self.job, self.inputs, self.open_source), self.job.set)
+        refuse_open_untying(selected.config, model.config)
         return following_weights(model, [key for key, _ in map(overrides.split, self.job.set)])
 
 
@@ -145,13 +146,10 @@ def _noted(state: Checkpoint, *notes: str) -> Checkpoint:
     return replace(state, notes=[*state.notes, *notes])
 
 
-def _one_model(selected: Checkpoint, job: Job) -> Model:
+def _one_model(selected: Checkpoint, job: Job, may_choose: bool) -> Model:
+    """`may_choose` says that filters or renames may yet leave one of several."""
     model = as_model(selected)
-    if (
-        model.prefix.rivals
-        and job.naming != "stored"
-        and not (job.include or job.exclude or job.rename)
-    ):
+    if model.prefix.rivals and job.naming != "stored" and not may_choose:
         prefixes = (selected.prefix + each for each in (model.prefix.strip, *model.prefix.rivals))
         raise OptionError(
             f"{model.url} holds more than one model. Choose one with --select: {some(prefixes)}."
@@ -163,6 +161,21 @@ def _with_first_names(whole: Checkpoint, model: Model, job: Job) -> Checkpoint:
     tensors, notes = names.first_names(model, job)
     state = _noted(replace(whole, tensors=tensors), *notes)
     return replace(state, tensors=split_experts(state)) if job.split_experts else state
+
+
+def _with_final_names(state: Checkpoint, first: Model, job: Job) -> tuple[Checkpoint, list[Tie]]:
+    tensors, ties = names.final_names(first, state.tensors, job)
+    notes = names.notes(first, state.tensors, tensors, job)
+    return _noted(replace(state, tensors=tensors), *notes), ties
+
+
+def _prefix_left(model: Model, edited: Tensors, job: Job) -> Prefix:
+    """The prefix that is still to go after filters and renames, which is none that they add."""
+    before, now = model.prefix, model.architecture.prefix_in(edited)
+    if before.rivals:
+        is_chosen = not now.rivals and now.strip in (before.strip, *before.rivals)
+        return now if is_chosen else Prefix()
+    return now if job.rename and now == Prefix() else before
 
 
 def _renamed_model(model: Model, tensors: Tensors, job: Job) -> Model:

@@ -58,13 +58,16 @@ def cast_all(
 
 
 def _aliases(model: Model, prefix: str) -> Aliases:
-    """For each of the model's tensors, its published and live names."""
+    """For each of the model's tensors, its published and live names, and those tied to it."""
     aliases: dict[str, list[str]] = {}
+    copies = model.architecture.ties.copies
     live = model.published.then(model.architecture.pretrained.to_live)
     for translation in (model.published, live):
         for new, origins in translation.origins().items():
+            kept = copies.get(new, new)
+            tied = [kept, *(copy for copy in copies if copies[copy] == kept)]
             for old in origins:
-                aliases.setdefault(prefix + old, []).append(new)
+                aliases.setdefault(prefix + old, []).extend(tied)
     return aliases
 
 

@@ -29,7 +29,8 @@ def split_experts(state: Checkpoint) -> dict[str, Node]:
             None,
             Prefix(),
         )
-        for name, reason in model.as_saved.failed.items():
+        if model.as_saved.failed:
+            name, reason = next(iter(model.as_saved.failed.items()))
             raise SourceError(f"Tensor {name} cannot be split: {reason}.")
         tensors = {name: node for name, node in tensors.items() if name not in inside}
         tensors |= {strip + n.removeprefix(add): t for n, t in model.as_saved.tensors.items()}

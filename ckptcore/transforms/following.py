@@ -3,9 +3,11 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from ckptcore.architectures import hf_config, quantisation
-from ckptcore.architectures.architecture import body_for, classifier_for
+from ckptcore.architectures import hf_config, quantisation, stored_head
+from ckptcore.architectures.architecture import body_for, classifier_for, identify
+from ckptcore.architectures.sizes import Config
 from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.errors import OptionError
 from ckptcore.transforms.opening import as_model
 
 
@@ -15,6 +17,8 @@ def following_weights(checkpoint: Checkpoint, fixed: Collection[str]) -> Checkpo
         return checkpoint
     if not any(key.partition(".")[0] == quantisation.KEY for key in fixed):
         checkpoint = _unquantised(checkpoint)
+    if not {"model_type", "tie_word_embeddings"} & {*fixed}:
+        checkpoint = _untied(_with_model_type(checkpoint))
     if "architectures" not in fixed:
         checkpoint = _with_class(checkpoint)
     return checkpoint if {"num_labels", "id2label"} & {*fixed} else _with_labels(checkpoint)
@@ -31,6 +35,43 @@ def _unquantised(checkpoint: Checkpoint) -> Checkpoint:
     assets = {n: entry for n, entry in checkpoint.assets.items() if n not in quantisation.FILES}
     note = f"{quantisation.KEY} is left out, since these weights are not quantised"
     return _noted(replace(checkpoint, assets=assets), hf_config.without_quantisation(config), note)
+
+
+def _with_model_type(checkpoint: Checkpoint) -> Checkpoint:
+    """The auto classes need it."""
+    config = checkpoint.config or {}
+    if "model_type" in config or "auto_map" in config or not (name := identify(config).model_type):
+        return checkpoint
+    return _noted(checkpoint, {**config, "model_type": name}, f"model_type is {name}")
+
+
+def _untied(checkpoint: Checkpoint) -> Checkpoint:
+    """transformers 5 calls every T5 tied, and 4 would then drop a head of its own."""
+    config = checkpoint.config or {}
+    if not _keys_beside_ties(config):
+        return checkpoint
+    model = as_model(checkpoint)
+    if stored_head.facts().head not in model.architecture.ties.apart(model.published.tensors):
+        return checkpoint
+    note = "tie_word_embeddings is false, since the head is stored apart"
+    return _noted(checkpoint, {**config, "tie_word_embeddings": False}, note)
+
+
+def _keys_beside_ties(config: Config) -> set[str]:
+    """Keys whose default follows from whether the head is tied."""
+    return {key for tie in identify(config).entry.ties for key in tie.may_differ if "." not in key}
+
+
+def refuse_open_untying(before: Config | None, after: Config | None) -> None:
+    """A T5 scales its decoder's output exactly if it is tied, unless its config says otherwise."""
+    key = "tie_word_embeddings"
+    is_untied = before and before.get(key) is not False and after and after.get(key) is False
+    if after and is_untied and (unsaid := sorted(_keys_beside_ties(after) - after.keys())):
+        raise OptionError(
+            f"Untying this model's head also turns off {unsaid[0]}. If it was trained under this "
+            f"config, pass --set {unsaid[0]}=true, which only transformers 5 reads. If it was "
+            f"trained untied, pass --set {unsaid[0]}=false."
+        )
 
 
 def _with_class(checkpoint: Checkpoint) -> Checkpoint:

@@ -12,10 +12,14 @@ from ckptcore.tensors.node import Fill, Node
 
 
 class Matched(NamedTuple):
-    """`unused` are the model's other tensors, under their published names."""
+    """`unused` are the model's other tensors, under their published names.
+
+    `dropped` are the trainer's buffers for which the caller has no place.
+    """
 
     tensors: dict[str, Node]
     unused: dict[str, Node]
+    dropped: dict[str, Node]
 
 
 def under_names(model: Model, names: Collection[str]) -> Matched:
@@ -23,6 +27,7 @@ def under_names(model: Model, names: Collection[str]) -> Matched:
     # and one that a rule would rearrange is listed as failed.
     blanks = dict.fromkeys(names, Fill(F32, (0,)))
     model, wanted = comparable(model, model_of("the state dict", blanks, model.architecture))
+    model.unknown()  # refuses another family's config, under which rows would be misplaced
     have, trainer = model.filled(model.published.tensors), wanted.trainer
     native = (
         trainer.from_published(have) if trainer else model.architecture.pretrained.to_live(have)
@@ -47,7 +52,8 @@ def under_names(model: Model, names: Collection[str]) -> Matched:
         for name, node in model.published.tensors.items()
         if id(node) not in served and not model.is_unpublished(name)
     }
-    return Matched(tensors, unused)
+    buffers = model.trainer.unplaced if model.trainer else {}
+    return Matched(tensors, unused, {n: have[n] for n in have if n in buffers and n not in used})
 
 
 def may_be_passed_over(model: Model, name: str) -> bool:

@@ -37,9 +37,9 @@ def _pair(base: Checkpoint, other: Checkpoint) -> tuple[Model, Model]:
     model = as_model(base)
     pair = comparable(model, as_model(other, like=model))
     if pair[0].published.failed.keys() != pair[1].published.failed.keys():
-        for each in pair:
-            for name, reason in each.published.failed.items():
-                raise SourceError(f"Tensor {name} in {each.url} cannot be merged: {reason}.")
+        unfit = next(each for each in pair if each.published.failed)
+        name, reason = next(iter(unfit.published.failed.items()))
+        raise SourceError(f"Tensor {name} in {unfit.url} cannot be merged: {reason}.")
     return pair
 
 

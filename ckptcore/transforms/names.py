@@ -18,6 +18,7 @@ from ckptcore.errors import OptionError, SourceError, some
 from ckptcore.job.options import Job
 from ckptcore.job.sharding import matches
 from ckptcore.tensors.node import Node
+from ckptcore.transforms.select import passes
 
 
 def first_names(model: Model, job: Job) -> tuple[dict[str, Node], list[str]]:
@@ -91,7 +92,8 @@ def _refuse_quantised(names: list[str], url: str) -> None:
 
 def _whole(translation: Translation, before: Tensors, url: str) -> dict[str, Node]:
     _refuse_quantised(quantisation.among(translation.rearranged, before), url)
-    for name, reason in translation.failed.items():
+    if translation.failed:
+        name, reason = next(iter(translation.failed.items()))
         raise SourceError(f"Tensor {name} in {url} cannot take these names: {reason}.")
     return translation.tensors
 
@@ -102,7 +104,7 @@ def final_names(model: Model, tensors: Tensors, job: Job) -> tuple[dict[str, Nod
         return with_stored_head(tensors, model.architecture.config, job)
     now = replace(model, tensors=tensors)
     if job.naming == "live":
-        return _live(now, fill=not (job.include or job.exclude)), []
+        return _live(now, job), []
     saved, architecture = now.as_saved.tensors, model.architecture
     if architecture.family and not (job.include or job.exclude):
         saved = now.filled(saved)  # a source may have kept the head's name, and not the embedding's
@@ -110,7 +112,7 @@ def final_names(model: Model, tensors: Tensors, job: Job) -> tuple[dict[str, Nod
     return now.stored_once({name: node for name, node in saved.items() if name not in unsaved})
 
 
-def _live(model: Model, fill: bool) -> dict[str, Node]:
+def _live(model: Model, job: Job) -> dict[str, Node]:
     if not model.architecture.config:
         raise OptionError("--names live needs the model's config.json: pass --assets.")
     architecture, published = model.architecture, model.published.tensors
@@ -118,7 +120,8 @@ def _live(model: Model, fill: bool) -> dict[str, Node]:
         raise SourceError(f"No rule gives the live names of {architecture.name}.")
     weights = {
         name: node
-        for name, node in (model.filled(published) if fill else published).items()
+        for name, node in model.filled(published).items()
+        if name in published or passes(name, job.include, job.exclude)
         if not (model.is_no_weight(name) or is_extra_layer(architecture, name))
     }
     _, packed = quantisation.plain_shapes(weights)
@@ -134,9 +137,9 @@ def with_stored_head(
         return dict(tensors), []
     if job.target.is_pretrained:
         return stored_head.without_head(tensors, config)
-    return dict(tensors) if job.include or job.exclude else stored_head.with_head(
-        tensors, config
-    ), []
+    if job.include or job.exclude:
+        return dict(tensors), []
+    return stored_head.with_head(tensors, config), []
 
 
 def live_would_differ(model: Model, tensors: Tensors) -> bool:
@@ -149,7 +152,7 @@ def live_would_differ(model: Model, tensors: Tensors) -> bool:
 
 def dropped(model: Model, job: Job) -> dict[str, Node]:
     """The trainer's buffers that the export's naming has no place for."""
-    if model.naming is None or model.naming.name == job.naming or keeps_its_names(model, job):
+    if model.naming is None or model.naming.name == job.naming:
         return {}
     unplaced = model.trainer.unplaced if model.trainer else {}
     return {name: node for name, node in model.published.tensors.items() if name in unplaced}

@@ -53,6 +53,11 @@ def _left(checkpoint: Checkpoint, taken: Iterable[str]) -> list[str]:
     return [f"Left out: {some(left)}"] if left else []
 
 
+def passes(name: str, include: Sequence[str], exclude: Sequence[str]) -> bool:
+    is_included = not include or any(matches(name, glob) for glob in include)
+    return is_included and not any(matches(name, glob) for glob in exclude)
+
+
 def filter_names(
     checkpoint: Checkpoint, include: Sequence[str], exclude: Sequence[str]
 ) -> Checkpoint:
@@ -65,12 +70,7 @@ def filter_names(
                 raise OptionError(
                     f"{flag} {glob} matches nothing. Names are like {some(names, 3)}."
                 )
-    kept = {
-        name: name
-        for name in names
-        if (not include or any(matches(name, glob) for glob in include))
-        and not any(matches(name, glob) for glob in exclude)
-    }
+    kept = {name: name for name in names if passes(name, include, exclude)}
     dropped = [name for name in names if name not in kept]
     notes = [f"Filtered out: {some(dropped, 3)}"] if dropped else []
     return replace(checkpoint.renamed(kept), notes=[*checkpoint.notes, *notes])

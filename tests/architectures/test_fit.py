@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
-from ckptcore.architectures import asking
+from ckptcore.architectures import class_check
 from tests.support import models
 from tests.support.tensors import assert_same, exported, save_hf, weights
 
@@ -126,7 +126,7 @@ def test_what_is_said_when_nothing_can_be_checked(convert, tmp_path, monkeypatch
     assert verdict(source)[:2] == ("nothing", None)
     source = models.step(tmp_path / "bert", models.tiny("bert"), num_attention_heads=3)
     assert verdict(source)[:2] == ("nothing", False)
-    monkeypatch.setattr(asking, "find_spec", lambda name: None)
+    monkeypatch.setattr(class_check, "find_spec", lambda name: None)
     assert "not installed" in verdict(source)[2]
 
 
@@ -154,7 +154,7 @@ def test_a_config_that_is_wrong_is_named(convert, tmp_path, config, words):
 
 def test_a_bug_of_ours_is_not_called_damage(convert, tmp_path, monkeypatch):
     source = models.step(tmp_path / "in", models.tiny("llama"))
-    for place in ("transforms.claiming.compare", "targets.hf._by_size", "sources.hf_index.choose"):
+    for place in ("transforms.checking.compare", "targets.hf._by_size", "sources.hf_index.choose"):
         with monkeypatch.context() as patch, pytest.raises(KeyError):
             patch.setattr(f"ckptcore.{place}", lambda *_: {}["bug"])
             convert(source)

@@ -76,6 +76,9 @@ def checked(model: Model, source: Checkpoint, written: Tensors, job: Job) -> Che
         is_renamed=bool(job.rename),
         loader_fits=_loader_fits(result, written, job),
         needs_all=job.naming == "live",
+        unscaled=quantisation.parted_from_scales(model.tensors, written)
+        if job.include or job.exclude
+        else [],
     )
     if not by_file:
         return Checked(claim=claim)

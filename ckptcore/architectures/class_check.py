@@ -14,6 +14,7 @@ from typing import Any
 
 from ckptcore.architectures.data import FOLDER
 from ckptcore.architectures.fit import Claim, Faults, Verdict, judge
+from ckptcore.architectures.pretrained import OLD_BUFFERS, OLD_ENDINGS
 
 _PATIENCE_SECONDS = 600  # the largest models take under one minute
 _IDLE_SECONDS = 30  # it takes seconds to start, so a sweep's next export finds it running
@@ -28,6 +29,7 @@ def ask_transformers(claim: Claim, raise_if_stopped: Callable[[], None]) -> Verd
     else:
         request = claim.model_dump(include={"config", "class_name"})
         request["models"] = [shapes.model_dump() for shapes in models]
+        request |= {"old_endings": OLD_ENDINGS, "old_buffers": OLD_BUFFERS}
         reply = _child.ask(request, raise_if_stopped)
     if reply.get("is_rejected"):
         warning = (
@@ -77,7 +79,7 @@ class _Child:
     def _running(self) -> "subprocess.Popen[bytes]":
         if self._process is None or self._process.poll() is not None:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", FOLDER / "meta_device.py"],
+                [sys.executable, "-P", FOLDER / "empty_model.py"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,

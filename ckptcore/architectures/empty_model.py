@@ -1,7 +1,7 @@
 """A program that tries names and shapes on transformers' classes, built on the meta device.
 
 It reads one request per line of JSON, and answers each with one. It imports nothing of ours, and
-never code that a config names. `asking.py` runs it, so that torch stays out of the converter.
+never code that a config names. `class_check.py` runs it, so that torch stays out of the converter.
 """
 
 import json
@@ -17,13 +17,6 @@ import transformers
 
 # Published models lack these, which no forward pass in eval mode uses.
 _UNUSED = (r"masked_spec_embed$", r"num_batches_tracked$", r"^encoder\.pooler\.")
-_OLD_BUFFERS = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
-_OLD_ENDINGS = {
-    "LayerNorm.gamma": "LayerNorm.weight",
-    "LayerNorm.beta": "LayerNorm.bias",
-    ".weight_g": ".parametrizations.weight.original0",
-    ".weight_v": ".parametrizations.weight.original1",
-}
 
 Shapes = dict[str, list[int]]
 Loaded = tuple[set[str], dict[str, Any], set[str]]  # missing, misshapen, surplus
@@ -43,7 +36,7 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
     except Exception as error:
         return {"unable": _brief(error), "is_rejected": True}
     pairs = zip(models, request["models"], strict=True)
-    return {"faults": [_faults(model, found, request["config"]) for model, found in pairs]}
+    return {"faults": [_faults(model, found, request) for model, found in pairs]}
 
 
 def _brief(error: Exception) -> str:
@@ -57,10 +50,14 @@ def _build(kind: Any, config: Any) -> Any:
     return model
 
 
-def _faults(model: Any, found: dict[str, Any], config: dict[str, Any]) -> dict[str, Any]:
+def _faults(model: Any, found: dict[str, Any], request: dict[str, Any]) -> dict[str, Any]:
+    config = request["config"]
     names, tied = list(model.state_dict()), _tied_names(model, config)
-    load = _load if hasattr(transformers, "core_model_loading") else _load_as_version_4
-    missing, misshapen, surplus = load(model, found["shapes"])
+    missing, misshapen, surplus = (
+        _load(model, found["shapes"])
+        if hasattr(transformers, "core_model_loading")
+        else _load_as_version_4(model, found["shapes"], request["old_endings"])
+    )
     if found["packed"]:
         plain = found["shapes"].keys() - set(found["packed"])
         misshapen = {name: pair for name, pair in misshapen.items() if name in plain}
@@ -68,7 +65,7 @@ def _faults(model: Any, found: dict[str, Any], config: dict[str, Any]) -> dict[s
     optional = (*_UNUSED, *(model._keys_to_ignore_on_load_missing or ()))
     optional += tuple(map(re.escape, model._keys_to_ignore_on_save or ()))
     unused = {name for name in missing if re.search("|".join(optional), name)}
-    ignored = "|".join((*_OLD_BUFFERS, *(model._keys_to_ignore_on_load_unexpected or ())))
+    ignored = "|".join((*request["old_buffers"], *(model._keys_to_ignore_on_load_unexpected or ())))
     extra = sorted(name for name in surplus if not re.search(ignored, name))
     kinds = {re.sub("[0-9]+", "#", name) for name in names}
     predicts_more = re.search(r'"\w*(nextn|mtp)\w*": [1-9]', json.dumps(config))
@@ -124,14 +121,14 @@ def _load(model: Any, shapes: Shapes) -> Loaded:
     return set(info.missing_keys), misshapen, set(info.unexpected_keys)
 
 
-def _load_as_version_4(model: Any, shapes: Shapes) -> Loaded:
+def _load_as_version_4(model: Any, shapes: Shapes, old_endings: dict[str, str]) -> Loaded:
     wanted, base = model.state_dict(), f"{model.base_model_prefix}."
     found = {}
     for stored, shape in shapes.items():
         renames = getattr(model, "_checkpoint_conversion_mapping", {}).items()
         renamed = (re.sub(old, new, stored) for old, new in renames if re.search(old, stored))
         name = next(renamed, stored)
-        endings = (name.removesuffix(a) + b for a, b in _OLD_ENDINGS.items() if name.endswith(a))
+        endings = (name.removesuffix(a) + b for a, b in old_endings.items() if name.endswith(a))
         name = next(endings, name)
         tries = (stored, name, base + name, name.removeprefix(base))
         found[next((each for each in tries if each in wanted), stored)] = tuple(shape)
