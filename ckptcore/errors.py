@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
+from ckptcore.text import one_line
+
 T = TypeVar("T")
 
-_USERINFO = re.compile(r"(?<=://)[^/\s]*@")
+_USERINFO = re.compile(r"(?<=://)(?<!abfs://)(?<!abfss://)[^/\s]*@")  # Azure's is a container
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
 
 
@@ -19,12 +21,12 @@ def redact(text: str) -> str:
 
 
 class CkptError(Exception):
-    """Base of every error that ckptcore raises on purpose. Messages hold no credential."""
+    """Base of every error that ckptcore raises on purpose: one line, without credentials."""
 
     exit_code = 1
 
     def __init__(self, message: str) -> None:
-        super().__init__(redact(message))
+        super().__init__(one_line(redact(message)))
 
 
 class OptionError(CkptError):
@@ -118,7 +120,8 @@ def storage_faults() -> Iterator[None]:
         yield
     except OSError as error:
         raise StorageError(
-            f"Storage failed: {error}. Mend the cause and run the same command again."
+            f"Storage failed: {str(error).rstrip('.')}. "
+            "Mend the cause and run the same command again."
         ) from error
 
 

@@ -91,7 +91,7 @@ def _diff(args: Namespace) -> int:
 
 
 def _clean(args: Namespace) -> None:
-    from ckptcore.workspace.staging import leftovers
+    from ckptcore.workspace.leftovers import leftovers
 
     found = [leftover._asdict() for leftover in leftovers(args.root, args.remove)]
     _emit(args, {"leftovers": found}, output.leftovers)

@@ -2,35 +2,29 @@
 
 import logging
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from ckptcore.text import one_line
 from ckptcore.util.sizes import format_size
 
 if TYPE_CHECKING:
     from ckptcore.stages.result import Result
 
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _LISTED = 40  # tensors that `inspect` shows without --json
 _PLANNED = 1000  # and that --dry-run shows: all of a large dense model's
 
 
-def _literal(text: str) -> str:
-    """A tensor's name must not be able to steer the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
 def say(text: str) -> None:
-    print(_literal(text), file=sys.stderr, flush=True)
+    print(one_line(text), file=sys.stderr, flush=True)
 
 
 def show(lines: Iterable[str]) -> None:
     try:
-        print("\n".join(map(_literal, lines)), flush=True)
+        print("\n".join(map(one_line, lines)), flush=True)
     except BrokenPipeError:  # `| head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
@@ -129,8 +123,10 @@ def delivery(found: dict[str, Any]) -> Iterator[str]:
 
 def leftovers(found: dict[str, Any]) -> Iterator[str]:
     for each in found["leftovers"]:
-        yield f"{each['state']:10} {format_size(each['size']):>8}  {each['staging']}"
+        yield f"{each['state']:11} {format_size(each['size']):>8}  {each['staging']}"
     if not found["leftovers"]:
         yield "No staging data."
     elif any(each["state"] == "abandoned" for each in found["leftovers"]):
         yield "Run the same convert again to resume, or pass --remove."
+    if any(each["state"] == "unpublished" for each in found["leftovers"]):
+        yield "Unpublished data is a model's only copy, which --remove moves to a free destination."

@@ -11,7 +11,8 @@ from ckptcore.containers import manifest
 from ckptcore.errors import CkptError, OptionError, SourceError, VerificationError, storage_faults
 from ckptcore.sources import SOURCES
 from ckptcore.storage import urls
-from ckptcore.workspace.staging import is_taken
+from ckptcore.text import one_line
+from ckptcore.workspace.leftovers import is_taken
 from ckptflow.flows.convert import convert
 from ckptflow.tasks.intake.attempts import Attempts
 from ckptflow.tasks.intake.site import Payload, Site
@@ -41,7 +42,7 @@ def sweep(site: Site) -> dict[str, str]:
                 break
     news = {name: outcome for name, outcome in outcomes.items() if outcome != _EXPORTED}
     for name, outcome in news.items():
-        get_run_logger().info("%s: %s", name, outcome)
+        get_run_logger().info("%s: %s", one_line(name), outcome)
     rows = ((literal(name, True), literal(outcome, True)) for name, outcome in news.items())
     summary = f"{len(outcomes)} checkpoints, of which {len(news)} had no export"
     post("sweep-report", summary, f"# {summary}", table(("Checkpoint", "Outcome"), rows))
@@ -52,7 +53,7 @@ def _exported(site: Site) -> set[str]:
     """The exports' folders and their sources: an event may have given one another name."""
     done = set(folders := exports_under(site))
     for folder in folders:
-        with suppress(VerificationError):  # the audit's business
+        with suppress(VerificationError, PermissionError):  # the audit's business
             if found := manifest.read(folder):
                 done.add(found["job"]["source"])
                 source = SOURCES.get(found["source"]["format"])
@@ -75,7 +76,9 @@ def _by_run(checkpoints: Iterable[Found]) -> list[list[Found]]:
 
 
 def _saved_at(found: Found) -> float:
-    return max((entry.modified for entry in snapshot(found.source)), default=0)
+    with suppress(PermissionError):  # its own turn reports that
+        return max((entry.modified for entry in snapshot(found.source)), default=0)
+    return 0
 
 
 def _try(found: Found, site: Site) -> str:

@@ -5,7 +5,7 @@ import os
 from contextlib import ExitStack, suppress
 
 from ckptcore.errors import OptionError, redact
-from ckptcore.storage import store
+from ckptcore.storage import urls
 from ckptflow.client.settings import api_setting
 from ckptflow.service import servers
 from ckptflow.service.launch import check_reachable, ui_address
@@ -17,7 +17,7 @@ READY = "Listening for training.finished"
 def serve(site: Site, sweep: str, audit: str, port: int, limit: int) -> None:
     """Runs until Ctrl-C or SIGTERM, and then stops all that it started."""
     site = site.absolute()
-    if store(site.sources).is_local and not os.path.isdir(site.sources):
+    if urls.is_local(site.sources) and not os.path.isdir(site.sources):
         raise OptionError(f"The source root {site.sources} does not exist, or is not a folder.")
     if site.sources == site.exports or limit < 1:
         raise OptionError("The two roots must differ, and --limit must be at least 1.")

@@ -17,7 +17,7 @@ from ckptcore.storage import urls
 from ckptcore.tensors.boxes import Box, slab_boxes
 from ckptcore.tensors.floats import widen
 from ckptcore.tensors.node import Node
-from ckptcore.tensors.reader import Reader
+from ckptcore.tensors.reader import Extent, Reader
 from ckptcore.tensors.scratch import Array
 from ckptcore.transforms.opening import as_model, open_selected
 
@@ -89,6 +89,10 @@ def _largest_gaps(pairs: dict[str, tuple[Node, Node]], pool: WorkerPool) -> dict
     def boxes() -> Iterator[tuple[str, Box]]:
         return ((n, box) for n, (a, _) in pairs.items() for box in slab_boxes(a.shape, _STEP))
 
+    def reads(item: tuple[str, Box]) -> Iterator[Extent]:
+        name, box = item
+        return (extent for node in pairs[name] for extent in node.extents(box))
+
     def measure(item: tuple[str, Box]) -> None:
         name, box = item
         reader.tensor = name
@@ -98,7 +102,7 @@ def _largest_gaps(pairs: dict[str, tuple[Node, Node]], pool: WorkerPool) -> dict
             if gap is not None:
                 gaps[name] = max(gaps.get(name, 0.0), gap)
 
-    pool.each(measure, boxes())
+    pool.each(measure, boxes(), reads)
     settle(reader.crc_tracker.unsettled(), pool)
     return gaps
 

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from ckptcore.engine.pool import WorkerPool
+from ckptcore.engine.pool import WORKER_MEMORY, WorkerPool
 from ckptcore.engine.stream import settle
 from ckptcore.errors import concerning
+from ckptcore.job.options import DEFAULT_MEMORY
 from ckptcore.tensors.boxes import Box, slab_boxes
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.reader import Reader
@@ -34,7 +35,7 @@ def torch_dtype(node: Node) -> torch.dtype:
 
 def fill(fills: Iterable[Transfer], threads: int | None, remote: bool, add: bool = False) -> None:
     """Straight into a CPU tensor of the stored dtype, and through a slab into any other."""
-    with WorkerPool(threads, memory=2**40, remote=remote) as pool:
+    with WorkerPool(threads, DEFAULT_MEMORY + (threads or 0) * WORKER_MEMORY, remote) as pool:
         reader = pool.reader(skip=_PAGE)
 
         def slabs() -> Iterator[tuple[Transfer, Box, Array | None]]:
@@ -52,7 +53,7 @@ def fill(fills: Iterable[Transfer], threads: int | None, remote: bool, add: bool
                 else:
                     node.read(box, array[box.slices], reader)
 
-        pool.each(read, slabs())
+        pool.each(read, slabs(), lambda item: item[0].node.extents(item[1]))
         # A CRC covers a whole blob. The rest of one is read only if it is mere padding.
         settle(reader.crc_tracker.unsettled(least_share=0.95), pool)
 

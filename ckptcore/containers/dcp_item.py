@@ -7,25 +7,29 @@ optimizer's are never touched.
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from ckptcore.containers import torchzip
 from ckptcore.containers.zipread import Zip
 from ckptcore.errors import SourceError, parsing
 from ckptcore.storage import store
-from ckptcore.storage.base import File, MemoryFile
+from ckptcore.storage.base import File, MemoryFile, PatchedFile
 from ckptcore.storage.local import LocalFile
 from ckptcore.tensors.boxes import Box
 from ckptcore.tensors.checksums import Blob, Unsettled, check_rest
 from ckptcore.tensors.node import Decode, immutable
-from ckptcore.tensors.reader import SMALL, Reader
+from ckptcore.tensors.reader import Extent, Reader
 from ckptcore.tensors.scratch import Array
 from ckptcore.tensors.stored import Leaf, Stored
-from ckptcore.util.sizes import GiB, MiB, format_size
+from ckptcore.util.sizes import GiB, KiB, MiB, format_size
 
 MAX_INFLATED_VALUE = GiB
 _FRAMING = 64 * 1024  # far more than the 1.5 kB of zip around a tensor
+_EDGE = 2 * KiB  # at each end of an archive: all of that zip, as torch writes it
+_SMALL = 256 * KiB  # an item that is read in one go
 
 
 @immutable
@@ -44,11 +48,29 @@ class Archived(Leaf):
         return Blob(self.url, self.offset, self.length)
 
     def locate(self, reader: Reader) -> Stored | None:
-        return None if self.zstd else self._open(reader)[0]
+        return None if self.zstd else self._open(reader, is_all_read=False)[0]
 
     def read(self, box: Box, out: Array, reader: Reader) -> None:
-        stored, held = reader.opened(self, lambda: self._open(reader), self.numel, box.numel)
-        stored.read_from(held or reader.file(self.extent), box, out, reader)
+        total, taking = self.numel, box.numel
+        open_it = partial(self._open, reader, is_all_read=taking == total)
+        stored, held = reader.opened(self, open_it, total, taking, holds_data=self.zstd)
+        stored.read_from(held or reader.file(self.url), box, out, reader)
+
+    def extents(self, box: Box) -> Iterator[Extent]:
+        if self.zstd or box.shape == self.shape:
+            yield Extent(self.url, self.offset, self.length, is_framing=self.zstd)
+            return
+        yield from (Extent(self.url, *edge, is_framing=True) for edge in self._edges())
+        # Where the elements begin is not known yet, but it is within the first edge.
+        end, early = self.offset + self.length, Blob(self.url, self.offset, self.nbytes)
+        for _, offset, size, _ in Stored.dense(self.dtype, self.shape, early).extents(box):
+            if offset < end:
+                yield Extent(self.url, offset, min(size + _EDGE, end - offset))
+
+    def _edges(self) -> list[tuple[int, int]]:
+        if self.length <= 2 * _EDGE:
+            return [(self.offset, self.length)]
+        return [(self.offset, _EDGE), (self.offset + self.length - _EDGE, _EDGE)]
 
     def _fields(self) -> tuple[Any, ...]:
         return self.url, self.offset, self.length, self.zstd
@@ -58,17 +80,18 @@ class Archived(Leaf):
         url, *rest = fields
         return sys.intern(url), *rest
 
-    def _open(self, reader: Reader) -> tuple[Stored, File | None]:
+    def _open(self, reader: Reader, is_all_read: bool) -> tuple[Stored, File | None]:
         """The tensor, and a file to read it from if that is not the original."""
-        file = reader.file(self.extent)
+        file = reader.file(self.url)
         held: File | None = None
         if self.zstd:
             held, size = _inflate(file, self.extent, limit=self.nbytes + _FRAMING)
             stored = torchzip.load(held, 0, size)
+        elif is_all_read and self.length <= _SMALL:
+            held = MemoryFile(self.url, file.read(self.offset, self.length), self.offset)
+            stored = torchzip.load(held, self.offset, self.length)
         else:
-            if self.length <= SMALL:
-                held = MemoryFile(self.url, file.read(self.offset, self.length), self.offset)
-            stored = torchzip.load(held or file, self.offset, self.length)
+            stored = torchzip.load(PatchedFile(file, self._edges()), self.offset, self.length)
         if type(stored) is not Stored or (stored.dtype, stored.shape) != (self.dtype, self.shape):
             raise SourceError(
                 f"{self.url} does not hold {self.dtype} {list(self.shape)} at byte {self.offset}, "
@@ -132,7 +155,7 @@ def _inflate(file: File, extent: Blob, limit: int) -> tuple[File, int]:
 
     source: Any = _Stream(file, extent)
     stream = zstandard.ZstdDecompressor().stream_reader(source, MiB, read_across_frames=True)
-    with tempfile.SpooledTemporaryFile(SMALL) as spool:
+    with tempfile.SpooledTemporaryFile(_SMALL) as spool:
         try:
             while data := stream.read(min(MiB, limit + 1)):
                 spool.write(data)
@@ -142,6 +165,6 @@ def _inflate(file: File, extent: Blob, limit: int) -> tuple[File, int]:
             raise SourceError(f"{file.url} is damaged at byte {extent.offset}: {error}.") from error
         size = spool.tell()
         spool.seek(0)
-        if size <= SMALL:
+        if size <= _SMALL:
             return MemoryFile(file.url, spool.read()), size
         return LocalFile(file.url, os.dup(spool.fileno())), size

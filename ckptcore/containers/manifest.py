@@ -4,7 +4,7 @@ import json
 from typing import Any, NotRequired, TypedDict, cast
 
 from ckptcore.errors import VerificationError
-from ckptcore.storage import read_bytes, urls
+from ckptcore.storage import read_bytes, store, urls
 from ckptcore.tensors.boxes import Box, Region, as_shape
 from ckptcore.tensors.dtypes import BY_NAME
 from ckptcore.util.sizes import GiB
@@ -82,6 +82,14 @@ def read(folder: str) -> Manifest | None:
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise VerificationError(f"{url} is damaged ({type(error).__name__}: {error}).") from error
     return cast(Manifest, document)
+
+
+def require(folder: str) -> Manifest:
+    if (found := read(folder)) is None:
+        if not store(folder).stat(folder):
+            raise VerificationError(f"{folder} does not exist.")
+        raise VerificationError(f"{folder} has no {NAME}, so it is not a finished export.")
+    return found
 
 
 def _check(document: dict[str, Any]) -> None:

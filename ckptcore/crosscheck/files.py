@@ -4,8 +4,9 @@ import collections
 import os
 import pickle
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -13,28 +14,36 @@ from typing import Any
 import torch
 
 from ckptcore.checkpoint.find_model import natural_key
-from ckptcore.storage import store
+from ckptcore.storage import background, store, urls
 from ckptcore.storage.base import Entry
 from ckptcore.util.sizes import MiB
+
+_RANGE = 8 * MiB
 
 Fetchers = dict[str, Callable[[], torch.Tensor]]  # by name, each loading its tensor when called
 
 
 @contextmanager
-def local_copy(folder: str, files: Iterable[Entry] | None = None) -> Iterator[str]:
-    """A local folder as it is, and of a remote one a temporary copy: of `files`, or of all."""
-    if store(folder).is_local:
+def local_copy(folder: str, files: Mapping[str, Entry]) -> Iterator[str]:
+    """A local folder as it is, and of a remote one a temporary copy of `files`, by URL in it."""
+    if urls.is_local(folder):
         yield folder
         return
     with tempfile.TemporaryDirectory(prefix="ckptflow-") as copy:
-        for entry in store(folder).walk(folder) if files is None else files:
-            path = os.path.join(copy, entry.url.removeprefix(f"{folder}/"))
+        for url, entry in files.items():
+            path = os.path.join(copy, url.removeprefix(f"{folder}/"))
             os.makedirs(os.path.dirname(path), exist_ok=True)
-            source = store(folder).open(entry.url)
             with open(path, "wb") as file:
-                for offset in range(0, entry.size, 16 * MiB):
-                    file.write(source.read(offset, min(16 * MiB, entry.size - offset)))
+                file.truncate(entry.size)
+            background.each(partial(_download, entry, path), range(0, entry.size, _RANGE), 8)
         yield copy
+
+
+def _download(entry: Entry, path: str, offset: int) -> None:
+    data = store(entry.url).open(entry.url).read(offset, min(_RANGE, entry.size - offset))
+    with open(path, "r+b") as file:
+        file.seek(offset)
+        file.write(data)
 
 
 class Inert(dict[Any, Any]):

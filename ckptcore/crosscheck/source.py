@@ -59,7 +59,7 @@ def _open(url: str, inputs: Inputs, copies: ExitStack) -> tuple[Checkpoint, Fetc
     """Our reader goes first: it refuses paths that leave the folder, which torch would follow."""
     own = Inputs(inputs.roots)
     checkpoint = sources.open_source(url, own)
-    folder = Path(copies.enter_context(local_copy(checkpoint.url, own.used.values())))
+    folder = Path(copies.enter_context(local_copy(checkpoint.url, own.used)))
     files = [folder / url.removeprefix(f"{checkpoint.url}/") for url in own.used]
     return checkpoint, LOADERS[checkpoint.format](folder, files)
 

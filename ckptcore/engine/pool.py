@@ -3,22 +3,26 @@
 import os
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from functools import partial
 from itertools import islice
 from typing import Any, Self, TypeVar
 
+from ckptcore.engine.readahead import Buffers, ReadAhead, Reads
 from ckptcore.errors import Stopped
-from ckptcore.storage import urls
-from ckptcore.storage.retry import give_up_on
+from ckptcore.job.options import DEFAULT_MEMORY
+from ckptcore.storage import background, store, urls
+from ckptcore.storage.base import Sink
 from ckptcore.tensors.reader import Reader
 from ckptcore.tensors.transposing import Budget
 from ckptcore.util.sizes import MiB
 
 T = TypeVar("T")
 
-_LOCAL_SLAB = 4 * MiB  # stays in the CPU's cache between reading, hashing and writing
-_REMOTE_SLAB = 8 * MiB  # above S3's smallest part
-_SLABS_PER_WORKER = 3  # its output buffer, and scratch or the network's copies
+_LARGEST_SLAB = 4 * MiB  # stays in the CPU's cache between reading, hashing and writing
+_SLABS_PER_WORKER = 3  # its output buffer, and scratch
+WORKER_MEMORY = _LARGEST_SLAB * _SLABS_PER_WORKER
 _MOST_HELD = 64 * MiB  # of transposed blocks; one expert's matrix mostly fits
 
 
@@ -27,28 +31,33 @@ def cores() -> int:
 
 
 class WorkerPool:
-    """All files of a run share these threads, so one file uses them all and many use no more."""
+    """All files of a run share these threads, so one file uses them all and many use no more.
+
+    They compute, and do not wait for a network: with `remote`, other threads fetch ahead of them
+    and upload behind them, in the memory that the slabs leave.
+    """
 
     def __init__(
         self,
         workers: int | None = None,
-        memory: int = 128_000_000,
+        memory: int = DEFAULT_MEMORY,
         remote: bool = False,
         staging: str | None = None,
     ) -> None:
-        wanted = workers or (16 if remote else min(cores(), 16))
-        share = memory // (wanted * _SLABS_PER_WORKER) // MiB * MiB
-        self.slab = _REMOTE_SLAB if remote else min(max(share, MiB), _LOCAL_SLAB)
+        wanted = workers or min(cores(), 16)
+        share = memory // 2 // (wanted * _SLABS_PER_WORKER) // MiB * MiB
+        self.slab = min(max(share, MiB), _LARGEST_SLAB)
         self.workers = max(1, min(wanted, memory // (self.slab * _SLABS_PER_WORKER)))
         self.remote = remote
-        spare = memory - self.workers * self.slab * _SLABS_PER_WORKER
+        spare = max(0, memory - self.workers * self.slab * _SLABS_PER_WORKER)
+        self._buffers, self._uploads = Buffers(spare * 5 // 8), background.Allowance(spare // 4)
         # Temporary files go beside the export if they can: the system's folder may be in memory.
-        local = staging if staging and not urls.protocol(staging) else None
-        self._budget = Budget(min(spare, _MOST_HELD), local)
+        local = staging if staging and urls.is_local(staging) else None
+        self._budget = Budget(min(spare // 8 if remote else spare, _MOST_HELD), local)
         self.stop = threading.Event()
         self.done = 0  # bytes, for progress
         self._lock = threading.Lock()
-        self._executor = ThreadPoolExecutor(self.workers, "ckptcore", give_up_on, (self.stop,))
+        self._executor = ThreadPoolExecutor(self.workers, "ckptcore")
 
     def __enter__(self) -> Self:
         return self
@@ -64,6 +73,9 @@ class WorkerPool:
     def reader(self, **settings: Any) -> Reader:
         return Reader(self.slab, self.stop, budget=self._budget, **settings)
 
+    def create(self, url: str, size: int, scratch: str) -> Sink:
+        return store(url).create(url, size, scratch, self._uploads)
+
     def raise_if_stopped(self) -> None:
         if self.stop.is_set():
             raise Stopped("Stopped.")
@@ -72,30 +84,71 @@ class WorkerPool:
         with self._lock:
             self.done += count
 
-    def each(self, work: Callable[[T], None], items: Iterable[T]) -> None:
-        """`work` on every item, begun in their order. The first error ends it, and is raised."""
+    def each(
+        self, work: Callable[[T], None], items: Iterable[T], reads: Reads[T] | None = None
+    ) -> None:
+        """`work` on every item, begun in their order. The first error ends it, and is raised.
+
+        `reads` tells what the work on an item will read through a `Reader`.
+        """
+        if reads and self.remote:
+            with closing(ReadAhead(items, reads, self._buffers)) as ahead:
+                self._each(partial(ahead.run, work), ahead)
+        else:
+            self._each(work, items)
+
+    def each_waiting(self, work: Callable[[T], None], items: Iterable[T]) -> None:
+        """`each`, for work that is a few requests and no computing."""
+        if not self.remote:
+            self._each(work, items)
+            return
+        with background.stopping_on(self.stop):
+            background.each(work, items)
+
+    def _each(self, work: Callable[[T], None], items: Iterable[T]) -> None:
         pending, lock = iter(items), threading.Lock()
         errors: list[BaseException] = []
+        ended = _Ended(self.stop)
 
         def loop() -> None:
             try:
-                while not errors:
-                    self.raise_if_stopped()
-                    with lock:
-                        taken = list(islice(pending, 1))
-                    if not taken:
-                        return
-                    work(taken[0])
+                with background.stopping_on(ended):
+                    while True:
+                        background.raise_if_stopped()
+                        with lock:
+                            taken = list(islice(pending, 1))
+                        if not taken:
+                            return
+                        work(taken[0])
             except BaseException as error:
                 errors.append(error)
+                ended.set()
 
         futures = []
         try:
             for _ in range(self.workers):
                 futures.append(self._executor.submit(loop))
-            wait(futures)
+            wait(futures, return_when=FIRST_COMPLETED)
+            _finish(futures)
         except BaseException as error:  # Ctrl-C, or a pool that has been shut down
             errors.append(Stopped("Stopped.") if self.stop.is_set() else error)
-            wait(futures)
+            ended.set()
+            _finish(futures)
         if errors:
             raise next((e for e in errors if not isinstance(e, Stopped)), errors[0])
+
+
+def _finish(loops: list["Future[None]"]) -> None:
+    """Those that have not begun have nothing left to do, and may be queued behind another file."""
+    wait([loop for loop in loops if not loop.cancel()])
+
+
+class _Ended(threading.Event):
+    """Set by a failure of one `each`, and by the stop of its pool."""
+
+    def __init__(self, stop: threading.Event) -> None:
+        super().__init__()
+        self._stop = stop
+
+    def is_set(self) -> bool:
+        return super().is_set() or self._stop.is_set()

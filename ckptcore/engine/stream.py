@@ -20,12 +20,10 @@ from ckptcore.engine.slabs import BLOCK, Segment, Slab, cut_slabs
 from ckptcore.errors import Stopped, concerning
 from ckptcore.storage import store
 from ckptcore.storage.base import Sink
-from ckptcore.tensors.boxes import Box
+from ckptcore.tensors.boxes import Box, range_boxes
 from ckptcore.tensors.checksums import Unsettled, check_rest, pooled
-from ckptcore.tensors.cutting import flat_range
-from ckptcore.tensors.reader import Reader
+from ckptcore.tensors.reader import Extent, Reader
 from ckptcore.tensors.scratch import Array, scratch
-from ckptcore.tensors.stored import leaves
 from ckptcore.tensors.views import reshape
 from ckptcore.util.sizes import KiB
 
@@ -51,23 +49,22 @@ def stream(
 
     `once` says that nobody will read the same bytes again soon, so they need not be cached.
     """
-    size = max(pool.slab, sink.least_write if sink else 0)
     reader, hasher, turns = pool.reader(once=once), FileHasher(), _Turns()
 
     def move(slab: Slab) -> None:
-        with turns.failing_together(), scratch((size + BLOCK,), np.uint8) as buffer:
-            with _prefetch(slab, reader) if pool.remote else _alone_if_crumbs(slab):
+        with turns.failing_together(), scratch((pool.slab + BLOCK,), np.uint8) as buffer:
+            with nullcontext() if pool.remote else _alone_if_crumbs(slab):
                 digests = [_fill(segment, buffer, reader, look) for segment in slab.segments]
             data = buffer[: slab.size].data
             with turns.take(slab.number):
                 hasher.add(slab, digests, data)
                 if sink and sink.in_order:
-                    sink.write(slab.number, slab.offset, data)
+                    sink.write(slab.offset, data)
             if sink and not sink.in_order and slab.size:
-                sink.write(slab.number, slab.offset, data)
+                sink.write(slab.offset, data)
         pool.advance(slab.size)
 
-    pool.each(move, cut_slabs(sections, size))
+    pool.each(move, cut_slabs(sections, pool.slab), _extents)
     return Streamed(hasher.record(), reader.crc_tracker.unsettled())
 
 
@@ -80,7 +77,7 @@ def settle(accounts: Iterable[Unsettled], pool: WorkerPool) -> None:
                 store(account.blob.url).open(account.blob.url), account, pool.raise_if_stopped
             )
 
-    pool.each(check, pooled(accounts))
+    pool.each_waiting(check, pooled(accounts))
 
 
 def _elements(segment: Segment, tensor: TensorBytes) -> tuple[int, int]:
@@ -118,13 +115,11 @@ def _alone_if_crumbs(slab: Slab) -> AbstractContextManager[object]:
     return _crumbs if is_crumbs else nullcontext()
 
 
-def _prefetch(slab: Slab, reader: Reader) -> AbstractContextManager[None]:
-    return reader.prefetched(
-        leaf.extent
-        for segment in slab.segments
-        if isinstance(segment.section, TensorBytes) and segment.size
-        for leaf in leaves(flat_range(segment.section.node, *_elements(segment, segment.section)))
-    )
+def _extents(slab: Slab) -> Iterator[Extent]:
+    for segment in slab.segments:
+        if isinstance(tensor := segment.section, TensorBytes):
+            for box in range_boxes(tensor.node.shape, *_elements(segment, tensor)):
+                yield from tensor.node.extents(box)
 
 
 class _Turns:

@@ -92,6 +92,8 @@ Url = Annotated[str, BeforeValidator(_url)]
 Size = Annotated[int, BeforeValidator(_size), Field(gt=0)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(_several)]
 Urls = Annotated[tuple[Url, ...], BeforeValidator(_several)]
+DEFAULT_MEMORY = 256_000_000  # local disks use a small part of it
+
 Level = Literal["reload", "source", "model"]
 
 
@@ -172,7 +174,7 @@ class Options(Settings):
     workers: int | None = Field(
         None, ge=1, le=1024, description="Threads per process. By default, one per core up to 16."
     )
-    memory: Size = Field(128_000_000, description="The budget for buffers, such as 128MB.")
+    memory: Size = Field(DEFAULT_MEMORY, description="The most for buffers, such as 256MB.")
     dask: str | None = Field(
         None, description="The address of a Dask scheduler that runs the write and verify tasks."
     )

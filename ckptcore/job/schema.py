@@ -38,7 +38,7 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            faults = "\n".join(map(_describe, error.errors()[:5]))
+            faults = "; ".join(map(_describe, error.errors()[:5]))
             raise OptionError(f"Wrong in {origin}: {faults}") from None
 
 

@@ -6,7 +6,7 @@ from ckptcore.containers.layout import RawBytes, Role
 from ckptcore.engine.stream import settle, stream
 from ckptcore.errors import StorageError, redact
 from ckptcore.stages.write import write
-from ckptcore.storage import store, urls
+from ckptcore.storage import urls
 from ckptcore.version import VERSION
 from ckptcore.workspace.plan_store import Plan, Receipt, Workspace
 from ckptcore.workspace.run import pool_for
@@ -19,11 +19,11 @@ def consolidate(workspace: Workspace, verdict: Verdict | None) -> None:
             if file.role is not Role.WEIGHTS:
                 write(workspace, file.name)
         receipts = {file.name: _receipt(workspace, file.name) for file in plan.summary.files}
-        plan.refuse_changed_inputs()
+        plan.touched_inputs()  # so that a new save is not called damage
         settle((account for r in receipts.values() for account in r.unsettled), pool)
         data = manifest.dump(_manifest(plan, verdict, receipts))
         url = urls.join(workspace.export, manifest.NAME)
-        with store(url).create(url, len(data), scratch=workspace.drafts) as sink:
+        with pool.create(url, len(data), scratch=workspace.drafts) as sink:
             stream([RawBytes(data)], pool, sink)
 
 

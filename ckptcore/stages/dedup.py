@@ -12,7 +12,7 @@ from ckptcore.errors import SourceError, concerning, some
 from ckptcore.storage import read_lines
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.reader import Reader
-from ckptcore.tensors.stored import Leaf, files_of
+from ckptcore.tensors.stored import Leaf, Stored, files_of, leaves
 from ckptcore.util.sizes import format_size
 from ckptcore.workspace.plan_codec import load_node
 from ckptcore.workspace.plan_store import Model, Workspace
@@ -57,27 +57,29 @@ def dedup(workspace: Workspace) -> Savings:
 
 def _unproven(groups: list[_Group], pool: WorkerPool) -> list[_Group]:
     """The groups that stored CRCs do not show to be equal."""
-    reader, doubtful = Reader(stop=pool.stop), set()
+    reader = Reader(stop=pool.stop)
+    groups = [group for group in groups if len(set(group.nodes)) > 1]
+    owners = {leaf: g.name for g in groups for node in g.nodes for leaf in leaves(node)}
+    located: dict[Leaf, Stored | None] = {}
 
-    def look(number: int) -> None:
-        with concerning(f"Tensor {groups[number].name}"):
-            if len({_signature(node, reader) for node in groups[number].nodes}) > 1:
-                doubtful.add(number)
+    def locate(leaf: Leaf) -> None:
+        with concerning(f"Tensor {owners[leaf]}"):
+            located[leaf] = leaf.locate(reader)
 
-    pool.each(look, range(len(groups)))
-    return [groups[number] for number in sorted(doubtful)]
+    pool.each_waiting(locate, owners)
+    return [g for g in groups if len({_signature(node, located) for node in g.nodes}) > 1]
 
 
-def _signature(item: object, reader: Reader) -> object:
+def _signature(item: object, located: dict[Leaf, Stored | None]) -> object:
     """A recipe with each blob's CRC in place of its address, where it has one."""
     if isinstance(item, Leaf):
-        stored = item.locate(reader)
+        stored = located[item]
         if stored is None or stored.blob.crc is None:
             return item
         return stored.dtype, stored.shape, stored.first, stored.strides, stored.blob[2:]
     if isinstance(item, Node):
-        return type(item), *(_signature(getattr(item, f.name), reader) for f in fields(item))
-    return tuple(_signature(each, reader) for each in item) if isinstance(item, tuple) else item
+        return type(item), *(_signature(getattr(item, f.name), located) for f in fields(item))
+    return tuple(_signature(each, located) for each in item) if isinstance(item, tuple) else item
 
 
 def _compare_bytes(groups: list[_Group], pool: WorkerPool) -> None:

@@ -1,22 +1,17 @@
 """plan: describe the source, apply the transforms, lay out the files, and write that down."""
 
 import logging
-import os
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from xxhash import xxh3_128_hexdigest
-
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers.documents import dump_json
 from ckptcore.containers.layout import FileLayout, RawBytes, Role, TensorBytes
-from ckptcore.containers.manifest import Manifest
 from ckptcore.errors import redact, storage_faults
 from ckptcore.job.options import Job
 from ckptcore.stages import repeat
-from ckptcore.storage import store, urls
-from ckptcore.storage.base import Entry
+from ckptcore.storage import urls
 from ckptcore.storage.folder import Inputs
 from ckptcore.targets import target_of
 from ckptcore.tensors.checksums import Blob
@@ -26,7 +21,7 @@ from ckptcore.transforms.apply import Transformed, apply_transforms
 from ckptcore.transforms.dropped import about_dropped
 from ckptcore.util.gc_pause import without_gc
 from ckptcore.version import VERSION
-from ckptcore.workspace import destination, plan_codec
+from ckptcore.workspace import destination, fingerprints, plan_codec
 from ckptcore.workspace.plan_store import Model, Plan, PlannedFile, Summary, Workspace
 from ckptcore.workspace.run import Run
 
@@ -48,8 +43,12 @@ class ExportLayout(NamedTuple):
     is_published: bool
 
 
-def lay_out_export(job: Job) -> ExportLayout:
-    """Everything that can be decided and refused without writing. `job` has absolute paths."""
+def lay_out_export(job: Job, is_fresh: bool = False) -> ExportLayout:
+    """Everything that can be decided and refused without writing. `job` has absolute paths.
+
+    `is_fresh` says that the destination's export has only just been published, so that even
+    `--overwrite` need not write it again.
+    """
     inputs = Inputs(job.within)
     with storage_faults(), without_gc():
         transformed = apply_transforms(job, inputs)
@@ -58,34 +57,28 @@ def lay_out_export(job: Job) -> ExportLayout:
         if job.reference_logits:
             inputs.check(job.reference_logits)
         used = sorted(inputs.used.values())
-        fingerprint, found = _fingerprint(job, used), destination.export_at(job.dest)
+        fingerprint, found = fingerprints.strict(job, used), destination.export_at(job.dest)
         transformed.export.warnings += about_dropped(transformed.dropped or {})
         summary = _summary(job, transformed, layouts)
-        is_published = not job.overwrite and found is not None and _is_of(job, used, found)
+        is_published = is_doubtful = False
+        if found and (is_fresh or not job.overwrite):
+            is_published = repeat.is_of(job, used, found)
+        if found and not is_published and not job.overwrite:
+            is_published = is_doubtful = repeat.may_be_of(job, found, layouts)
         if found and is_published:
             summary = repeat.summary_of(found, summary, layouts)
         else:
             destination.check_free(job, _weight_files(transformed, job, inputs))
             summary.warnings.extend(destination.warnings(job.dest))
-    plan = Plan(job=job, fingerprint=fingerprint, inputs=used, summary=summary)
-    return ExportLayout(plan, transformed, layouts, is_published)
-
-
-def _fingerprint(job: Job, used: list[Entry]) -> str:
-    return xxh3_128_hexdigest(plan_codec.line([job.output_options(), [e[:3] for e in used]]))
-
-
-def _is_of(job: Job, used: list[Entry], found: Manifest) -> bool:
-    """A manifest that says nothing of the model is from when all names were the stored ones."""
-    is_older = "model" not in found and job.names == "stored"
-    return found["fingerprint"] == _fingerprint(
-        job.model_copy(update={"names": None}) if is_older else job, used
+    plan = Plan(
+        job=job, fingerprint=fingerprint, inputs=used, summary=summary, is_doubtful=is_doubtful
     )
+    return ExportLayout(plan, transformed, layouts, is_published)
 
 
 def plan(job: Job) -> PlanReceipt:
     run = Run.holding(job.dest)
-    layout = lay_out_export(run.job)
+    layout = lay_out_export(run.job, is_fresh=run.has_recovered)
     summary = layout.plan.summary
     log.info(f"{summary.source} is a {summary.format} checkpoint of {summary.ranks} rank(s)")
     for note in summary.notes:
@@ -93,47 +86,32 @@ def plan(job: Job) -> PlanReceipt:
     for warning in summary.warnings:
         log.warning(warning)
     # Another version may lay out the same job differently, so its files are not resumed.
-    workspace = run.begin(f"{layout.plan.fingerprint}-{VERSION}")
+    name = f"{fingerprints.loose(run.job, layout.plan.inputs)}-{VERSION}"
+    workspace = run.begin(name, layout.plan.fingerprint)
     with storage_faults(), without_gc():
-        _write_down(layout, run, workspace)
+        workspace = _write_down(layout, run, workspace)
     return PlanReceipt(workspace=workspace, summary=summary, is_published=layout.is_published)
 
 
-def _write_down(layout: ExportLayout, run: Run, workspace: Workspace) -> None:
-    place = run.staging.store
-    run.staging.clear(keep=workspace.folder)
+def _write_down(layout: ExportLayout, run: Run, workspace: Workspace) -> Workspace:
+    staging, place = run.staging, run.staging.store
+    staging.clear(keep=workspace.folder)
     place.remove(workspace.drafts)
-    place.make_folder(workspace.export)
+    for folder in (workspace.in_plan(), workspace.receipts, workspace.drafts, workspace.export):
+        place.make_folder(folder)
     files = {urls.join(workspace.export, file.name) for file in layout.files}
-    staged = _keep_only(files, workspace.export)
-    for folder in (
-        workspace.in_plan(),
-        workspace.receipts,
-        workspace.drafts,
-        *set(map(urls.parent, files)),
-    ):
+    staged = staging.keep_only(workspace.export, files)
+    for folder in {workspace.export, *map(urls.parent, files)}:
         place.make_folder(folder)
     if not layout.is_published:
-        destination.check_space(run.staging.url, layout.plan.summary.size - staged)
-        run.pool.each(lambda file: _write_layout(file, workspace, run), layout.files)
+        workspace = staging.prepare(workspace, layout.plan, staged)
         place.write_bytes(workspace.duplicates, b"".join(_duplicates(layout.transformed)))
         workspace.leave_claim(layout.transformed.checked.claim)
+    if not layout.is_published or layout.plan.is_doubtful:
+        run.pool.each_waiting(lambda file: _write_layout(file, workspace, run), layout.files)
     place.write_bytes(workspace.in_plan("plan.json"), plan_codec.line(layout.plan.model_dump()))
     place.write_bytes(workspace.running, b"on")
-
-
-def _keep_only(wanted: set[str], folder: str) -> int:
-    """The bytes already staged. A run that died after publishing left the old export here."""
-    place, size = store(folder), 0
-    for name in os.listdir(folder) if place.is_local else place.entries(folder):
-        entry = None if os.path.islink(url := urls.join(folder, name)) else place.stat(url)
-        if entry and entry.is_folder and any(file.startswith(f"{url}/") for file in wanted):
-            size += _keep_only(wanted, url)
-        elif entry and not entry.is_folder and url in wanted:
-            size += entry.size
-        else:
-            place.remove(url)
-    return size
+    return workspace
 
 
 def _write_layout(file: FileLayout, workspace: Workspace, run: Run) -> None:

@@ -1,10 +1,53 @@
-"""What to say of a destination that is the export of this very job already."""
+"""Whether a destination is the export of this very job already, and what to say of it."""
 
 from zlib_ng.zlib_ng import crc32
 
 from ckptcore.containers.layout import FileLayout, RawBytes, TensorBytes
-from ckptcore.containers.manifest import Manifest
-from ckptcore.workspace.plan_store import Summary
+from ckptcore.containers.manifest import FileRecord, Manifest
+from ckptcore.engine.pool import WorkerPool
+from ckptcore.engine.stream import stream
+from ckptcore.errors import OptionError
+from ckptcore.job.options import Job
+from ckptcore.storage.base import Entry
+from ckptcore.workspace import fingerprints
+from ckptcore.workspace.plan_store import Summary, Workspace
+
+
+def is_of(job: Job, inputs: list[Entry], found: Manifest) -> bool:
+    return found["fingerprint"] == fingerprints.strict(_as_recorded(job, found), inputs)
+
+
+def may_be_of(job: Job, found: Manifest, files: list[FileLayout]) -> bool:
+    """Whether only the content can tell: it is the same job on paths that lead to the same files.
+
+    Those may have been saved again since, or merely linked or made readable.
+    """
+    try:
+        theirs = Job.parse({**found["job"], "dest": job.dest, "verify": "reload"})
+    except OptionError:
+        return False
+    options = (
+        fingerprints.with_real_paths(j).output_options() for j in (theirs, _as_recorded(job, found))
+    )
+    sizes = {f.name: f.nbytes for f in files if is_compared(f.name, found)}
+    recorded = {n: r["size"] for n, r in found["files"].items() if is_compared(n, found)}
+    return next(options) == next(options) and sizes == recorded
+
+
+def is_compared(file: str, found: Manifest) -> bool:
+    """Older versions wrote another config for the same source."""
+    return "model" in found or file != "config.json"
+
+
+def gives(workspace: Workspace, file: str, record: FileRecord, pool: WorkerPool) -> bool:
+    """Whether the source, as it is now, gives the file that has this record."""
+    return stream(workspace.sections(file)[1], pool).record == record
+
+
+def _as_recorded(job: Job, found: Manifest) -> Job:
+    """A manifest that says nothing of the model is from when all names were the stored ones."""
+    is_older = "model" not in found and job.names == "stored"
+    return job.model_copy(update={"names": None}) if is_older else job
 
 
 def summary_of(found: Manifest, planned: Summary, files: list[FileLayout]) -> Summary:

@@ -1,16 +1,19 @@
 """verify: read each stored file back, then reload the whole export and compare."""
 
 import logging
+from collections.abc import Callable
 
 from ckptcore import sources
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import manifest
 from ckptcore.containers.manifest import FileRecord, Manifest, region_of
 from ckptcore.engine.pool import WorkerPool
-from ckptcore.errors import OptionError, SourceError, VerificationError, some
+from ckptcore.engine.readback import read_back
+from ckptcore.errors import OptionError, SourceError, StorageError, VerificationError, some
 from ckptcore.job.options import Job, Level
-from ckptcore.stages.readback import read_back
+from ckptcore.stages import repeat
 from ckptcore.storage import store, urls
+from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.tensors.assembly import parts
 from ckptcore.tensors.boxes import Region, Shape, range_boxes
@@ -27,7 +30,7 @@ def verify_file(workspace: Workspace, file: str) -> list[str]:
         receipt = workspace.receipt(file)
         if receipt is None:
             raise VerificationError(f"{file} has no receipt.")
-        return check_file(workspace.export, file, receipt.record, pool, workspace.check_finite)
+        return check_file(workspace.url(file), receipt.record, pool, workspace.check_finite)
 
 
 def verify(workspace: Workspace, not_finite: list[str]) -> None:
@@ -35,48 +38,64 @@ def verify(workspace: Workspace, not_finite: list[str]) -> None:
     with pool_for(workspace) as pool:
         plan = workspace.plan()
         _refuse_not_finite(not_finite)
-        check_export(workspace.export, pool, plan.job, skip=frozenset(plan.summary.weight_files))
+        checked = frozenset(plan.summary.weight_files)
+        check_export(workspace.export, pool, plan.job, checked, workspace.url)
 
 
 def verify_published(workspace: Workspace) -> None:
     """The destination is this job's export already: see that it is still whole."""
     with pool_for(workspace) as pool:
+        plan = workspace.plan()
+        if plan.is_doubtful:
+            _refuse_other_content(workspace, pool)
         try:
-            check_export(workspace.dest, pool, workspace.plan().job)
+            check_export(workspace.dest, pool, plan.job)
         except VerificationError as error:
             raise VerificationError(f"{error} To export it again, pass --overwrite.") from error
 
 
+def _refuse_other_content(workspace: Workspace, pool: WorkerPool) -> None:
+    found = manifest.require(workspace.dest)
+    for file, record in found["files"].items():
+        if repeat.is_compared(file, found) and not repeat.gives(workspace, file, record, pool):
+            raise StorageError(
+                f"{workspace.dest} already holds another export: its source has changed since. "
+                "Choose another destination, or pass --overwrite."
+            )
+
+
 def check_export(
-    folder: str, pool: WorkerPool, job: Job | None = None, skip: frozenset[str] = frozenset()
+    folder: str,
+    pool: WorkerPool,
+    job: Job | None = None,
+    checked: frozenset[str] = frozenset(),
+    url_of: Callable[[str], str] | None = None,
 ) -> Manifest:
-    """The level `reload`, and the deeper ones that `job` asks for."""
-    found = manifest.read(folder)
-    if found is None:
-        if not store(folder).stat(folder):
-            raise VerificationError(f"{folder} does not exist.")
-        raise VerificationError(f"{folder} has no {manifest.NAME}, so it is not a finished export.")
-    finite = bool(job and job.check_finite)
-    files = {name: record for name, record in found["files"].items() if name not in skip}
-    _refuse_not_finite(
-        [t for n, r in files.items() for t in check_file(folder, n, r, pool, finite)]
-    )
+    """The level `reload`, and the deeper ones that `job` asks for.
+
+    The `checked` files are not read again. `url_of` finds files that may lie outside `folder`.
+    """
+    found, finite = manifest.require(folder), bool(job and job.check_finite)
+    places = {name: url_of(name) if url_of else urls.join(folder, name) for name in found["files"]}
+    records = {places[n]: record for n, record in found["files"].items() if n not in checked}
+    _refuse_not_finite([t for u, r in records.items() for t in check_file(u, r, pool, finite)])
+    present = store(folder).stat_all(places.values())
+    if lost := [url for url in places.values() if url not in present]:
+        raise VerificationError(f"{some(lost)} is missing.")
+    files = {urls.join(folder, name): present[url] for name, url in places.items()}
     try:
-        _check_reloaded(Folder(folder, Inputs()), found, pool)
+        _check_reloaded(Folder(folder, Inputs(elsewhere=files)), found, places, pool)
     except (SourceError, OptionError) as error:
         raise VerificationError(f"The export does not reload: {error}") from error
     log.info("Verified: every byte reads back as it was written")
     if job and job.verify != "reload":
-        _check_deeper(folder, job, job.verify)
+        _check_deeper(folder, files, job, job.verify)
     return found
 
 
-def check_file(
-    folder: str, name: str, record: FileRecord, pool: WorkerPool, finite: bool
-) -> list[str]:
-    url = urls.join(folder, name)
+def check_file(url: str, record: FileRecord, pool: WorkerPool, finite: bool) -> list[str]:
     not_finite = read_back(url, record, pool, finite)
-    if name.endswith(".safetensors") and store(url).is_local:
+    if url.endswith(".safetensors") and urls.is_local(url):
         _open_officially(url, record)
     return not_finite
 
@@ -98,7 +117,9 @@ def _open_officially(path: str, record: FileRecord) -> None:
         raise VerificationError(f"The safetensors library finds other tensors in {path}.")
 
 
-def _check_reloaded(folder: Folder, found: Manifest, pool: WorkerPool) -> None:
+def _check_reloaded(
+    folder: Folder, found: Manifest, files: dict[str, str], pool: WorkerPool
+) -> None:
     """The format's reader must find each tensor in exactly the bytes that were hashed."""
     if stray := [n for n in folder.names if sources.is_weight_file(n) and n not in found["files"]]:
         raise VerificationError(f"{folder.url} has weight files of another save: {some(stray)}.")
@@ -106,10 +127,12 @@ def _check_reloaded(folder: Folder, found: Manifest, pool: WorkerPool) -> None:
     if source is None or found["job"]["to"] != source.name:
         raise VerificationError(f"{folder.url} is not in the format {found['job']['to']}.")
     reloaded = sources.describe(source, folder)
-    _check_places(reloaded, found, pool)
+    _check_places(reloaded, found, files, pool)
 
 
-def _check_places(reloaded: Checkpoint, found: Manifest, pool: WorkerPool) -> None:
+def _check_places(
+    reloaded: Checkpoint, found: Manifest, files: dict[str, str], pool: WorkerPool
+) -> None:
     shapes: dict[str, tuple[str, Shape]] = {}
     places = set()
     for file, record in found["files"].items():
@@ -117,7 +140,7 @@ def _check_places(reloaded: Checkpoint, found: Manifest, pool: WorkerPool) -> No
             name, region = piece["name"], region_of(piece)
             known = shapes.get(name, ("", region.box.stop))[1]
             shapes[name] = piece["dtype"], tuple(map(max, known, region.box.stop))
-            places.add((name, urls.join(reloaded.url, file), piece["offset"], *_position(region)))
+            places.add((name, files[file], piece["offset"], *_position(region)))
     reader = Reader(stop=pool.stop)
 
     def check(name: str) -> None:
@@ -131,7 +154,7 @@ def _check_places(reloaded: Checkpoint, found: Manifest, pool: WorkerPool) -> No
                 raise VerificationError(f"Tensor {name} loads from the wrong bytes of {leaf.file}.")
 
     if pool.remote:
-        pool.each(check, shapes)
+        pool.each_waiting(check, shapes)
     else:  # nothing waits, so threads would only fight over the interpreter
         for name in shapes:
             check(name)
@@ -146,10 +169,10 @@ def _position(region: Region) -> tuple[Shape, ...]:
     return (boxes[0].moved(box.start).start, boxes[-1].moved(box.start).stop) if boxes else ()
 
 
-def _check_deeper(folder: str, job: Job, level: Level) -> None:
+def _check_deeper(folder: str, files: dict[str, Entry], job: Job, level: Level) -> None:
     from ckptcore import crosscheck  # imports torch
 
-    with crosscheck.local_copy(folder) as path:
+    with crosscheck.local_copy(folder, files) as path:
         crosscheck.compare_with_source(path, job)
         log.info("Verified: the export equals the source as torch loads it")
         if level == "model":

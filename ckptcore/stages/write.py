@@ -3,11 +3,11 @@
 import logging
 
 from ckptcore.engine.pool import WorkerPool
+from ckptcore.engine.readback import holds
 from ckptcore.engine.stream import stream
-from ckptcore.errors import StorageError, VerificationError
-from ckptcore.stages.readback import read_back
-from ckptcore.storage import store, urls
+from ckptcore.errors import StorageError
 from ckptcore.util.sizes import format_size
+from ckptcore.workspace.placed import Placed
 from ckptcore.workspace.plan_store import Model, Receipt, Workspace
 from ckptcore.workspace.run import pool_for
 
@@ -27,21 +27,31 @@ def write(workspace: Workspace, file: str) -> Written:
             log.info(f"Kept {file} from an earlier run")
             return Written(file=file, size=receipt.record["size"], kept=True)
         size, sections = workspace.sections(file)
-        url = urls.join(workspace.export, file)
-        with store(url).create(url, size, scratch=workspace.drafts) as sink:
+        placed = Placed(workspace.folder, workspace.dest) if workspace.is_in_place(file) else None
+        with pool.create(workspace.url(file), size, scratch=workspace.drafts) as sink:
+            if placed:
+                placed.uploading(file, sink.upload_id)
             streamed = stream(sections, pool, sink, once=workspace.reads_once)
             if streamed.record["size"] != size:
                 raise StorageError(f"The plan of {file} is cut short. Run the same command again.")
-        workspace.leave_receipt(file, Receipt(*streamed))
+            if placed:
+                placed.appearing(file, streamed.record)
+        if placed:
+            placed.appeared(file)
+        workspace.leave_receipt(file, Receipt(*streamed, workspace.fingerprint))
     log.debug(f"Wrote {file} ({format_size(size)})")
     return Written(file=file, size=size, kept=False)
 
 
 def _finished(workspace: Workspace, file: str, pool: WorkerPool) -> Receipt | None:
     receipt = workspace.receipt(file)
-    try:
-        if receipt:
-            read_back(urls.join(workspace.export, file), receipt.record, pool)
-    except VerificationError:
+    if receipt is None or not holds(workspace.url(file), receipt.record, pool):
         return None
+    if receipt.fingerprint == workspace.fingerprint:
+        return receipt
+    # The source has been touched since, or is named by another path.
+    streamed = stream(workspace.sections(file)[1], pool)
+    if streamed.record != receipt.record:
+        return None
+    workspace.leave_receipt(file, receipt := Receipt(*streamed, workspace.fingerprint))
     return receipt

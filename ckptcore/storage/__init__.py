@@ -1,29 +1,45 @@
 """Files and folders, on a local disk or behind an fsspec URL."""
 
 from collections.abc import Iterator
-from functools import cache
+from functools import lru_cache
+from importlib.util import find_spec
 
-from ckptcore.errors import SourceError
+from ckptcore.errors import OptionError, SourceError
 from ckptcore.storage.base import Store
 from ckptcore.storage.local import LocalStore
-from ckptcore.storage.urls import protocol
+from ckptcore.storage.urls import origin, protocol
 from ckptcore.util.sizes import MiB, format_size
 
 
 def store(url: str) -> Store:
     """The store that serves a URL from `urls.normalize`."""
-    return _store(protocol(url))
+    return _store(origin(url))
 
 
-@cache
-def _store(scheme: str) -> Store:
-    if not scheme:
-        return LocalStore()
-    # Imported late: fsspec is a tenth of a local run's start.
-    from ckptcore.storage.remote import RemoteStore
-    from ckptcore.storage.s3 import S3Store
+@lru_cache(256)
+def _store(origin: str) -> Store:
+    # Imported late: fsspec alone is a tenth of a local run's start.
+    match protocol(origin):
+        case "":
+            return LocalStore()
+        case "s3" | "s3a":
+            if find_spec("botocore") is None:
+                raise OptionError("s3:// URLs need botocore. Install ckptflow with its `s3` extra.")
+            from ckptcore.storage.s3 import S3Store
 
-    return S3Store(scheme) if scheme in ("s3", "s3a") else RemoteStore(scheme)
+            return S3Store()
+        case "gs" | "gcs":
+            from ckptcore.storage.gcs import GcsStore
+
+            return GcsStore(origin, extra="gcs")
+        case "az" | "abfs" | "abfss":
+            from ckptcore.storage.azure import AzureStore
+
+            return AzureStore(origin, extra="azure")
+        case scheme:
+            from ckptcore.storage.generic import FsspecStore
+
+            return FsspecStore(origin, extra="hf" if scheme == "hf" else None)
 
 
 def read_bytes(url: str, limit: int | None = None) -> bytes | None:

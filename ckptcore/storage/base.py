@@ -1,16 +1,17 @@
 """What the rest of ckptcore needs from storage. Failures are `OSError`s."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Self
 
 from ckptcore.errors import IncompleteError
+from ckptcore.storage.background import Allowance
 
 
 class Entry(NamedTuple):
     url: str
     size: int
-    stamp: str  # changes when the content does
+    stamp: str  # changes when the content does, and on a local disk also with mode and links
     modified: float  # Unix time
     is_folder: bool = False
 
@@ -19,6 +20,7 @@ class File(ABC):
     """Reads at any offset, from any thread."""
 
     url: str
+    is_remote = False
 
     @abstractmethod
     def read_into(self, offset: int, buffer: memoryview) -> None:
@@ -57,11 +59,29 @@ class MemoryFile(File):
         return self.data[start : start + size]
 
 
+class PatchedFile(File):
+    """A file of which some stretches are at hand."""
+
+    def __init__(self, file: File, stretches: Iterable[tuple[int, int]]) -> None:
+        """Reads each offset and size now."""
+        self.url, self._file = file.url, file
+        self._held = [(offset, file.read(offset, size)) for offset, size in stretches]
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        buffer[:] = self.read(offset, len(buffer))
+
+    def read(self, offset: int, size: int) -> bytes:
+        for base, data in self._held:
+            if base <= offset <= base + len(data) - size:
+                return data[offset - base : offset - base + size]
+        return self._file.read(offset, size)
+
+
 class Sink(ABC):
     """A file being written. It has no name until `commit`, and then it is whole and durable."""
 
     in_order = False  # whether `write` must be called in the order of the offsets
-    least_write = 0  # bytes that every `write` but the last must have
+    upload_id: str | None = None  # by which the store lists what a killed writer leaves
 
     def __enter__(self) -> Self:
         return self
@@ -78,8 +98,8 @@ class Sink(ABC):
                 self.discard()
 
     @abstractmethod
-    def write(self, number: int, offset: int, data: memoryview) -> None:
-        """Store the `number`th stretch of the file, counted from 0."""
+    def write(self, offset: int, data: memoryview) -> None:
+        """`data` may be reused as soon as this returns."""
 
     @abstractmethod
     def commit(self) -> None: ...
@@ -89,8 +109,6 @@ class Sink(ABC):
 
 
 class Store(ABC):
-    is_local = False
-
     @abstractmethod
     def stat(self, url: str) -> Entry | None: ...
 
@@ -103,8 +121,11 @@ class Store(ABC):
         """`once` says that caching what is read would gain nothing."""
 
     @abstractmethod
-    def create(self, url: str, size: int, scratch: str) -> Sink:
-        """Begin a file. Until it is committed its data may lie in the folder `scratch`."""
+    def create(self, url: str, size: int, scratch: str, allowance: Allowance) -> Sink:
+        """Begin a file. Until it is committed its data may lie in the folder `scratch`.
+
+        `allowance` bounds what waits in memory to be sent.
+        """
 
     @abstractmethod
     def write_bytes(self, url: str, data: bytes) -> None:
@@ -121,12 +142,9 @@ class Store(ABC):
     def remove(self, url: str) -> None:
         """Remove a file, or a folder with all in it, if it is there."""
 
-    def copy(self, source: Entry, url: str, raise_if_stopped: Callable[[], None]) -> None:
-        """Copy a file inside a store that cannot rename."""
-        raise NotImplementedError
-
-    def abort_uploads(self, folder: str) -> None:  # noqa: B027 (most stores have none)
-        """Drop what killed writers left below `folder` that no listing shows."""
+    def stat_all(self, files: Iterable[str]) -> dict[str, Entry]:
+        """Those of `files` that are there, by URL."""
+        return {entry.url: entry for entry in map(self.stat, files) if entry}
 
     def walk(self, url: str) -> Iterator[Entry]:
         """Every file below a folder."""

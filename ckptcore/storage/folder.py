@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
 from ckptcore.errors import IncompleteError, SourceError, some
-from ckptcore.storage import store, urls
+from ckptcore.storage import background, store, urls
 from ckptcore.storage.base import Entry
 
 T = TypeVar("T")
@@ -20,6 +19,7 @@ class Inputs:
 
     roots: tuple[str, ...] = ()  # if any, nothing outside them may be read
     used: dict[str, Entry] = field(default_factory=dict)
+    elsewhere: dict[str, Entry] = field(default_factory=dict)  # by the URL that each stands in for
 
     def allows(self, url: str) -> bool:
         return not self.roots or any(urls.contains(root, url) for root in self.roots)
@@ -30,7 +30,7 @@ class Inputs:
 
     def stat(self, url: str) -> Entry | None:
         self.check(url)
-        return store(url).stat(url)
+        return self.elsewhere.get(url) or store(url).stat(url)
 
     def use(self, entry: Entry) -> Entry:
         if entry.url not in self.used:
@@ -48,7 +48,9 @@ class Folder:
     @cached_property
     def entries(self) -> dict[str, Entry]:
         self.inputs.check(self.url)
-        return store(self.url).entries(self.url)
+        others = self.inputs.elsewhere.items()
+        added = {urls.name(url): entry for url, entry in others if urls.parent(url) == self.url}
+        return store(self.url).entries(self.url) | added
 
     @cached_property
     def names(self) -> list[str]:
@@ -93,10 +95,9 @@ class Folder:
     def each(self, read: Callable[[Entry], T], names: Iterable[str]) -> list[T]:
         """`read` of each named file; several at once where each read waits for a network."""
         entries = [self.file(name) for name in names]
-        if store(self.url).is_local:
+        if urls.is_local(self.url):
             return [read(entry) for entry in entries]
-        with ThreadPoolExecutor(16) as pool:
-            return list(pool.map(read, entries))
+        return background.each(read, entries, at_once=16)
 
     def require_ranks(self, found: Iterable[int], count: int, pattern: str) -> None:
         """Refuse unless ranks 0 to `count` - 1 all have the file that `pattern` formats."""

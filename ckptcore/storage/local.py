@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 
 from ckptcore.storage import linux, urls
+from ckptcore.storage.background import Allowance
 from ckptcore.storage.base import Entry, File, Sink, Store
 from ckptcore.storage.paging import Paging
 from ckptcore.util.sizes import KiB, MiB
@@ -56,7 +57,7 @@ class LocalSink(Sink):
 
     def __init__(self, url: str, size: int, scratch: str) -> None:
         # A name of its own, since a cluster may run one task twice at the same time.
-        self._url, self._draft = url, urls.join(scratch, f"{os.urandom(8).hex()}.part")
+        self._url, self._draft = url, draft_in(scratch)
         self._descriptor = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         try:
             linux.reserve(self._descriptor, size)
@@ -64,7 +65,7 @@ class LocalSink(Sink):
             self.discard()
             raise
 
-    def write(self, number: int, offset: int, data: memoryview) -> None:
+    def write(self, offset: int, data: memoryview) -> None:
         done, recycling = 0, self._paging.recycles()
         started, cpu_started = time.monotonic(), time.thread_time()
         while done < len(data):
@@ -95,8 +96,6 @@ class LocalSink(Sink):
 
 
 class LocalStore(Store):
-    is_local = True
-
     def stat(self, url: str) -> Entry | None:
         try:
             status = os.stat(url)
@@ -121,21 +120,29 @@ class LocalStore(Store):
     def open(self, url: str, once: bool = False) -> File:
         return LocalFile(url, os.open(url, os.O_RDONLY), once)
 
-    def create(self, url: str, size: int, scratch: str) -> Sink:
+    def create(self, url: str, size: int, scratch: str, allowance: Allowance) -> Sink:
         return LocalSink(url, size, scratch)
 
     def write_bytes(self, url: str, data: bytes) -> None:
-        draft = urls.join(urls.parent(url), f".{os.urandom(8).hex()}.part")
-        with open(draft, "xb") as file:
-            file.write(data)
+        draft = draft_in(urls.parent(url))
+        _write_exclusively(draft, data)
         os.rename(draft, url)
 
     def write_new(self, url: str, data: bytes) -> bool:
+        """Through a link where there are such, so that it is never seen empty."""
+        draft = draft_in(urls.parent(url))
         try:
-            with open(url, "xb") as file:
-                file.write(data)
+            _write_exclusively(draft, data)
+            try:
+                os.link(draft, url)
+            except OSError as error:
+                if error.errno not in (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP):
+                    raise
+                _write_exclusively(url, data)
         except FileExistsError:
             return False
+        finally:
+            self.remove(draft)
         return True
 
     def make_folder(self, url: str) -> None:
@@ -147,6 +154,16 @@ class LocalStore(Store):
                 shutil.rmtree(url)
             else:
                 os.unlink(url)
+
+
+def _write_exclusively(path: str, data: bytes) -> None:
+    with open(path, "xb") as file:
+        file.write(data)
+
+
+def draft_in(folder: str) -> str:
+    """A name that nobody else has."""
+    return urls.join(folder, f".{os.urandom(8).hex()}.part")
 
 
 def flush_folder(path: str) -> None:

@@ -4,20 +4,27 @@ import errno
 import fcntl
 import json
 import os
+import re
 import socket
+import threading
 import time
 from contextlib import ExitStack, suppress
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from ckptcore.errors import BusyError
+from ckptcore.errors import BusyError, Stopped
 from ckptcore.storage import read_bytes, store, urls
+from ckptcore.storage.background import stopping_on
+from ckptcore.storage.base import Entry
 from ckptcore.util.periodic import every
 
 LEASE_SECONDS = 60  # six renewals may fail before another machine takes the holder for dead
 PREFIX = "lock"
+_LEASE = re.compile(rf"{PREFIX}\.([0-9]+)")
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # Lustre and some NFS mounts
 _TRIES, _PAUSE_SECONDS = 5, 0.02  # outlasts `is_held`, and a holder that is just leaving
 _LEASE_BYTES = 512  # always, since a reader asks for the size first and a renewal may come between
+
+_tokens: set[str] = set()  # of the leases that this process holds
 
 
 class Lock(Protocol):
@@ -28,30 +35,40 @@ class Lock(Protocol):
 
 
 def acquire(folder: str) -> Lock:
-    """Lock `folder`, creating it if need be, or raise `BusyError`."""
-    if not store(folder).is_local:
+    """Lock `folder`, creating it if need be, or raise `BusyError`.
+
+    A disk gets a lease too: on Lustre and NFS, `flock` may succeed on every node at once.
+    """
+    if not urls.is_local(folder):
         return _Lease(folder)
     try:
-        held = _KernelLock(folder)
+        kernel = _KernelLock(folder)
     except OSError as error:
         if error.errno not in _NO_FLOCK:
             raise
-        # If another machine does have flock here, its run now finds its lock gone.
+        # If another machine does have flock here, and no lease, its run finds its lock gone.
+        _refuse_live_lease(folder)
         store(folder).remove(urls.join(folder, PREFIX))
         return _Lease(folder)
     try:
-        _refuse_live_lease(folder)
+        return _Both(kernel, _Lease(folder))
     except BaseException:
-        held.release()
+        kernel.release(is_ours=False)
         raise
-    return held
+
+
+def is_lock(entry: Entry) -> bool:
+    name = urls.name(entry.url)
+    return not entry.is_folder and (
+        bool(_LEASE.fullmatch(name)) or (name, entry.size) == (PREFIX, 0)
+    )
 
 
 def is_held(folder: str) -> bool:
     """Whether a live run has the lock. Changes nothing."""
     try:
         _refuse_live_lease(folder)
-        if store(folder).is_local:
+        if urls.is_local(folder):
             with open(urls.join(folder, PREFIX), "rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except (BusyError, BlockingIOError):
@@ -76,9 +93,10 @@ def is_dead(machine: str, pid: int) -> bool:
         return False
     try:
         os.kill(pid, 0)
+        with open(f"/proc/{pid}/stat", "rb") as status:  # in a container, nobody may reap it
+            return status.read().rpartition(b")")[2].split()[0] == b"Z"
     except OSError as error:
         return isinstance(error, ProcessLookupError)
-    return False
 
 
 class _KernelLock:
@@ -114,11 +132,27 @@ class _KernelLock:
         if not self._is_current():
             raise BusyError(f"{self._path} was removed during this run. Run it again.")
 
-    def release(self) -> None:
+    def release(self, is_ours: bool = True) -> None:
+        """Where `flock` lets every node in, the file is that of whoever has the lease."""
         with suppress(OSError):
-            if self._is_current():
+            if is_ours and self._is_current():
                 os.unlink(self._path)
         os.close(self._descriptor)
+
+
+class _Both(NamedTuple):
+    kernel: _KernelLock
+    lease: "_Lease"
+
+    def check(self) -> None:
+        self.kernel.check()
+        self.lease.check()
+
+    def release(self) -> None:
+        try:
+            self.lease.release()
+        finally:
+            self.kernel.release()
 
 
 def _lease_url(folder: str, generation: int) -> str:
@@ -126,8 +160,9 @@ def _lease_url(folder: str, generation: int) -> str:
 
 
 def _generations(folder: str) -> list[int]:
-    parts = (name.partition(".") for name in store(folder).entries(folder))
-    return [int(number) for stem, _, number in parts if stem == PREFIX and number.isdigit()]
+    return [
+        int(found[1]) for found in map(_LEASE.fullmatch, store(folder).entries(folder)) if found
+    ]
 
 
 def _refuse_live_lease(folder: str) -> list[int]:
@@ -137,11 +172,12 @@ def _refuse_live_lease(folder: str) -> list[int]:
     if not found or (entry := store(url).stat(url)) is None:
         return found
     try:
-        _, machine, pid, renewed = json.loads(read_bytes(url) or b"")
+        token, machine, pid, renewed = json.loads(read_bytes(url) or b"")
     except ValueError:  # still being written, or its writer died doing so
-        machine, pid, renewed = "unknown", 0, entry.modified
+        token, machine, pid, renewed = "", "unknown", 0, entry.modified
     left = renewed + LEASE_SECONDS - time.time()
-    if left > 0 and not is_dead(machine, pid):
+    is_let_go = (machine, pid) == (this_machine(), os.getpid()) and token not in _tokens
+    if left > 0 and not is_let_go and not is_dead(machine, pid):
         raise BusyError(
             f"another run is writing it (process {pid} on {machine}). Wait for that run; "
             f"if it has died, its lock ends in {left:.0f} s."
@@ -155,14 +191,19 @@ class _Lease:
     def __init__(self, folder: str) -> None:
         self._folder, self._store = folder, store(folder)
         self._token = os.urandom(8).hex()
+        self._ended, self._renewing = threading.Event(), ExitStack()
         self._store.make_folder(folder)
         stale = _refuse_live_lease(folder)
         self._url = _lease_url(folder, max(stale, default=0) + 1)
-        if not self._store.write_new(self._url, self._content()):
-            raise BusyError("another run has just begun to write it. Wait for that run.")
-        for generation in stale:
-            self._store.remove(_lease_url(folder, generation))
-        self._renewing = ExitStack()
+        _tokens.add(self._token)
+        try:
+            if not self._store.write_new(self._url, self._content()):
+                raise BusyError("another run has just begun to write it. Wait for that run.")
+            for generation in stale:
+                self._store.remove(_lease_url(folder, generation))
+        except BaseException:
+            _tokens.remove(self._token)
+            raise
         self._renewing.enter_context(every(LEASE_SECONDS / 6, self._renew))
 
     def _content(self) -> bytes:
@@ -170,7 +211,7 @@ class _Lease:
         return json.dumps(fields).encode().ljust(_LEASE_BYTES)
 
     def _renew(self) -> None:
-        with suppress(OSError, BusyError):
+        with suppress(OSError, BusyError, Stopped), stopping_on(self._ended):
             self.check()
             self._store.write_bytes(self._url, self._content())
 
@@ -180,7 +221,9 @@ class _Lease:
             raise BusyError(f"Another run took over {self._folder} while this one was silent.")
 
     def release(self) -> None:
+        self._ended.set()
         self._renewing.close()
-        with suppress(OSError, BusyError):
+        _tokens.discard(self._token)
+        with suppress(OSError, BusyError, Stopped):
             self.check()
             self._store.remove(self._url)

@@ -1,143 +1,118 @@
-"""Any fsspec file system. Credentials come from fsspec's own configuration, never from a job."""
+"""What all stores behind a network share: retried requests, whose refusals name a right."""
 
-from collections.abc import Callable
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from datetime import datetime
-from typing import Any
+from typing import ClassVar, Literal, TypeVar
 
-import fsspec
-
-from ckptcore.errors import OptionError
-from ckptcore.storage import urls
+from ckptcore.storage import background, urls
+from ckptcore.storage.background import Allowance
 from ckptcore.storage.base import Entry, File, Sink, Store
+from ckptcore.storage.parts import LEAST_PART, PartSink, SmallSink, Upload
 from ckptcore.storage.retry import retrying
 
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "hf": "hf"}
-_STAMP_KEYS = ("ETag", "etag", "blob_id", "generation")
-_TIME_KEYS = ("LastModified", "mtime", "last_modified", "created")
+T = TypeVar("T")
+Operation = Literal["read", "list", "write", "delete", "list uploads in", "abort an upload to"]
+
+_FEW = 8  # files, which are quicker to ask for than a listing of unknown length
 
 
 class RemoteFile(File):
-    def __init__(self, url: str, fetch: Callable[[str, int, int], bytes]) -> None:
-        self.url, self._fetch = url, fetch
+    is_remote = True
+
+    def __init__(self, url: str, store: "RemoteStore") -> None:
+        self.url, self._store = url, store
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        buffer[:] = self.read(offset, len(buffer))
-
-    def read(self, offset: int, size: int) -> bytes:
-        if not size:
-            return b""  # an empty range would fetch the whole object
-        data = retrying(self.url, lambda: self._fetch(self.url, offset, offset + size))
-        if len(data) != size:
-            raise self.cut_short(offset + size)
-        return data
-
-
-class StreamSink(Sink):
-    in_order = True
-
-    def __init__(self, fs: Any, url: str) -> None:
-        # With autocommit, an exception or a dropped handle would publish the truncated object.
-        self._url, self._file = url, retrying(url, lambda: fs.open(url, "wb", autocommit=False))
-
-    def write(self, number: int, offset: int, data: memoryview) -> None:
-        try:
-            self._file.write(bytes(data))
-        except Exception as error:  # a stream cannot go back, so this is not retried
-            raise OSError(f"{self._url}: {error}") from error
-
-    def commit(self) -> None:
-        retrying(self._url, self._file.close)
-        retrying(self._url, self._file.commit)
-
-    def discard(self) -> None:
-        with suppress(Exception):
-            self._file.discard()
+        if not buffer:
+            return  # an empty range would fetch the whole object
+        store, url = self._store, self.url
+        if store.request("read", url, lambda: store.fetch(url, offset, buffer)) != len(buffer):
+            raise self.cut_short(offset + len(buffer))
 
 
 class RemoteStore(Store):
-    def __init__(self, scheme: str) -> None:
-        self._scheme = scheme
+    rights: ClassVar[Mapping[Operation, str]] = {}  # as the store's access policies call them
 
-    @property
-    def fs(self) -> Any:
-        """fsspec keeps the instance. Its listings would never expire, so they are off."""
+    @abstractmethod
+    def fetch(self, url: str, offset: int, buffer: memoryview) -> int:
+        """One try to fill `buffer`. Returns how many bytes the store had for it."""
+
+    @abstractmethod
+    def put(self, url: str, data: bytes, if_absent: bool) -> None:
+        """One try to write a file. Raises `FileExistsError` if it must be absent and is not."""
+
+    def request(self, operation: Operation, url: str, call: Callable[[], T]) -> T:
         try:
-            return fsspec.filesystem(self._scheme, use_listings_cache=False, **self._options())
-        except (ImportError, ValueError) as error:
-            extra = _EXTRAS.get(self._scheme)
-            remedy = f" Install ckptflow with its `{extra}` extra." if extra else ""
-            raise OptionError(f"Cannot open {self._scheme}:// URLs: {error}.{remedy}") from error
-
-    def _options(self) -> dict[str, Any]:
-        return {}
-
-    def stat(self, url: str) -> Entry | None:
-        try:
-            return _entry(url, retrying(url, lambda: self.fs.info(url)))
-        except FileNotFoundError:
-            return None
-
-    def entries(self, url: str) -> dict[str, Entry]:
-        try:
-            listed = retrying(url, lambda: self.fs.ls(url, detail=True))
-        except FileNotFoundError:
-            return {}
-        # A listing may include the folder's own marker object.
-        own = self.fs._strip_protocol(url).strip("/")
-        named = {urls.name(i["name"].rstrip("/")): i for i in listed if i["name"].strip("/") != own}
-        return {name: _entry(urls.join(url, name), named[name]) for name in sorted(named)}
+            return retrying(url, call)
+        except PermissionError as error:
+            right = f" That needs {self.rights[operation]}." if operation in self.rights else ""
+            raise PermissionError(
+                f"the store refused to {operation} {url} ({error}).{right}"
+            ) from error
 
     def open(self, url: str, once: bool = False) -> File:
-        return RemoteFile(url, self._fetch)
+        return RemoteFile(url, self)
 
-    def _fetch(self, url: str, start: int, stop: int) -> bytes:
-        return bytes(self.fs.cat_file(url, start=start, end=stop))
-
-    def create(self, url: str, size: int, scratch: str) -> Sink:
-        return StreamSink(self.fs, url)
+    def stat_all(self, files: Iterable[str]) -> dict[str, Entry]:
+        by_folder: dict[str, set[str]] = {}
+        for url in files:
+            by_folder.setdefault(urls.parent(url), set()).add(url)
+        found: list[Entry | None] = []
+        for folder, wanted in by_folder.items():
+            if len(wanted) > _FEW:
+                found += [entry for entry in self.entries(folder).values() if entry.url in wanted]
+            else:
+                found += background.each(self.stat, wanted)
+        return {entry.url: entry for entry in found if entry}
 
     def write_bytes(self, url: str, data: bytes) -> None:
-        retrying(url, lambda: self.fs.pipe_file(url, data))
+        self.request("write", url, lambda: self.put(url, data, if_absent=False))
 
     def write_new(self, url: str, data: bytes) -> bool:
         try:
-            retrying(url, lambda: self._put_new(url, data))
+            self.request("write", url, lambda: self.put(url, data, if_absent=True))
         except FileExistsError:
             # It may be our own, from a try whose answer was lost.
             with suppress(FileNotFoundError):
-                return bool(retrying(url, lambda: self.fs.cat_file(url)) == data)
+                entry = self.stat(url)
+                if entry and entry.size == len(data):
+                    return self.open(url).read(0, len(data)) == data
             return False
         return True
 
-    def _put_new(self, url: str, data: bytes) -> None:
-        self.fs.pipe_file(url, data, mode="create")
+    @abstractmethod
+    def remove_files(self, files: list[str]) -> None:
+        """Exactly these, and nothing below them."""
+
+    @abstractmethod
+    def copy(self, source: Entry, url: str, began: Callable[[str], None]) -> None:
+        """Copy a file inside the store, and return when the store says that it has arrived.
+
+        `began` is told the id of any upload that this makes.
+        """
+
+    def uploads(self, folder: str) -> list[tuple[str, str]]:
+        """The URL and id of each unfinished upload below `folder`, where the store has such."""
+        return []
+
+    def abort(self, url: str, upload_id: str) -> None:
+        raise NotImplementedError
+
+
+class ObjectStore(RemoteStore):
+    """Has no folders, and takes large files in parts."""
+
+    @abstractmethod
+    def begin_upload(self, url: str, size: int, scratch: str) -> Upload: ...
+
+    def create(self, url: str, size: int, scratch: str, allowance: Allowance) -> Sink:
+        if size <= LEAST_PART:
+            return SmallSink(lambda data: self.write_bytes(url, data), size)
+        return PartSink(self.begin_upload(url, size, scratch), size, allowance)
 
     def make_folder(self, url: str) -> None:
-        retrying(url, lambda: self.fs.makedirs(url, exist_ok=True))
-
-    def copy(self, source: Entry, url: str, raise_if_stopped: Callable[[], None]) -> None:
-        retrying(url, lambda: self.fs.cp_file(source.url, url))
+        """There is nothing to make, and a mistyped bucket must not be created."""
 
     def remove(self, url: str) -> None:
-        # File by file, since fsspec's `rm` would expand brackets in a name as a pattern.
-        entry = self.stat(url)
-        if entry is None:
-            return
-        if entry.is_folder:
-            for child in self.entries(url).values():
-                self.remove(child.url)
-            with suppress(OSError):
-                self.fs.rmdir(url)
-        else:
-            with suppress(FileNotFoundError):
-                retrying(url, lambda: self.fs.rm_file(url))
-
-
-def _entry(url: str, info: dict[str, Any]) -> Entry:
-    moment = next((info[key] for key in _TIME_KEYS if info.get(key)), 0)
-    seconds = moment.timestamp() if isinstance(moment, datetime) else moment
-    modified = float(seconds) if isinstance(seconds, int | float) else 0.0
-    stamp = next((info[key] for key in _STAMP_KEYS if info.get(key)), modified or moment)
-    is_folder = info["type"] == "directory"
-    return Entry(url, info.get("size") or 0, str(stamp).strip('"'), modified, is_folder)
+        self.remove_files([*(entry.url for entry in self.walk(url)), url])

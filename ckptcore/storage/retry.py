@@ -2,18 +2,25 @@
 
 import logging
 import random
-import threading
-import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from ckptcore.errors import CkptError, Stopped, redact
+from ckptcore.errors import CkptError, redact
+from ckptcore.storage import background
 
 T = TypeVar("T")
 
 ATTEMPTS = 9  # about 20 s of waiting in all: a store that is down for longer fails the run
+FIRST_WAIT = 0.2  # seconds
 _PASSING_STATUS = {408, 429, 500, 502, 503, 504}
-_PASSING_CODES = {"RequestTimeout", "IncompleteBody", "SlowDown", "ConditionalRequestConflict"}
+_BY_STATUS: dict[int | None, type[OSError]] = {404: FileNotFoundError, 412: FileExistsError}
+_PASSING_CODES = {
+    "RequestTimeout",
+    "InternalError",
+    "IncompleteBody",
+    "SlowDown",
+    "ConditionalRequestConflict",
+}
 # Matched by name, because each of these libraries is optional.
 _PASSING_CLASSES = {
     "ConnectionError",  # built in, and botocore's
@@ -24,15 +31,14 @@ _PASSING_CLASSES = {
     "ClientConnectionError",  # aiohttp
     "ClientPayloadError",
     "TransportError",  # httpx
+    "ProtocolError",  # urllib3
+    "SSLError",
+    "ProxyError",  # gcsfs's word for 502
+    "ServiceRequestError",  # Azure
+    "ServiceResponseError",
 }
 
 log = logging.getLogger(__name__)
-_thread = threading.local()
-
-
-def give_up_on(stop: threading.Event) -> None:
-    """From now on, this thread stops waiting for a retry when `stop` is set."""
-    _thread.stop = stop
 
 
 def retrying(url: str, call: Callable[[], T]) -> T:
@@ -40,15 +46,25 @@ def retrying(url: str, call: Callable[[], T]) -> T:
     attempt = 1
     while True:
         try:
-            return call()
-        except (CkptError, FileNotFoundError, FileExistsError):
+            return background.stoppable(call)
+        except (CkptError, FileNotFoundError, FileExistsError, NotADirectoryError):
             raise
         except Exception as error:
             if attempt == ATTEMPTS or not _passes(error):
-                raise OSError(f"{url}: {str(error) or type(error).__name__}") from error
+                raise _as_os_error(url, error) from error
             log.debug(redact(f"Trying {url} again after: {error}"))
-        _wait(min(0.1 * 2**attempt, 6) * random.uniform(0.5, 1))
+        background.sleep(
+            min(FIRST_WAIT * 2 ** (attempt - 1), 30 * FIRST_WAIT) * random.uniform(0.5, 1)
+        )
         attempt += 1
+
+
+def _as_os_error(url: str, error: Exception) -> OSError:
+    status, text = http_status(error), " ".join(str(error).split()) or type(error).__name__
+    # gcsfs gives a refusal no status.
+    if status in (401, 403) or isinstance(error, PermissionError) or text.startswith("Forbidden:"):
+        return PermissionError(text)
+    return _BY_STATUS.get(status, OSError)(f"{url}: {text}")
 
 
 def http_status(error: BaseException) -> int | None:
@@ -57,7 +73,8 @@ def http_status(error: BaseException) -> int | None:
         if isinstance(response, dict):
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
         else:
-            status = getattr(response, "status_code", None) or getattr(cause, "status", None)
+            known = (getattr(cause, name, None) for name in ("status", "status_code", "code"))
+            status = getattr(response, "status_code", None) or next(filter(None, known), None)
         if isinstance(status, int):
             return status
     return None
@@ -77,11 +94,3 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__
-
-
-def _wait(seconds: float) -> None:
-    stop: threading.Event | None = getattr(_thread, "stop", None)
-    if stop is None:
-        time.sleep(seconds)
-    elif stop.wait(seconds):
-        raise Stopped("Stopped.")

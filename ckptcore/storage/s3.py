@@ -1,163 +1,209 @@
-"""S3, where fsspec's general calls fall short: parts in parallel, exclusive writes, clean-up."""
+"""S3 and the stores that speak its protocol."""
 
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from functools import partial
+from typing import Any, ClassVar
 
-import fsspec.config
+from ckptcore.storage import background, urls
+from ckptcore.storage.base import Entry
+from ckptcore.storage.parts import Upload, part_size
+from ckptcore.storage.remote import ObjectStore, Operation
+from ckptcore.storage.retry import http_status
+from ckptcore.storage.s3_client import client
+from ckptcore.util.sizes import KiB, MiB
 
-from ckptcore.storage.base import Entry, Sink
-from ckptcore.storage.remote import RemoteStore
-from ckptcore.storage.retry import http_status, retrying
-from ckptcore.util.sizes import MiB
-
-MAX_PARTS = 10_000
-_LEAST_PART = 5 * MiB
 _COPY_PART = 256 * MiB  # small enough to end inside the client's timeout
-_CONNECTIONS = 32
-_PULSE_SECONDS = 0.1
+_COPIES_AT_ONCE = 8
 _DELETE_BATCH = 1000  # S3's limit
+_RECEIVED = 512 * KiB  # at a time, so that the client's copy of it stays in the CPU's cache
 
 
-class MultipartSink(Sink):
-    def __init__(self, store: "S3Store", url: str, size: int) -> None:
-        self._store, self._url, self._size = store, url, size
-        self.least_write = max(_LEAST_PART, -(-size // MAX_PARTS))
-        self._upload = store.call("create_multipart_upload", url)["UploadId"]
-        self._tags: dict[int, str] = {}
+class S3Store(ObjectStore):
+    rights: ClassVar[Mapping[Operation, str]] = {
+        "read": "s3:GetObject, and s3:ListBucket to learn that a file is absent",
+        "list": "s3:ListBucket",
+        "write": "s3:PutObject",
+        "delete": "s3:DeleteObject",
+        "list uploads in": "s3:ListBucketMultipartUploads",
+        "abort an upload to": "s3:AbortMultipartUpload",
+    }
+
+    def call(self, operation: Operation, method: str, url: str, **arguments: Any) -> Any:
+        return self.request(
+            operation, url, partial(client().call, method, **_address(url), **arguments)
+        )
+
+    def _on_bucket(self, operation: Operation, method: str, url: str, **arguments: Any) -> Any:
+        bucket = _address(url)["Bucket"]
+        return self.request(
+            operation, url, partial(client().call, method, Bucket=bucket, **arguments)
+        )
+
+    def stat(self, url: str) -> Entry | None:
+        with suppress(FileNotFoundError):
+            if _address(url)["Key"]:
+                head = self.call("read", "head_object", url)
+                return _entry(url, head["ContentLength"], head)
+        page = next(self._pages(url, MaxKeys=1, Delimiter="/"), None)
+        is_bucket = page is not None and not _address(url)["Key"]
+        is_folder = is_bucket or (page and (page.get("Contents") or page.get("CommonPrefixes")))
+        return Entry(url, 0, "", 0, is_folder=True) if is_folder else None
+
+    def entries(self, url: str) -> dict[str, Entry]:
+        found: list[Entry] = []
+        for page in self._pages(url, Delimiter="/"):
+            names = (
+                each["Prefix"][len(_prefix(url)) : -1] for each in page.get("CommonPrefixes", ())
+            )
+            found += [Entry(urls.join(url, name), 0, "", 0, True) for name in names if name]
+            found += _files(url, page)
+        return dict(sorted({urls.name(entry.url): entry for entry in found}.items()))
+
+    def walk(self, url: str) -> Iterator[Entry]:
+        for page in self._pages(url):
+            yield from _files(url, page)
+
+    def _pages(self, url: str, **arguments: Any) -> Iterator[dict[str, Any]]:
+        """Nothing, if there is no such bucket."""
+        with suppress(FileNotFoundError):
+            while True:
+                page = self._on_bucket(
+                    "list", "list_objects_v2", url, Prefix=_prefix(url), **arguments
+                )
+                yield page
+                if not page.get("IsTruncated"):
+                    return
+                arguments["ContinuationToken"] = page["NextContinuationToken"]
+
+    def fetch(self, url: str, offset: int, buffer: memoryview) -> int:
+        span = f"bytes={offset}-{offset + len(buffer) - 1}"
+        try:
+            answer = client().call("get_object", **_address(url), Range=span)
+        except Exception as error:
+            if http_status(error) == 416:  # it begins past the end
+                return 0
+            raise
+        body, done = answer["Body"], 0
+        try:
+            if answer["ContentLength"] != len(buffer):
+                return int(answer["ContentLength"])
+            while data := body.read(_RECEIVED):
+                buffer[done : done + len(data)] = data
+                done += len(data)
+            return done
+        finally:
+            if done < len(buffer):
+                body.close()
+
+    def put(self, url: str, data: bytes, if_absent: bool) -> None:
+        condition = {"IfNoneMatch": "*"} if if_absent else {}
+        # For bytes, botocore would first wait a round trip for "100 Continue".
+        client().call("put_object", **_address(url), Body=bytearray(data), **condition)
+
+    def begin_upload(self, url: str, size: int, scratch: str) -> Upload:
+        return _MultipartUpload(self, url)
+
+    def copy(self, source: Entry, url: str, began: Callable[[str], None]) -> None:
+        if source.size <= _COPY_PART:
+            self.call("write", "copy_object", url, CopySource=_address(source.url))
+            return
+        starts = range(0, source.size, part_size(source.size, _COPY_PART))
+        upload = _MultipartUpload(self, url)
+        try:
+            began(upload.id)
+            copy_part = partial(upload.copy_part, source, starts.step)
+            background.each(copy_part, range(len(starts)), _COPIES_AT_ONCE)
+            upload.complete(len(starts))
+        except BaseException:
+            upload.give_up()
+            raise
+
+    def remove_files(self, files: list[str]) -> None:
+        for start in range(0, len(files), _DELETE_BATCH):
+            batch = files[start : start + _DELETE_BATCH]
+            wanted = {"Objects": [{"Key": _address(url)["Key"]} for url in batch], "Quiet": True}
+            answer = self._on_bucket("delete", "delete_objects", batch[0], Delete=wanted)
+            failed = {error["Key"] for error in answer.get("Errors", ())}
+            # One at a time, they are retried, or refused with their cause.
+            for url in (url for url in batch if _address(url)["Key"] in failed):
+                with suppress(FileNotFoundError):
+                    self.call("delete", "delete_object", url)
+
+    def uploads(self, folder: str) -> list[tuple[str, str]]:
+        root, found = folder.removesuffix(_address(folder)["Key"]), []
+        markers: dict[str, str] = {}
+        while True:
+            page = self._on_bucket(
+                "list uploads in",
+                "list_multipart_uploads",
+                folder,
+                Prefix=_prefix(folder),
+                **markers,
+            )
+            found += [(root + each["Key"], each["UploadId"]) for each in page.get("Uploads", ())]
+            if not page.get("IsTruncated"):
+                return found
+            markers = {name: page[f"Next{name}"] for name in ("KeyMarker", "UploadIdMarker")}
+
+    def abort(self, url: str, upload_id: str) -> None:
+        with suppress(FileNotFoundError):
+            self.call("abort an upload to", "abort_multipart_upload", url, UploadId=upload_id)
+
+
+class _MultipartUpload(Upload):
+    id: str
+
+    def __init__(self, store: S3Store, url: str) -> None:
+        self._store, self._url = store, url
+        self.id = store.call("write", "create_multipart_upload", url)["UploadId"]
+        self._parts: dict[int, str] = {}
 
     def _call(self, method: str, **arguments: Any) -> Any:
-        return self._store.call(method, self._url, UploadId=self._upload, **arguments)
+        return self._store.call("write", method, self._url, UploadId=self.id, **arguments)
 
-    def write(self, number: int, offset: int, data: memoryview) -> None:
-        answer = self._call("upload_part", PartNumber=number + 1, Body=bytes(data))
-        self._tags[number + 1] = answer["ETag"]
+    def put(self, number: int, data: bytearray) -> None:
+        self._parts[number] = self._call("upload_part", PartNumber=number + 1, Body=data)["ETag"]
 
-    def copy_part(self, number: int, source: Entry, part_size: int) -> None:
-        start = number * part_size
+    def copy_part(self, source: Entry, size: int, number: int) -> None:
         answer = self._call(
             "upload_part_copy",
             PartNumber=number + 1,
             CopySource=_address(source.url),
-            CopySourceRange=f"bytes={start}-{min(start + part_size, source.size) - 1}",
+            CopySourceRange=f"bytes={number * size}-{min((number + 1) * size, source.size) - 1}",
         )
-        self._tags[number + 1] = answer["CopyPartResult"]["ETag"]
+        self._parts[number] = answer["CopyPartResult"]["ETag"]
 
-    def commit(self) -> None:
-        parts = [{"PartNumber": n, "ETag": tag} for n, tag in sorted(self._tags.items())]
+    def complete(self, count: int) -> None:
+        parts = [{"PartNumber": n + 1, "ETag": self._parts[n]} for n in range(count)]
         try:
             self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
         except FileNotFoundError:
-            # The upload is gone because an earlier try completed it, if the object is there.
-            entry = self._store.stat(self._url)
-            if entry is None or entry.size != self._size:
+            # A try whose answer was lost may have completed it. Reading it back will tell.
+            if self._store.stat(self._url) is None:
                 raise
 
-    def discard(self) -> None:
-        with suppress(Exception):  # one try: a later run clears what is left
-            address = _address(self._url)
-            self._store.fs.call_s3("abort_multipart_upload", UploadId=self._upload, **address)
-
-
-class SmallSink(Sink):
-    """A file below the smallest part, in one request."""
-
-    def __init__(self, put: Callable[[bytes], None], size: int) -> None:
-        self._put, self._data = put, bytearray(size)
-
-    def write(self, number: int, offset: int, data: memoryview) -> None:
-        self._data[offset : offset + len(data)] = data
-
-    def commit(self) -> None:
-        self._put(bytes(self._data))
-
-    def discard(self) -> None:
-        self._data.clear()
-
-
-class S3Store(RemoteStore):
-    @property
-    def fs(self) -> Any:
-        fs = super().fs
-        fs.retries = 1  # botocore's, s3fs's and our retries would multiply, so only ours are on
-        return fs
-
-    def _options(self) -> dict[str, Any]:
-        ours = {"retries": {"total_max_attempts": 1}, "max_pool_connections": _CONNECTIONS}
-        users = fsspec.config.conf.get(self._scheme, {}).get("config_kwargs", {})
-        return {"config_kwargs": {"read_timeout": 60, **ours, **users}}
-
-    def call(self, method: str, url: str, **arguments: Any) -> Any:
-        return retrying(url, lambda: self.fs.call_s3(method, **_address(url), **arguments))
-
-    def create(self, url: str, size: int, scratch: str) -> Sink:
-        if size <= _LEAST_PART:
-            return SmallSink(lambda data: self.write_bytes(url, data), size)
-        return MultipartSink(self, url, size)
-
-    def _put_new(self, url: str, data: bytes) -> None:
-        try:
-            self.fs.call_s3("put_object", **_address(url), Body=data, IfNoneMatch="*")
-        except OSError as error:
-            if http_status(error) == 412:
-                raise FileExistsError(url) from error
-            raise
-
-    def make_folder(self, url: str) -> None:
-        """S3 has no folders, and a mistyped bucket must not be created."""
-
-    def copy(self, source: Entry, url: str, raise_if_stopped: Callable[[], None]) -> None:
-        if source.size <= _COPY_PART:
-            self.call("copy_object", url, CopySource=_address(source.url))
-            return
-        part_size = max(_COPY_PART, -(-source.size // MAX_PARTS))
-        numbers = range(-(-source.size // part_size))
-        sink, pool = MultipartSink(self, url, source.size), ThreadPoolExecutor(8)
-        try:
-            for part in [pool.submit(sink.copy_part, n, source, part_size) for n in numbers]:
-                while not wait([part], _PULSE_SECONDS).done:
-                    raise_if_stopped()
-                part.result()
-            sink.commit()
-        except BaseException:
-            pool.shutdown(wait=False, cancel_futures=True)
-            sink.discard()
-            raise
-        pool.shutdown()
-
-    def remove(self, url: str) -> None:
-        bucket = _address(url)["Bucket"]
-        keys = [{"Key": _address(entry.url)["Key"]} for entry in self.walk(url)]
-        for start in range(0, len(keys), _DELETE_BATCH):
-            batch = {"Objects": keys[start : start + _DELETE_BATCH], "Quiet": True}
-            if failed := self._on_bucket("delete_objects", bucket, Delete=batch).get("Errors"):
-                raise OSError(f"cannot delete {failed[0]['Key']}: {failed[0]['Message']}")
-        self.call("delete_object", url)
-
-    def abort_uploads(self, folder: str) -> None:
-        """Drop the hidden parts that killed writers left below `folder`."""
-        for upload in list(self._uploads(folder)):
-            url = f"{self._scheme}://{_address(folder)['Bucket']}/{upload['Key']}"
-            with suppress(FileNotFoundError):
-                self.call("abort_multipart_upload", url, UploadId=upload["UploadId"])
-
-    def _uploads(self, folder: str) -> Iterator[dict[str, Any]]:
-        address = _address(folder)
-        markers: dict[str, str] = {}
-        while True:
-            page = self._on_bucket(
-                "list_multipart_uploads", address["Bucket"], Prefix=f"{address['Key']}/", **markers
-            )
-            yield from page.get("Uploads", ())
-            if not page.get("IsTruncated"):
-                return
-            markers = {name: page[f"Next{name}"] for name in ("KeyMarker", "UploadIdMarker")}
-
-    def _on_bucket(self, method: str, bucket: str, **arguments: Any) -> Any:
-        return retrying(bucket, lambda: self.fs.call_s3(method, Bucket=bucket, **arguments))
+    def abort(self) -> None:
+        self._store.abort(self._url, self.id)
 
 
 def _address(url: str) -> dict[str, str]:
     bucket, _, key = url.split("://", 1)[1].partition("/")
     return {"Bucket": bucket, "Key": key}
+
+
+def _prefix(folder: str) -> str:
+    key = _address(folder)["Key"]
+    return f"{key}/" if key else ""
+
+
+def _files(folder: str, page: dict[str, Any]) -> list[Entry]:
+    """Without the empty objects that stand for folders."""
+    listed = (each for each in page.get("Contents", ()) if not each["Key"].endswith("/"))
+    start = len(_prefix(folder))
+    return [_entry(urls.join(folder, each["Key"][start:]), each["Size"], each) for each in listed]
+
+
+def _entry(url: str, size: int, fields: dict[str, Any]) -> Entry:
+    modified = fields["LastModified"].timestamp()
+    return Entry(url, size, fields.get("ETag", "").strip('"') or str(modified), modified)

@@ -3,8 +3,17 @@
 import os
 import posixpath
 import re
+import socket
+from urllib.parse import unquote
+
+from ckptcore.errors import OptionError
 
 _PROTOCOL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://")
+_FILE = re.compile(r"(file|local):(//(?P<host>[^/]*)|(?=/))", re.IGNORECASE)
+_MISTYPED = re.compile(
+    r"\s*(?P<scheme>s3a?|gs|gcs|az|abfss?|hf|(web)?hdfs|s?ftp|https?|memory):[/\\]*", re.IGNORECASE
+)
+_CHAINED = re.compile(r"\w+::[^/]*://")
 
 
 def protocol(url: str) -> str:
@@ -13,17 +22,44 @@ def protocol(url: str) -> str:
     return match[1].lower() if match else ""
 
 
+def is_local(url: str) -> bool:
+    return url.startswith("/") or not protocol(url)
+
+
+def origin(url: str) -> str:
+    """`sftp://me@host:22` for a URL on that server, and empty for a local path."""
+    return "" if is_local(url) else "/".join(url.split("/", 3)[:3])
+
+
 def normalize(url: str | os.PathLike[str]) -> str:
     """An absolute local path, or a URL without a trailing slash."""
     text = os.fspath(url)
-    if protocol(text) in ("file", "local"):
-        text = text.split("://", 1)[1]
-    if protocol(text):
-        scheme, path = text.split("://", 1)
-        return f"{scheme}://{path.rstrip('/')}"
+    if found := _FILE.match(text):
+        text = _file_path(text, found["host"] or "", text[found.end() :])
+    elif protocol(text):
+        return f"{protocol(text)}://{text.split('://', 1)[1].rstrip('/')}"
+    elif found := _MISTYPED.match(text):
+        raise OptionError(
+            f"{text} is neither a URL nor clearly a path. Write {found['scheme']}://"
+            f"{text[found.end() :]} (pathlib drops one of the slashes), or ./{text} for a folder."
+        )
+    elif _CHAINED.match(text):
+        raise OptionError(f"{text} chains file systems, which is not supported. Give the last URL.")
     path = os.path.expanduser(text)
     # `link/..` is the parent of the link's target, which text alone cannot tell.
     return os.path.realpath(path) if ".." in path.split("/") else os.path.abspath(path)
+
+
+def _file_path(url: str, host: str, path: str) -> str:
+    """A standard file URL has a host and escapes. fsspec's has neither, so what exists wins."""
+    if host.lower() not in ("", "localhost", socket.gethostname().lower()):
+        if not os.path.isdir(os.path.expanduser(host)):
+            raise OptionError(f"{url} names the host {host}. For a local path, write file:///PATH.")
+        path = host + path
+    decoded = unquote(path, errors="surrogateescape")
+    if "\0" in decoded:
+        raise OptionError(f"{url} has a null character, which no path has.")
+    return path if os.path.lexists(path) and not os.path.lexists(decoded) else decoded
 
 
 def real(url: str) -> str:

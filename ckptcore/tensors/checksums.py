@@ -11,6 +11,8 @@ from ckptcore.errors import SourceError
 from ckptcore.storage.base import File
 from ckptcore.util.sizes import MiB
 
+_STEP = MiB  # of a blob's unread rest; on a far store, dozens are checked at once
+
 
 class Blob(NamedTuple):
     """A stretch of a file, and its CRC-32 where the format keeps one."""
@@ -126,6 +128,6 @@ def check_rest(
 def _gaps(known: list[Stretch], size: int) -> Iterator[tuple[int, int]]:
     position = 0
     for start, stop, _ in (*known, Stretch(size, size, 0)):
-        for at in range(position, start, 4 * MiB):
-            yield at, min(at + 4 * MiB, start)
+        for at in range(position, start, _STEP):
+            yield at, min(at + _STEP, start)
         position = stop

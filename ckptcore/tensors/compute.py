@@ -1,6 +1,6 @@
 """Arithmetic on other nodes: done in fp32 and rounded once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from ckptcore.tensors import floats
 from ckptcore.tensors.boxes import Box, slab_boxes
 from ckptcore.tensors.dtypes import F32, F64, DType
 from ckptcore.tensors.node import Cast, Decode, Node, immutable
-from ckptcore.tensors.reader import Reader
+from ckptcore.tensors.reader import Extent, Reader
 from ckptcore.tensors.scratch import Array, scratch
 
 Term = tuple[float, Node]
@@ -85,6 +85,11 @@ class Product(Node):
             # BLAS sums in an order that depends on the box. In fp64 that does not reach fp32's
             # last bit in practice, so the output does not depend on the buffer size.
             out.view(np.float32)[...] = left.astype(np.float64) @ right.astype(np.float64)
+
+    def extents(self, box: Box) -> Iterator[Extent]:
+        rank = self.left.shape[1]
+        yield from self.left.extents(box.along(1, 0, rank))
+        yield from self.right.extents(box.along(0, 0, rank))
 
 
 def read_numbers(node: Node, box: Box, out: Array, reader: Reader) -> None:

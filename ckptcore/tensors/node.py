@@ -8,7 +8,7 @@ from typing import Any, TypeVar, dataclass_transform
 
 from ckptcore.tensors.boxes import Box, Shape
 from ckptcore.tensors.dtypes import DType
-from ckptcore.tensors.reader import Reader
+from ckptcore.tensors.reader import Extent, Reader
 from ckptcore.tensors.scratch import Array
 
 T = TypeVar("T")
@@ -35,6 +35,11 @@ class Node:  # no ABC, whose isinstance is several times slower
 
         `out` has the box's shape and the dtype's carrier type, and need not be contiguous.
         """
+
+    def extents(self, box: Box) -> Iterator[Extent]:
+        """What `read` of a non-empty box will want from files. A wrong guess only costs time."""
+        for child in self.children:
+            yield from child.extents(box)
 
     def crop(self, box: Box) -> "Node":
         """A box as a tensor of its own. It keeps only the pieces it needs, so plans stay small."""
@@ -128,6 +133,9 @@ class Window(View):
 
     def read(self, box: Box, out: Array, reader: Reader) -> None:
         self.inner.read(box.moved(self.start), out, reader)
+
+    def extents(self, box: Box) -> Iterator[Extent]:
+        return self.inner.extents(box.moved(self.start))
 
     def _crop(self, box: Box) -> Node:
         return self.inner.crop(box.moved(self.start))

@@ -1,36 +1,53 @@
 """What nodes read through: open files, held blocks and the tracker of CRCs."""
 
 import threading
-from bisect import bisect_right
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 from ckptcore.errors import Stopped
 from ckptcore.storage import store
-from ckptcore.storage.base import File, MemoryFile
-from ckptcore.tensors.checksums import Blob, CrcTracker
+from ckptcore.storage.base import File
+from ckptcore.tensors.checksums import CrcTracker
 from ckptcore.tensors.transposing import Budget, Transposer
 from ckptcore.util.sizes import KiB, MiB
 
 T = TypeVar("T")
 
-SMALL = 256 * KiB  # below this, a request costs more than its bytes
+FAR_GAP = MiB  # between rows on a far store: a smaller one is read and dropped
 _OPEN_FILES = 16  # per reader; a few readers stay far below `ulimit -n 256`
-_OPEN_PIECES = 64
-_MERGE_GAP = 4 * KiB  # bridges the framing between neighbouring tensors, and little else
+# Pieces stay open while slabs pass through them, which is one per rank if they are columns.
+_OPEN_PIECES = {False: 16_384, True: 64}  # by whether each holds data
+
+
+class Extent(NamedTuple):
+    """Bytes of a file that a read will need."""
+
+    url: str
+    offset: int
+    size: int
+    is_framing: bool = False  # needed only to open a piece, so only by the first read of it
 
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
         self.tensor = ""
-        self.fetched: dict[str, list[MemoryFile]] = {}
+        self.fetched: Mapping[str, File] = {}
 
 
 _thread = _PerThread()
+
+
+@contextmanager
+def reading_from(fetched: Mapping[str, File]) -> Iterator[None]:
+    """In the block, this thread's readers take these files in place of those at their URLs."""
+    _thread.fetched = fetched
+    try:
+        yield
+    finally:
+        _thread.fetched = {}
 
 
 @dataclass
@@ -61,7 +78,7 @@ class Reader:
         self.transposer = Transposer(slab, budget or Budget())
         self._stop = stop or threading.Event()
         self._open = lru_cache(_OPEN_FILES)(lambda url: store(url).open(url, once))
-        self._pieces: dict[Hashable, _Opened] = {}
+        self._pieces: dict[bool, dict[Hashable, _Opened]] = {False: {}, True: {}}
         self._lock = threading.Lock()
 
     @property
@@ -73,61 +90,27 @@ class Reader:
     def tensor(self, name: str) -> None:
         _thread.tensor = name
 
-    def skips(self, url: str, gap: int) -> bool:
-        return gap >= (self._skip if store(url).is_local else MiB)
+    def skips(self, file: File, gap: int) -> bool:
+        return gap >= (FAR_GAP if file.is_remote else self._skip)
 
-    def file(self, extent: Blob) -> File:
-        """Something to read `extent` from."""
+    def file(self, url: str) -> File:
         if self._stop.is_set():
             raise Stopped("Stopped.")
-        if runs := _thread.fetched.get(extent.url):
-            run = runs[bisect_right(runs, extent.offset, key=lambda r: r.base) - 1]
-            if run.base <= extent.offset <= run.base + len(run.data) - extent.size:
-                return run
-        return self._open(extent.url)
+        return _thread.fetched.get(url) or self._open(url)
 
-    @contextmanager
-    def prefetched(self, extents: Iterable[Blob]) -> Iterator[None]:
-        """Fetch the small ones of `extents` for this thread: merged, and all at once."""
-        runs = _merged((e for e in extents if 0 < e.size <= SMALL), budget=2 * self.slab)
-
-        def fetch(run: Blob) -> MemoryFile:
-            return MemoryFile(run.url, self.file(run).read(run.offset, run.size), run.offset)
-
-        fetched: dict[str, list[MemoryFile]] = {}
-        with ThreadPoolExecutor(8) as pool:
-            for file in pool.map(fetch, runs):
-                fetched.setdefault(file.url, []).append(file)
-        _thread.fetched = fetched
-        try:
-            yield
-        finally:
-            _thread.fetched = {}
-
-    def opened(self, key: Hashable, open_it: Callable[[], T], total: int, taking: int) -> T:
+    def opened(
+        self, key: Hashable, open_it: Callable[[], T], total: int, taking: int, holds_data: bool
+    ) -> T:
         """`open_it()`, done once and kept until `total` elements of it have been taken."""
+        pieces = self._pieces[holds_data]
         with self._lock:
-            piece = self._pieces.pop(key, None) or _Opened(total)
+            piece = pieces.pop(key, None) or _Opened(total)
             piece.unread -= taking
             if piece.unread > 0:
-                self._pieces[key] = piece
-            if len(self._pieces) > _OPEN_PIECES:
-                del self._pieces[next(iter(self._pieces))]
+                pieces[key] = piece
+            if len(pieces) > _OPEN_PIECES[holds_data]:
+                del pieces[next(iter(pieces))]
         with piece.lock:
             if piece.value is None:
                 piece.value = open_it()
             return cast(T, piece.value)
-
-
-def _merged(extents: Iterable[Blob], budget: int) -> list[Blob]:
-    runs: list[Blob] = []
-    for url, offset, size in sorted({extent[:3] for extent in extents}):
-        if runs and runs[-1].url == url and offset <= runs[-1].offset + runs[-1].size + _MERGE_GAP:
-            last = runs.pop()
-            budget += last.size
-            offset, size = last.offset, max(last.size, offset + size - last.offset)
-        runs.append(Blob(url, offset, size))
-        budget -= size
-        if budget < 0:
-            break
-    return runs

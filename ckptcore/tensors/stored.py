@@ -1,20 +1,20 @@
 """The leaves of a recipe: pieces that lie in a file."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ckptcore.storage import store
 from ckptcore.storage.base import File
 from ckptcore.tensors.boxes import Box, Shape, reach, row_major_strides, with_item
 from ckptcore.tensors.checksums import Blob
 from ckptcore.tensors.dtypes import DType
 from ckptcore.tensors.node import Decode, Node, immutable
-from ckptcore.tensors.reader import Reader
+from ckptcore.tensors.reader import FAR_GAP, Extent, Reader
 from ckptcore.tensors.scratch import Array, bytes_of, scratch, span_of
-from ckptcore.tensors.transposing import inverse
+from ckptcore.tensors.transposing import first_loaded, inverse
 from ckptcore.util.sizes import KiB
 
 _LEAST_ROW = KiB  # each row is a vector for the kernel, so short ones go through scratch
@@ -85,23 +85,43 @@ class Stored(Leaf):
         return True
 
     def read(self, box: Box, out: Array, reader: Reader) -> None:
-        self.read_from(reader.file(self.extent), box, out, reader)
+        self.read_from(reader.file(self.file), box, out, reader)
+
+    def extents(self, box: Box) -> Iterator[Extent]:
+        if self._is_transposed():
+            order = self._axes_on_disk()
+            if not (loaded := first_loaded(self.shape, inverse(order), box)):
+                return
+            box = loaded.permuted(inverse(order))
+        axis, row_size, pitch = self._rows(box)
+        if pitch - row_size < FAR_GAP:
+            start, stop = self._bytes(box)
+            yield Extent(self.file, self.blob.offset + start, stop - start)
+            return
+        first = self.blob.offset + self._bytes(box)[0]
+        yield from (Extent(self.file, first + i * pitch, row_size) for i in range(box.shape[axis]))
+
+    def _rows(self, box: Box) -> tuple[int, int, int]:
+        """The box's outermost axis, and the bytes in one of its rows and from one to the next."""
+        if box.numel == 1:
+            return 0, self.dtype.size, self.dtype.size
+        axis = max(range(len(box.shape)), key=lambda a: (box.shape[a] > 1, self.strides[a]))
+        start, stop = self._bytes(box.along(axis, box.start[axis], 1))
+        return axis, stop - start, self.strides[axis] * self.dtype.size
 
     def read_from(self, file: File, box: Box, out: Array, reader: Reader) -> None:
         start, stop = self._bytes(box)
         if out.flags.c_contiguous and self.is_dense(box.shape):
             self._fetch(file, start, bytes_of(out), reader)
             return
-        if self._can_scatter(box, out):
+        if not file.is_remote and self._can_scatter(box, out):
             file.read_spaced(self.blob.offset + start, span_of(out), out[0].nbytes, out.strides[0])
             return
         if self._is_transposed():
             self._read_transposed(file, box, out, reader)
             return
-        axis = max(range(out.ndim), key=lambda a: (box.shape[a] > 1, self.strides[a]))
-        row = box.along(axis, box.start[axis], 1)
-        row_size, pitch = self._bytes(row)[1] - start, self.strides[axis] * self.dtype.size
-        by_rows = reader.skips(file.url, pitch - row_size)
+        axis, row_size, pitch = self._rows(box)
+        by_rows = reader.skips(file, pitch - row_size)
         if (row_size * box.shape[axis] if by_rows else stop - start) > reader.slab:
             for part in box.halves(axis):
                 self.read_from(file, part, out[part.seen_from(box.start).slices], reader)
@@ -119,8 +139,11 @@ class Stored(Leaf):
         ]
         return 0 not in strides and strides != sorted(strides, reverse=True)
 
+    def _axes_on_disk(self) -> Shape:
+        return tuple(sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis]))
+
     def _read_transposed(self, file: File, box: Box, out: Array, reader: Reader) -> None:
-        on_disk = tuple(sorted(range(out.ndim), key=lambda axis: -self.strides[axis]))
+        on_disk = self._axes_on_disk()
         strides, shape = Box(self.strides, self.shape).permuted(on_disk)
         source = replace(self, shape=shape, strides=strides)
 
@@ -138,7 +161,6 @@ class Stored(Leaf):
             and out.strides[1] == out.itemsize
             and out.strides[0] >= box.shape[1] * out.itemsize >= _LEAST_ROW
             and self.is_dense(box.shape)
-            and store(self.blob.url).is_local
         )
 
     def _read_rows(self, file: File, box: Box, axis: int, row_size: int, out: Array) -> None:

@@ -167,6 +167,17 @@ class Transposer:
                 del self._held[tensor]
 
 
+def first_loaded(shape: Shape, order: Shape, box: Box) -> Box | None:
+    """Roughly the box of the source that reading `box` loads, if boxes are read in their order.
+
+    The first row of a transposed matrix loads all of it, and the other rows nothing.
+    """
+    kept = next((axis for axis, other in enumerate(order) if axis != other), len(order))
+    if any(box.start[kept:]):
+        return None
+    return Box(box.start, (*box.shape[:kept], *shape[kept:])).permuted(inverse(order))
+
+
 def inverse(order: Shape) -> Shape:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 

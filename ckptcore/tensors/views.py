@@ -18,9 +18,9 @@ from ckptcore.tensors.boxes import (
 )
 from ckptcore.tensors.dtypes import DType
 from ckptcore.tensors.node import Cast, Decode, Node, View, immutable
-from ckptcore.tensors.reader import Reader
+from ckptcore.tensors.reader import Extent, Reader
 from ckptcore.tensors.scratch import Array, scratch
-from ckptcore.tensors.transposing import inverse
+from ckptcore.tensors.transposing import first_loaded, inverse
 
 Tile = tuple[Shape, Node]  # where it starts, and what is there
 
@@ -68,6 +68,10 @@ class Tiled(Node):
     def read(self, box: Box, out: Array, reader: Reader) -> None:
         for node, in_tile, in_box in self.meeting(box):
             node.read(in_tile, out[in_box.slices], reader)
+
+    def extents(self, box: Box) -> Iterator[Extent]:
+        for node, in_tile, _ in self.meeting(box):
+            yield from node.extents(in_tile)
 
     def _crop(self, box: Box) -> Node:
         tiles = [(at.start, tile.crop(part)) for tile, part, at in self.meeting(box)]
@@ -147,6 +151,10 @@ class Reshape(View):
             self.inner.read(box, flat[done : done + box.numel].reshape(box.shape), reader)
             done += box.numel
 
+    def extents(self, box: Box) -> Iterator[Extent]:
+        for part in range_boxes(self.inner.shape, *covering_range(self.shape, box)):
+            yield from self.inner.extents(part)
+
     def _crop(self, box: Box) -> Node:
         """Keep the inner rows that the box's own rows reach."""
         rows = Box.whole(self.shape).along(0, box.start[0], box.shape[0])
@@ -176,6 +184,10 @@ class Permute(View):
 
         reader.transposer.read((reader.tensor, self), read_inner, self.shape, self.order, box, out)
 
+    def extents(self, box: Box) -> Iterator[Extent]:
+        if loaded := first_loaded(self.shape, self.order, box):
+            yield from self.inner.extents(loaded)
+
     def _crop(self, box: Box) -> Node:
         inner = self.inner.crop(box.permuted(inverse(self.order)))
         return replace(self, shape=box.shape, inner=inner)
@@ -201,11 +213,16 @@ class Shuffle(View):
                 # "clip" only spares numpy a buffer: the indices are in range.
                 np.take(held, rows - least, 0, out[low - first : high - first], "clip")
 
-    def _crop(self, box: Box) -> Node:
-        """Keep whole groups of rows."""
+    def extents(self, box: Box) -> Iterator[Extent]:
+        return self.inner.extents(self._whole_groups(box))
+
+    def _whole_groups(self, box: Box) -> Box:
         group = len(self.order)
         first, last = box.start[0] // group * group, -(-box.stop[0] // group) * group
-        groups = box.along(0, first, last - first)
+        return box.along(0, first, last - first)
+
+    def _crop(self, box: Box) -> Node:
+        groups = self._whole_groups(box)
         kept = replace(self, shape=groups.shape, inner=self.inner.crop(groups))
         return kept.window(box.seen_from(groups.start))
 

@@ -29,6 +29,13 @@ _GROUPS = (
 )
 
 
+def is_asset(name: str) -> bool:
+    """Whether a file of this relative name is one that an export would carry."""
+    is_template = name.startswith(f"{TEMPLATES}/") and name.endswith(".jinja")
+    is_listed = "/" not in name and any(group.fullmatch(name) for group in _GROUPS)
+    return name == "config.json" or is_template or is_listed
+
+
 def with_assets(checkpoint: Checkpoint, folders: Sequence[Folder]) -> Checkpoint:
     """Each kind of file is taken from the first of `folders` that has it."""
     assets: dict[str, Entry] = {}

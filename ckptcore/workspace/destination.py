@@ -2,24 +2,27 @@
 
 import os
 import re
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from ckptcore import sources
 from ckptcore.containers import manifest
-from ckptcore.errors import StorageError, VerificationError, some
+from ckptcore.errors import OptionError, SourceError, StorageError, VerificationError, some
 from ckptcore.job.options import Job, checkpoints_read
-from ckptcore.storage import store, urls
+from ckptcore.storage import urls
+from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder, Inputs
-from ckptcore.transforms.assets import TEMPLATES
-from ckptcore.util.sizes import format_size
+from ckptcore.transforms.assets import is_asset
+from ckptcore.workspace.disk_staging import DiskStaging
+from ckptcore.workspace.staging import Staging
+from ckptcore.workspace.store_staging import StoreStaging
 
-_CHECKPOINT_FILE = re.compile(
-    r".*\.(safetensors|bin|pth?|distcp|metadata|json|model|tiktoken|jinja|txt|md|gitattributes|chk)"
-    r"|(configuration|modeling|tokenization)_\w+\.py|LICENSE|latest|\.DS_Store"
-)
-_OWN_FOLDERS = {TEMPLATES, ".cache"}  # the second is the Hugging Face client's
+# What tools leave beside a model, and nobody has written.
+_LITTER = re.compile(r"(.*/)?\.DS_Store|\.gitattributes|\.cache/huggingface(/.*)?|checklist\.chk")
+
+
+def staging_of(dest: str) -> Staging:
+    return DiskStaging(dest) if urls.is_local(dest) else StoreStaging(dest)
 
 
 def export_at(dest: str) -> manifest.Manifest | None:
@@ -28,55 +31,50 @@ def export_at(dest: str) -> manifest.Manifest | None:
     return None
 
 
-def check_free(job: Job, weight_files: Iterable[str] = ()) -> None:
-    """Raise unless the destination is absent, empty, or a checkpoint that the job may replace."""
-    dest, place = job.dest, store(job.dest)
-    entry = place.stat(dest)
-    # Some object stores show an empty folder as an empty object.
-    if entry and not entry.is_folder and (place.is_local or entry.size):
-        raise StorageError(f"{dest} is a file. Give the name of a folder to create.")
-    folder = Folder(dest, Inputs())
-    if not (os.listdir(dest) if entry and place.is_local else folder.entries):
-        return
+def check_free(job: Job, weight_files: Iterable[str] = ()) -> dict[str, Entry]:
+    """The files that the job will replace. Raises unless they are none, or one model's."""
+    dest = job.dest
+    if not (contents := staging_of(dest).contents()):
+        return {}
     for url in (*checkpoints_read(job), *weight_files):
         if urls.contains(dest, url):
             raise StorageError(f"{dest} contains the source {url}. Choose another destination.")
+    export = export_at(dest)
     if not job.overwrite:
-        other = "another export" if manifest.NAME in folder.names else "files"
         raise StorageError(
-            f"{dest} already holds {other}. Choose another destination, or pass --overwrite."
+            f"{dest} already holds {'another export' if export else 'files'}. Choose another "
+            "destination, or pass --overwrite."
         )
-    if manifest.NAME not in folder.names and not _is_checkpoint(folder):
+    own = {manifest.NAME, *export["files"]} if export else _checkpoint_files(dest, contents)
+    if others := [name for name in contents if name not in own and not _LITTER.fullmatch(name)]:
+        what = "its export" if export else "a checkpoint"
         raise StorageError(
-            f"{dest} is no checkpoint, so --overwrite will not replace it. It has: "
-            f"{some(folder.entries)}."
-        )
-    if inner := [n for n, e in folder.entries.items() if e.is_folder and n not in _OWN_FOLDERS]:
-        raise StorageError(
-            f"{dest} also holds the folders {some(inner)}, which --overwrite would delete. "
+            f"Beside {what}, {dest} holds {some(others, 20)}, which --overwrite would delete. "
             "Move them away, or choose another destination."
         )
+    return contents
+
+
+def _checkpoint_files(dest: str, contents: Iterable[str]) -> set[str]:
+    """Of the one checkpoint that is the folder `dest`: what a loader reads, and no more."""
+    folder, cause = Folder(dest, Inputs()), ""
+    try:
+        if source := sources.detect(folder):
+            sources.describe(source, folder)
+            read = {url.removeprefix(f"{dest}/") for url in folder.inputs.used}
+            # A project's folder may well have a tensor file among its results.
+            if not source.usual_files or all(map(source.usual_files.fullmatch, read)):
+                return read | set(filter(is_asset, contents))
+    except (SourceError, OptionError) as error:
+        cause = f" {error}"
+    raise StorageError(
+        f"{dest} is no checkpoint, or more than one, so --overwrite will not replace it. It has: "
+        f"{some(contents, 20)}.{cause}"
+    )
 
 
 def warnings(dest: str) -> Iterator[str]:
-    if store(dest).is_local and urls.real(dest) == urls.real(os.curdir):
+    if urls.real(dest) == urls.real(os.curdir):
         yield f"The working folder {dest} is replaced by the export: `cd` into it again."
     if dest.endswith((".safetensors", ".pt", ".pth", ".bin")):
         yield f"{urls.name(dest)} is named like a file, but an export is always a folder."
-
-
-def _is_checkpoint(folder: Folder) -> bool:
-    """A project's folder may well have a stray tensor file among its scripts and results."""
-    source = sources.detect(folder)
-    if source is None or (source.usual_files and not folder.matches(source.usual_files)):
-        return False
-    return all(_CHECKPOINT_FILE.fullmatch(name) for name in folder.names)
-
-
-def check_space(folder: str, needed: int) -> None:
-    """Only a local disk can tell."""
-    if store(folder).is_local and needed > (free := shutil.disk_usage(folder).free):
-        raise StorageError(
-            f"Not enough space: the export needs {format_size(needed)} more, and the disk of "
-            f"{urls.parent(folder)} has {format_size(free)} free. Nothing was written."
-        )

@@ -12,7 +12,7 @@ from ckptcore.containers.manifest import FileRecord
 from ckptcore.errors import IncompleteError, Stopped
 from ckptcore.job.options import Job
 from ckptcore.storage import read_bytes, read_lines, store, urls
-from ckptcore.storage.base import Entry
+from ckptcore.storage.base import Entry, Store
 from ckptcore.tensors.checksums import Blob, Stretch, Unsettled
 from ckptcore.workspace import plan_codec
 
@@ -66,28 +66,49 @@ class Plan(Model):
     fingerprint: str
     inputs: list[Entry]
     summary: Summary
+    is_doubtful: bool = Field(description="Only its bytes can show that `dest` is this export.")
 
-    def refuse_changed_inputs(self) -> None:
+    def touched_inputs(self) -> list[str]:
+        """The files that may have changed, or only their mode. Raises if one surely has."""
+        by_store: dict[Store, list[str]] = {}
+        for entry in self.inputs:
+            by_store.setdefault(store(entry.url), []).append(entry.url)
+        present = {
+            u: e for place, files in by_store.items() for u, e in place.stat_all(files).items()
+        }
+        touched = []
         for before in self.inputs:
-            now = store(before.url).stat(before.url)
-            if now is None or (now.size, now.stamp) != (before.size, before.stamp):
-                raise IncompleteError(
-                    f"{before.url} {'changed' if now else 'was removed'} during the run, so the "
-                    "export could mix two saves. Nothing was published. Run it again once the "
-                    "checkpoint is at rest."
-                )
+            if (now := present.get(before.url)) is None:
+                raise changed_during_run(before.url, "was removed")
+            if (now.size, now.stamp) != (before.size, before.stamp):
+                if (now.size, now.modified) != (before.size, before.modified):
+                    raise changed_during_run(before.url)
+                touched.append(before.url)
+        return touched
+
+
+def changed_during_run(url: str, how: str = "changed") -> IncompleteError:
+    return IncompleteError(
+        f"{url} {how} during the run, so the export could mix two saves. Nothing was published. "
+        "Run it again once the checkpoint is at rest."
+    )
 
 
 class Receipt(NamedTuple):
     record: FileRecord
     unsettled: list[Unsettled]
+    fingerprint: str
 
 
 class Workspace(Model):
     """All that a task needs besides a file name: the plan's address, and its own budget."""
 
     dest: str
-    folder: str = Field(description="Named after the fingerprint, so that two jobs never mix.")
+    folder: str = Field(description="Named after the loose fingerprint: two jobs never mix.")
+    fingerprint: str
+    held_back: tuple[str, ...] | None = Field(
+        None, description="If weights go straight to the destination: the files that do not."
+    )
     workers: int | None
     memory: int
     remote: bool
@@ -97,6 +118,13 @@ class Workspace(Model):
     @property
     def export(self) -> str:
         return urls.join(self.folder, "export")
+
+    def is_in_place(self, file: str) -> bool:
+        return self.held_back is not None and file not in self.held_back
+
+    def url(self, file: str) -> str:
+        """Where a file of the export is written."""
+        return urls.join(self.dest if self.is_in_place(file) else self.export, file)
 
     @property
     def drafts(self) -> str:
@@ -142,10 +170,10 @@ class Workspace(Model):
 
     def receipt(self, file: str) -> Receipt | None:
         try:
-            record, accounts = json.loads(read_bytes(self._receipt(file)) or b"")
+            record, accounts, fingerprint = json.loads(read_bytes(self._receipt(file)) or b"")
         except ValueError:  # there is none, or a power cut tore it
             return None
-        return Receipt(record, [_account(*fields) for fields in accounts])
+        return Receipt(record, [_account(*fields) for fields in accounts], fingerprint)
 
     def leave_receipt(self, file: str, receipt: Receipt) -> None:
         store(self.folder).write_bytes(self._receipt(file), plan_codec.line(receipt))

@@ -4,7 +4,8 @@ import errno
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import ClassVar, Self
 
 from ckptcore.engine.pool import WorkerPool
@@ -13,20 +14,25 @@ from ckptcore.errors import (
     OptionError,
     SourceError,
     Stopped,
+    StorageError,
     VerificationError,
     storage_faults,
 )
 from ckptcore.job.options import Job, checkpoints_read
 from ckptcore.storage import store, urls
+from ckptcore.storage.background import stopping_after, stopping_on
+from ckptcore.storage.lock import Lock
 from ckptcore.targets import target_of
 from ckptcore.util.periodic import every
+from ckptcore.workspace.destination import export_at, staging_of
+from ckptcore.workspace.disk_staging import TemporaryStaging
 from ckptcore.workspace.plan_store import Workspace
-from ckptcore.workspace.staging import Staging
 
 log = logging.getLogger(__name__)
 
 FILES_AT_ONCE = 4  # they share the pool; more than one hides the wait for a flush
 _WATCH_SECONDS = 0.5  # how often a worker on another machine asks whether its run is still on
+_TIDY_SECONDS = 3  # after a stop, for a store that may be what hangs
 
 
 class Run:
@@ -36,28 +42,52 @@ class Run:
 
     def __init__(self, job: Job) -> None:
         self.job = job.absolute()
-        self.staging = Staging(self.job.dest)
+        self.staging = staging_of(self.job.dest)
         remote = any(map(urls.protocol, (self.job.dest, *checkpoints_read(self.job))))
         self.pool = WorkerPool(job.workers, job.memory, remote, self.staging.url)
         self.workspace: Workspace | None = None
+        self.has_recovered = False  # whether it has published an earlier run's export
         self._stage, self._total = "plan", 0
         self.seconds: dict[str, float] = {}
 
     def __enter__(self) -> Self:
         with storage_faults():
-            self.lock = self.staging.claim()
+            self.lock = self._claim()
         self._here[self.staging.dest] = self
+        try:
+            with storage_faults():
+                self.has_recovered = self.staging.recover(self.pool)
+                if self.has_recovered:
+                    self.staging.clear()
+        except BaseException as error:
+            self.__exit__(None, error, None)
+            raise
         return self
 
+    def _claim(self) -> Lock:
+        try:
+            self.staging.check_able()
+            return self.staging.claim()
+        except (OSError, StorageError) as error:
+            if isinstance(error, BusyError) or self.job.overwrite or not export_at(self.job.dest):
+                raise
+            # Repeating a finished export needs no right to write.
+            self.staging = TemporaryStaging(self.staging.dest, error)
+            return self.staging.claim()
+
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        is_stop = isinstance(error, Stopped) or not isinstance(error, Exception | None)
+        patience = partial(stopping_after, _TIDY_SECONDS) if is_stop else nullcontext
         try:
             self.pool.close()
-            self._tidy(error)
-        except (OSError, BusyError) as fault:
+            with patience():
+                self._tidy(error)
+        except (OSError, StorageError, Stopped) as fault:
             log.warning(f"Could not tidy {self.staging.url} ({fault}); `ckptflow clean` will.")
         finally:
             del self._here[self.staging.dest]
-            self.staging.release(self.lock)
+            with patience():
+                self.staging.release(self.lock)
 
     @classmethod
     def on(cls, dest: str) -> "Run | None":
@@ -71,10 +101,11 @@ class Run:
             raise Stopped(f"No run of this process holds {dest}.")
         return run
 
-    def begin(self, fingerprint: str) -> Workspace:
+    def begin(self, name: str, fingerprint: str) -> Workspace:
         self.workspace = Workspace(
             dest=self.staging.dest,
-            folder=urls.join(self.staging.url, fingerprint),
+            folder=urls.join(self.staging.url, name),
+            fingerprint=fingerprint,
             workers=self.job.workers,
             memory=self.job.memory,
             remote=self.pool.remote,
@@ -100,7 +131,12 @@ class Run:
             return
         self.lock.check()
         self.staging.store.remove(self.workspace.running)
-        self.staging.recover()
+        if folder := self.staging.only_copy():
+            log.warning(
+                f"Publishing broke off, and {folder} is kept. The same command, or `ckptflow "
+                f"clean {self.staging.dest} --remove`, puts a whole model at the destination."
+            )
+            return
         hopeless = isinstance(error, OptionError | SourceError | VerificationError)
         if error is None or hopeless or not self.staging.store.entries(self.workspace.receipts):
             self.staging.clear()
@@ -112,7 +148,8 @@ def pool_for(workspace: Workspace) -> Iterator[WorkerPool]:
     with storage_faults(), _lost_inputs_named(workspace):
         if run := Run.on(workspace.dest):
             run.pool.raise_if_stopped()
-            yield run.pool
+            with stopping_on(run.pool.stop):
+                yield run.pool
             return
         if not store(workspace.running).stat(workspace.running):
             raise Stopped(
@@ -120,7 +157,8 @@ def pool_for(workspace: Workspace) -> Iterator[WorkerPool]:
                 f"{workspace.folder}: all workers need the same paths."
             )
         pool = WorkerPool(workspace.workers, workspace.memory, workspace.remote, workspace.folder)
-        with pool, every(_WATCH_SECONDS, lambda: _stop_if_ended(workspace, pool)):
+        watching = every(_WATCH_SECONDS, lambda: _stop_if_ended(workspace, pool))
+        with pool, watching, stopping_on(pool.stop):
             yield pool
 
 
@@ -131,7 +169,7 @@ def _lost_inputs_named(workspace: Workspace) -> Iterator[None]:
         yield
     except OSError as error:
         if isinstance(error, FileNotFoundError) or error.errno == errno.ESTALE:
-            workspace.plan().refuse_changed_inputs()
+            workspace.plan().touched_inputs()
         raise
 
 

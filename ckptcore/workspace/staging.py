@@ -1,134 +1,101 @@
-"""The hidden folder beside a destination, in which its export is built."""
+"""The hidden folder beside a destination, in which its export is built.
 
-import json
-import logging
-import os
+How that export becomes visible depends on the storage: see `DiskStaging` and `StoreStaging`.
+"""
+
+import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import NamedTuple
+from typing import ClassVar
 
-from ckptcore.containers import manifest
-from ckptcore.errors import BusyError, OptionError, StorageError, concerning, storage_faults
-from ckptcore.storage import lock, read_bytes, store, urls
-
-log = logging.getLogger(__name__)
+from ckptcore.engine.pool import WorkerPool
+from ckptcore.errors import OptionError, concerning
+from ckptcore.storage import lock, store, urls
+from ckptcore.storage.base import Entry
+from ckptcore.workspace.plan_store import Plan, Workspace
 
 SUFFIX = ".ckptflow"
 
+_WORKSPACE = re.compile(r"[0-9a-f]{32}-[0-9]+\.[0-9][\w.+]*")  # a fingerprint and a version
+_DRAFT = re.compile(r"\.[0-9a-f]{16}\.part")
+_IN_WORKSPACE = {"plan", "receipts", "drafts", "export", "placed", "running"}
 
-class Staging:
+
+class Staging(ABC):
+    """Anybody can make a folder of this name, so only what has our names in it is ever removed."""
+
+    records: ClassVar[tuple[str, ...]]  # what publishing keeps beside the workspaces
+
     def __init__(self, dest: str) -> None:
         self.dest, self.store = urls.real(dest), store(dest)
-        parent, name = urls.parent(self.dest), urls.name(self.dest)
-        if (
-            not name
-            or parent.endswith(":/")
-            or (self.store.is_local and os.path.ismount(self.dest))
-        ):
+        if self._is_root():
             raise OptionError(
                 f"{dest} is the root of a disk or bucket, which cannot appear all at once. "
                 "Give a folder inside it."
             )
-        self.url = urls.join(parent, f".{name}{SUFFIX}")
-        self.previous = urls.join(self.url, "previous")  # the old export, between two renames
-        self.journal = urls.join(self.url, "publishing")  # files being copied to the destination
+        self.url = urls.join(urls.parent(self.dest), f".{urls.name(self.dest)}{SUFFIX}")
+
+    @abstractmethod
+    def _is_root(self) -> bool: ...
+
+    @abstractmethod
+    def contents(self) -> dict[str, Entry]:
+        """The files at the destination by relative name, but for those of an unfinished export."""
+
+    @abstractmethod
+    def prepare(self, workspace: Workspace, plan: Plan, staged: int) -> Workspace:
+        """Decide where the files are written. `staged` bytes of them are there already."""
+
+    @abstractmethod
+    def publish(
+        self, workspace: Workspace, plan: Plan, old: dict[str, Entry], pool: WorkerPool
+    ) -> None:
+        """Put the verified export in place of the `old` contents, and see that it has arrived."""
+
+    @abstractmethod
+    def recover(self, pool: WorkerPool) -> bool:
+        """Mend what a run left that died while publishing. True if its export is now published."""
+
+    @abstractmethod
+    def only_copy(self) -> str | None:
+        """The folder in here that has the only copy of a model, since publishing broke off."""
 
     def claim(self) -> lock.Lock:
-        """Take the destination, and undo what a run that died while publishing left."""
-        if os.path.islink(self.url):
-            raise StorageError(
-                f"{self.url} is a symlink, where ckptflow stages exports. Remove it."
-            )
         with concerning(f"{self.dest} is taken"):
-            held = lock.acquire(self.url)
-        try:
-            self.recover()
-        except BaseException:
-            held.release()
-            raise
-        return held
-
-    def recover(self) -> None:
-        if self.store.is_local:
-            if os.path.isdir(self.previous) and not self.store.entries(self.dest):
-                os.rename(self.previous, self.dest)
-        elif listed := read_bytes(self.journal):
-            # The manifest is removed first and copied last: with it, the destination is whole.
-            if not self.store.stat(urls.join(self.dest, manifest.NAME)):
-                for name in reversed(json.loads(listed)):
-                    self.store.remove(urls.join(self.dest, name))
-            self.store.abort_uploads(self.dest)
-            self.store.remove(self.journal)
-
-    def clear(self, keep: str | None = None) -> None:
-        """Remove all but the lock and the work folder `keep`."""
-        self.store.abort_uploads(self.url)
-        for name, entry in self.store.entries(self.url).items():
-            if not name.startswith(lock.PREFIX) and entry.url != keep:
-                self.store.remove(entry.url)
+            return lock.acquire(self.url)
 
     def release(self, held: lock.Lock) -> None:
         held.release()
-        if self.store.is_local:
-            with suppress(OSError):  # it stays if it holds work to resume, or a new run's lock
-                os.rmdir(self.url)
 
+    def check_able(self) -> None:  # noqa: B027
+        """Raise if this storage cannot publish, before anything is written."""
 
-def is_taken(dest: str) -> bool:
-    """Whether a live run is writing `dest`."""
-    return lock.is_held(Staging(dest).url)
+    def workspaces(self) -> list[str]:
+        return [e.url for e in self.store.entries(self.url).values() if self._is_workspace(e)]
 
+    def _is_workspace(self, entry: Entry) -> bool:
+        if not entry.is_folder or not _WORKSPACE.fullmatch(urls.name(entry.url)):
+            return False
+        return all(n in _IN_WORKSPACE or _DRAFT.fullmatch(n) for n in self.store.entries(entry.url))
 
-class Leftover(NamedTuple):
-    staging: str
-    dest: str
-    size: int
-    state: str  # "in use", "abandoned" or "removed"
+    def ours(self) -> list[str]:
+        """What may be removed, in a safe order. Without a workspace, a record is not ours."""
+        entries, workspaces = self.store.entries(self.url), self.workspaces()
+        records = [entries[name].url for name in self.records if workspaces and name in entries]
+        return [*records, *workspaces, *(e.url for n, e in entries.items() if _DRAFT.fullmatch(n))]
 
+    def foreign(self) -> Iterator[str]:
+        ours = self.ours()
+        for name, entry in self.store.entries(self.url).items():
+            if entry.url not in ours and not lock.is_lock(entry):
+                yield name
 
-def leftovers(root: str, remove: bool = False) -> list[Leftover]:
-    """The staging data of the destination `root` and of all below it. A live run's is kept."""
-    root = urls.real(urls.normalize(root))
-    with storage_faults():
-        dests = list(_staged_below(root))
-        with suppress(OptionError):
-            dests += [root] if store(root).entries(Staging(root).url) else []
-        if not dests and not store(root).stat(root):
-            log.warning(f"{root} does not exist.")
-        return [_leftover(Staging(dest), remove) for dest in dests]
+    def clear(self, keep: str | None = None) -> None:
+        """Remove all that is ours, but for the lock and the workspace `keep`."""
+        for url in self.ours():
+            if url != keep:
+                self.store.remove(url)
 
-
-def _staged_below(folder: str) -> Iterator[str]:
-    try:
-        entries = store(folder).entries(folder)
-    except PermissionError as error:
-        log.warning(f"Passing over {folder}: {error}")
-        return
-    for name, entry in entries.items():
-        if not entry.is_folder or os.path.islink(entry.url):
-            continue
-        if name.startswith(".") and name.endswith(SUFFIX) and name != SUFFIX:
-            yield urls.join(folder, name[1:].removesuffix(SUFFIX))
-        else:
-            yield from _staged_below(entry.url)
-
-
-def _leftover(staging: Staging, remove: bool) -> Leftover:
-    size = sum(entry.size for entry in staging.store.walk(staging.url))
-    if remove:
-        state = "removed" if _remove(staging) else "in use"
-    else:
-        state = "in use" if lock.is_held(staging.url) else "abandoned"
-    return Leftover(staging.url, staging.dest, size, state)
-
-
-def _remove(staging: Staging) -> bool:
-    try:
-        held = staging.claim()
-    except BusyError:
-        return False
-    try:
-        staging.clear()
-    finally:
-        staging.release(held)
-    return True
+    @abstractmethod
+    def keep_only(self, folder: str, wanted: set[str]) -> int:
+        """Remove from a workspace's `folder` all but the `wanted` files, and add up their sizes."""

@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from prefect import get_run_logger, task
@@ -74,24 +75,42 @@ def wait_until_finished(job: Job, site: Site) -> None:
 
 def checkpoints_under(site: Site) -> Iterator[Found]:
     for folder in _folders(site.sources, skip=site.exports):
-        source = sources.detect(folder)
-        if source is None or manifest.NAME in folder.names or folder.url == site.sources:
-            continue
-        if is_training_state(urls.name(folder.url)):  # such as Accelerate's `optimizer_0`
-            continue
-        outer = folder.at(sources.outer_folder(folder.url))
-        is_inner = outer.url not in (folder.url, site.sources)
-        if is_inner and (around := sources.detect(outer)) and not around.is_loose:
-            continue  # the outer folder is a checkpoint itself, and stands for this one
-        if source.is_loose and any(map(sources.detect, folder.subfolders())):
-            continue
-        # Where a "latest" file chooses among inner folders, each is a step with a name of its own.
-        named = outer.url if is_inner and not source.latest else folder.url
-        name = named.removeprefix(site.sources).strip("/")
-        if source.separate_files and (files := source.separate_files(folder)):
-            yield from (Found(urls.join(folder.url, file), f"{name}/{file}") for file in files)
-        else:
-            yield Found(folder.url, name)
+        with _passing_over(folder):
+            yield from _checkpoints_in(folder, site)
+
+
+def _checkpoints_in(folder: Folder, site: Site) -> list[Found]:
+    source = sources.detect(folder)
+    if source is None or manifest.NAME in folder.names or folder.url == site.sources:
+        return []
+    if is_training_state(urls.name(folder.url)):  # such as Accelerate's `optimizer_0`
+        return []
+    outer = folder.at(sources.outer_folder(folder.url))
+    is_inner = outer.url not in (folder.url, site.sources)
+    if is_inner and (around := sources.detect(outer)) and not around.is_loose:
+        return []  # the outer folder is a checkpoint itself, and stands for this one
+    if source.is_loose and any(map(_is_checkpoint, folder.subfolders())):
+        return []
+    # Where a "latest" file chooses among inner folders, each is a step with a name of its own.
+    named = outer.url if is_inner and not source.latest else folder.url
+    name = named.removeprefix(site.sources).strip("/")
+    if source.separate_files and (files := source.separate_files(folder)):
+        return [Found(urls.join(folder.url, file), f"{name}/{file}") for file in files]
+    return [Found(folder.url, name)]
+
+
+def _is_checkpoint(folder: Folder) -> bool:
+    with suppress(PermissionError):
+        return sources.detect(folder) is not None
+    return False
+
+
+@contextmanager
+def _passing_over(folder: Folder) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        get_run_logger().warning("Passing over %s: %s", folder.url, error)
 
 
 def exports_under(site: Site) -> list[str]:
@@ -104,10 +123,7 @@ def _folders(root: str, skip: str | None = None) -> Iterator[Folder]:
     for _ in range(MAX_DEPTH + 1):
         below = []
         for folder in level:
-            try:
+            with _passing_over(folder):
                 below += folder.subfolders()
-            except PermissionError as error:
-                get_run_logger().warning("Passing over %s: %s", folder.url, error)
-                continue
-            yield folder
+                yield folder
         level = [folder for folder in below if urls.real(folder.url) == folder.url != skip]

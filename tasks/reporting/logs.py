@@ -8,12 +8,13 @@ from prefect import get_run_logger
 from prefect.exceptions import MissingContextError
 
 from ckptcore.errors import CkptError
+from ckptcore.text import one_line
 
 
 class _ToRun(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(MissingContextError):
-            get_run_logger().log(record.levelno, "%s", record.getMessage())
+            get_run_logger().log(record.levelno, "%s", one_line(record.getMessage()))
 
 
 def _without_traceback(record: logging.LogRecord) -> bool:

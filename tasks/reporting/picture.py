@@ -3,6 +3,7 @@
 from collections import Counter
 from html import escape
 
+from ckptcore.text import one_line
 from ckptcore.util.sizes import format_size
 from ckptcore.workspace.plan_store import PlannedFile, Summary
 
@@ -57,7 +58,7 @@ def _column(
         shapes.append(
             f'<rect x="{x}" y="{top:.1f}" width="{_BAR}" height="{height:.1f}" fill="#444"/>'
             f'<text x="{text_x}" y="{top + height / 2 + 4:.1f}" text-anchor="{anchor}">'
-            f"{escape(label)}</text>"
+            f"{escape(one_line(label))}</text>"
         )
         tops.append(top + max(height, 10) + _GAP)
     return tops, shapes

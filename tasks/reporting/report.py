@@ -14,6 +14,7 @@ from prefect.artifacts import (
 )
 
 from ckptcore.stages.result import Result
+from ckptcore.text import one_line
 from ckptcore.util.periodic import every
 from ckptcore.util.sizes import format_size
 from ckptcore.workspace.run import Run
@@ -36,7 +37,7 @@ _LEVELS = {
 
 def literal(text: object, in_table: bool = False) -> str:
     """Markdown that shows `text` as it is: a name such as `layers.*.__x__` would lose parts."""
-    line = " ".join(str(text).split("\n"))
+    line = one_line(str(text))
     fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
     line = line.replace("|", "\\|") if in_table else line
     return f"{fence} {line} {fence}"

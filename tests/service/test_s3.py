@@ -69,7 +69,7 @@ def proxy(server, monkeypatch):
         for name, value in (server | {"AWS_ENDPOINT_URL": proxy.url}).items():
             monkeypatch.setenv(name, value)
         s3fs.S3FileSystem.clear_instance_cache()
-        monkeypatch.setattr(retry, "_wait", lambda seconds: None)
+        monkeypatch.setattr(retry, "FIRST_WAIT", 0.001)
         yield proxy
 
 

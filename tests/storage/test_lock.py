@@ -18,15 +18,22 @@ def acquire_without_flock(folder):
         return lock.acquire(str(folder))
 
 
-def test_machines_with_and_without_flock_never_both_win(tmp_path):
-    first = lock.acquire(str(tmp_path))
-    second = acquire_without_flock(tmp_path)
-    second.check()
-    for overtaken in (first.check, lambda: lock.acquire(str(tmp_path))):
-        with pytest.raises(BusyError):
-            overtaken()
+def acquire_with_local_flock(folder):
+    """As on another node of Lustre's `localflock` or NFS's `nolock`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lock.fcntl, "flock", lambda *_: None)
+        return lock.acquire(str(folder))
+
+
+@pytest.mark.parametrize("first", [lock.acquire, acquire_without_flock, acquire_with_local_flock])
+@pytest.mark.parametrize("second", [lock.acquire, acquire_without_flock, acquire_with_local_flock])
+def test_whatever_flock_does_on_two_machines_only_one_wins(tmp_path, first, second):
+    held = first(str(tmp_path))
+    with pytest.raises(BusyError):
+        second(str(tmp_path))
+    held.check()
     assert lock.is_held(str(tmp_path))
-    first.release(), second.release()
+    held.release()
     assert not lock.is_held(str(tmp_path)) and not os.listdir(tmp_path)
 
 
@@ -44,15 +51,6 @@ def test_a_folder_that_cannot_be_made_is_an_error(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "makedirs", lambda *_, **__: None)
     with pytest.raises(FileNotFoundError):
         lock.acquire(str(tmp_path / "absent"))
-
-
-def test_listing_leftovers_changes_nothing(cli):
-    fs = fsspec.filesystem("memory")
-    fs.pipe_file("/listed/.model.ckptflow/publishing", json.dumps(["a.safetensors"]).encode())
-    fs.pipe_file("/listed/model/a.safetensors", b"mine")
-    before = fs.find("/listed")
-    assert "abandoned" in cli("clean", "memory://listed").out
-    assert fs.find("/listed") == before
 
 
 def test_clean_passes_over_a_folder_that_it_may_not_list(cli, tmp_path, monkeypatch):

@@ -233,8 +233,9 @@ def test_the_old_exports_links_are_not_followed(convert, source, tmp_path, out, 
 
     save_hf(weights(seed=1), out)
     kept, real = digests(save_hf(weights(), tmp_path / "cache")), linux.exchange
-    (out / ".cache").symlink_to(tmp_path / "cache")
-    (out / "dangling.txt").symlink_to(tmp_path / "nothing")
+    (out / ".cache").mkdir()
+    (out / ".cache" / "huggingface").symlink_to(tmp_path / "cache")
+    (out / ".gitattributes").symlink_to(tmp_path / "nothing")
     with monkeypatch.context() as patch:
         patch.setattr(linux, "exchange", exchange_and_stop)
         convert(source, "--overwrite", code=130)

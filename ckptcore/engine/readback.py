@@ -41,6 +41,14 @@ def read_back(
     return sorted(not_finite)
 
 
+def holds(url: str, record: FileRecord, pool: WorkerPool) -> bool:
+    try:
+        read_back(url, record, pool)
+    except (VerificationError, FileNotFoundError):
+        return False
+    return True
+
+
 def _tensors(url: str, record: FileRecord) -> Iterator[TensorBytes]:
     """The file as a layout: its tensors, and the bytes between them."""
     position = 0

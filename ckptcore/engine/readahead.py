@@ -1,0 +1,214 @@
+"""Fetches from a far store what the threads are about to read, so that they need not wait for it.
+
+Work is taken in batches that fill a buffer each. A batch is large so that it finds neighbours:
+a tensor has a chunk in every rank's file, and only many tensors together make long stretches.
+"""
+
+import threading
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Generic, TypeVar
+
+import numpy as np
+
+from ckptcore.errors import CkptError, Stopped
+from ckptcore.storage import background, store, urls
+from ckptcore.storage.base import File
+from ckptcore.tensors.reader import Extent, reading_from
+from ckptcore.tensors.scratch import Array
+from ckptcore.util.sizes import KiB, MiB
+
+T = TypeVar("T")
+Reads = Callable[[T], Iterable[Extent]]
+
+_LARGEST_BUFFER = 64 * MiB
+_MOST_BUFFERS = 8  # more would only queue behind the connections
+_LARGEST_REQUEST = 8 * MiB
+_GAP = 64 * KiB  # between neighbours, which is cheaper to fetch than a request is to make
+_SURCHARGE = 4 * KiB  # per extent: bounds how many a batch has, and leaves room for gaps
+
+
+class Buffers:
+    """The memory of one pool's batches. It is used again, since fresh pages are slow."""
+
+    def __init__(self, memory: int) -> None:
+        self.size = min(max(memory // 2, MiB), _LARGEST_BUFFER)
+        self._free: SimpleQueue[Array | None] = SimpleQueue()
+        for _ in range(min(max(memory // self.size, 2), _MOST_BUFFERS)):
+            self._free.put(None)
+
+    def take(self, wait: bool) -> Array | None:
+        while True:
+            try:
+                buffer = self._free.get(wait, background.PULSE_SECONDS)
+                return np.empty(self.size, np.uint8) if buffer is None else buffer
+            except Empty:
+                if not wait:
+                    return None
+                background.raise_if_stopped()
+
+    def give(self, buffer: Array | None) -> None:
+        """None stands for a buffer that a request which was left behind may still write to."""
+        self._free.put(buffer)
+
+
+@dataclass
+class _Range:
+    """Extents of a file that are joined."""
+
+    url: str
+    start: int
+    stop: int
+    turn: int  # of the first that is needed
+    memory: Array = field(init=False)
+    requests: list["Future[None]"] = field(default_factory=list)
+
+    def fetch(self, memory: Array, requests: background.Requests) -> None:
+        self.memory, file = memory, store(self.url).open(self.url)
+        for at in range(0, len(memory), _LARGEST_REQUEST):
+            part = memory[at : at + _LARGEST_REQUEST].data
+            self.requests.append(requests.start(partial(file.read_into, self.start + at, part)))
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        first, last = offset - self.start, offset - self.start + len(buffer)
+        for request in self.requests[first // _LARGEST_REQUEST : -(-last // _LARGEST_REQUEST)]:
+            background.awaited(request)
+        np.frombuffer(buffer, np.uint8)[:] = self.memory[first:last]
+
+
+class _FetchedFile(File):
+    """What was not foreseen is read from the store."""
+
+    is_remote = True
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.ranges: list[_Range] = []
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        found = self.ranges[bisect_right(self.ranges, offset, key=lambda r: r.start) - 1]
+        if found.start <= offset <= found.stop - len(buffer):
+            found.read_into(offset, buffer)
+        else:
+            store(self.url).open(self.url).read_into(offset, buffer)
+
+
+@dataclass
+class _Batch:
+    buffer: Array
+    unfinished: int = 0  # items
+    files: dict[str, _FetchedFile] = field(default_factory=dict)
+
+    def fetch(self, extents: Iterable[Extent], requests: background.Requests) -> None:
+        ranges, at = _joined(extents, len(self.buffer)), 0
+        for each in ranges:
+            self.files.setdefault(each.url, _FetchedFile(each.url)).ranges.append(each)
+        for each in sorted(ranges, key=lambda r: r.turn):
+            each.fetch(self.buffer[at : at + each.stop - each.start], requests)
+            at += each.stop - each.start
+
+    def await_all(self) -> None:
+        """Those that nobody has read, too. Their faults concern nobody."""
+        for request in (q for f in self.files.values() for r in f.ranges for q in r.requests):
+            with suppress(OSError, CkptError):
+                background.awaited(request)
+            if not request.done():
+                raise Stopped("Stopped.")
+
+
+class ReadAhead(Generic[T]):
+    """Hands out `items` in their order. `reads` tells what an item will read."""
+
+    def __init__(self, items: Iterable[T], reads: Reads[T], buffers: Buffers) -> None:
+        self._batches, self._has_more = _batches(items, reads, buffers.size), True
+        self._buffers, self._requests = buffers, background.Requests()
+        self._ready: deque[tuple[T, _Batch]] = deque()
+        self._begun: dict[int, _Batch] = {}
+        self._lock = threading.Lock()
+
+    def __iter__(self) -> Iterator[tuple[T, _Batch]]:
+        """For one thread at a time."""
+        while True:
+            while self._begin_batch(wait=not self._ready):
+                pass
+            if not self._ready:
+                return
+            yield self._ready.popleft()
+
+    def _begin_batch(self, wait: bool) -> bool:
+        if not self._has_more or (buffer := self._buffers.take(wait)) is None:
+            return False
+        batch = _Batch(buffer)
+        self._begun[id(batch)] = batch  # first, so that `close` gives it back after any error
+        items, extents = next(self._batches, ([], []))
+        batch.unfinished, self._has_more = len(items), bool(items)
+        if not items:
+            self._buffers.give(self._begun.pop(id(batch)).buffer)
+        batch.fetch(extents, self._requests)
+        self._ready.extend((item, batch) for item in items)
+        return self._has_more
+
+    def run(self, work: Callable[[T], None], taken: tuple[T, _Batch]) -> None:
+        item, batch = taken
+        with reading_from(batch.files):
+            work(item)
+        with self._lock:
+            batch.unfinished -= 1
+            if batch.unfinished:
+                return
+        batch.await_all()
+        self._buffers.give(self._begun.pop(id(batch)).buffer)
+
+    def close(self) -> None:
+        """Once no thread is at work."""
+        self._requests.close()
+        while self._begun:
+            self._begun.popitem()
+            self._buffers.give(None)
+
+
+def _batches(
+    items: Iterable[T], reads: Reads[T], size: int
+) -> Iterator[tuple[list[T], list[Extent]]]:
+    """Items, and their extents in the order of need. Of one too large, only those that fit."""
+    batch: list[T] = []
+    extents: dict[Extent, None] = {}
+    framed: set[Extent] = set()  # in the batch before, so whatever they frame is open by now
+    framing: set[Extent] = set()
+    room = size
+    for item in items:
+        own = list(dict.fromkeys(reads(item)))
+        cost = sum(e.size + _SURCHARGE for e in own if e not in extents and e not in framed)
+        if batch and cost + _SURCHARGE > room:
+            yield batch, list(extents)
+            batch, extents, framed, framing, room = [], {}, framing, set(), size
+        batch.append(item)
+        room -= _SURCHARGE
+        framing.update(extent for extent in own if extent.is_framing)
+        for extent in own:
+            if extent not in extents and extent not in framed and room > 0:
+                extents[extent._replace(size=min(extent.size, room))] = None
+                room -= extent.size + _SURCHARGE
+    if batch:
+        yield batch, list(extents)
+
+
+def _joined(extents: Iterable[Extent], size: int) -> list[_Range]:
+    """By file and offset. Gaps are bridged as far as all fits into `size` bytes."""
+    far = [(e, turn) for turn, e in enumerate(extents) if e.size and not urls.is_local(e.url)]
+    spare = size - sum(extent.size for extent, _ in far)
+    ranges: list[_Range] = []
+    for (url, offset, length, _), turn in sorted(far):
+        last = ranges[-1] if ranges and ranges[-1].url == url else None
+        if last and offset - last.stop <= min(_GAP, spare):
+            spare -= max(offset - last.stop, 0)
+            last.stop, last.turn = max(last.stop, offset + length), min(last.turn, turn)
+        else:
+            ranges.append(_Range(url, offset, offset + length, turn))
+    return ranges
