@@ -5,6 +5,7 @@ Each ends by flushing its files, as a durable export must. None verifies them.
 
 import os
 import shutil
+import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -102,21 +103,36 @@ def zero_to_fp32(source, out):
     convert_zero_checkpoint_to_fp32_state_dict(str(source), str(out), safe_serialization=True)
 
 
-def via_disk(convert, source, out):
+def via_disk(source, out):
     """Download s3://bucket/NAME, convert it here, and upload the result."""
     import s3fs
 
     fs = s3fs.S3FileSystem()
     fs.get(f"bucket/{source.name}", str(out / "in"), recursive=True)
     (out / "out").mkdir()
-    convert(out / "in", out / "out")
+    dcp_load(out / "in", out / "out")
     fs.put(str(out / "out"), "bucket/out", recursive=True)
 
 
-def ckptflow(source, out):
-    import ckptcore
+def plain_stream(source, out):
+    """Every file from S3 to S3 through s3fs, several at once, and nothing else."""
+    import s3fs
 
-    ckptcore.convert({"source": source, "dest": out})
+    fs = s3fs.S3FileSystem()
+
+    def stream(key):
+        with fs.open(key) as old, fs.open(f"bucket/out/{Path(key).name}", "wb") as new:
+            shutil.copyfileobj(old, new, 2**23)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(stream, fs.find(f"bucket/{source.name}")))
+
+
+def rclone(source, out):
+    os.environ.pop("AWS_CA_BUNDLE", None)  # which it cannot combine with its own transport
+    options = ["--s3-env-auth", "--s3-provider", "SeaweedFS"]
+    options += ["--s3-endpoint", os.environ["AWS_ENDPOINT_URL"]]
+    subprocess.run(["rclone", "copy", *options, f":s3:bucket/{source.name}", out], check=True)
 
 
 def timed_load(how, source):
@@ -149,8 +165,9 @@ PEERS = {
     "torch's consolidation": consolidate,
     "torch.load + cat": load_and_cat,
     "zero_to_fp32": zero_to_fp32,
-    "download, dcp.load + save_file, upload": lambda *ends: via_disk(dcp_load, *ends),
-    "download, ckptflow, upload": lambda *ends: via_disk(ckptflow, *ends),
+    "download, dcp.load + save_file, upload": via_disk,
+    "plain stream": plain_stream,
+    "rclone": rclone,
 }
 
 if __name__ == "__main__":

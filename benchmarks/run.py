@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from benchmarks.distance import far_away
 from benchmarks.measure import cool, race, stopped, warm
 
 RESULTS = Path(__file__).with_name("results.json")
@@ -132,34 +133,12 @@ class Bench:
                 }
 
     def s3(self):
-        import s3fs
-
-        from tests.support.servers import seaweed
-
-        for name in self.chosen(("dcp-train", "dcp-tp")):
-            (data := self.folder / "seaweed").mkdir()
-            with seaweed(data, shutil.which("weed")) as environment:
-                fs = s3fs.S3FileSystem(
-                    key="KEY",
-                    secret="SECRET",
-                    endpoint_url=environment["AWS_ENDPOINT_URL"],
-                    use_listings_cache=False,
-                )
-                put = f"put('{self.source(name)}', 'bucket/{name}', True)"
-                upload = f"import s3fs; s3fs.S3FileSystem().{put}"
-                subprocess.run(
-                    [sys.executable, "-c", upload], env=os.environ | environment, check=True
-                )
-                cool(self.source(name))
-                peers = ("download, dcp.load + save_file, upload", "download, ckptflow, upload")
+        peers = ("download, dcp.load + save_file, upload", "plain stream")
+        for name in self.chosen(("dcp-tp",)):
+            with self._in_bucket(name) as (fs, environment):
                 commands = {peer: self.peer(peer, name) for peer in peers}
                 ends = (f"s3://bucket/{name}", "s3://bucket/out")
-                commands["ckptflow, S3 to S3"] = [
-                    CKPTFLOW,
-                    "convert",
-                    *ends,
-                    *self.ours(name, "--direct")[4:],
-                ]
+                commands["ckptflow --direct"] = [CKPTFLOW, "convert", *ends, "--direct"]
 
                 def clear(fs=fs):
                     for key in fs.find("bucket/out"):
@@ -167,8 +146,40 @@ class Bench:
 
                 yield name, self.race(commands, before=clear, environment=environment)
 
+    def far(self):
+        for name in self.chosen(("dcp-32",)):
+            with (
+                self._in_bucket(name) as (_, environment),
+                far_away(environment["AWS_ENDPOINT_URL"], 0.03) as endpoint,
+            ):
+                ours = [CKPTFLOW, "convert", f"s3://bucket/{name}", self.out, "--direct"]
+                commands = {"rclone copy": self.peer("rclone", name), "ckptflow --direct": ours}
+                far = environment | {"AWS_ENDPOINT_URL": endpoint}
+                yield name, self.race(commands, environment=far)
 
-GROUPS = ("warm", "cold", "reshard", "load", "flow", "stop", "bytes", "pieces", "s3")
+    @contextmanager
+    def _in_bucket(self, name):
+        """A server that has the workload as s3://bucket/NAME."""
+        import s3fs
+
+        from tests.support.servers import seaweed
+
+        shutil.rmtree(data := self.folder / "seaweed", ignore_errors=True)
+        data.mkdir()
+        with seaweed(data, shutil.which("weed")) as environment:
+            # In a child, since what this process holds counts towards every command's memory.
+            put = f"put('{self.source(name)}', 'bucket/{name}', True)"
+            upload = [sys.executable, "-c", f"import s3fs; s3fs.S3FileSystem().{put}"]
+            subprocess.run(upload, env=os.environ | environment, check=True)
+            cool(self.source(name))
+            settings = {
+                "endpoint_url": environment["AWS_ENDPOINT_URL"],
+                "use_listings_cache": False,
+            }
+            yield s3fs.S3FileSystem(key="KEY", secret="SECRET", **settings), environment
+
+
+GROUPS = ("warm", "cold", "reshard", "load", "flow", "stop", "bytes", "pieces", "s3", "far")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

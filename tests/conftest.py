@@ -15,6 +15,7 @@ os.environ.update(
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY="false",
     AWS_EC2_METADATA_DISABLED="true",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",  # it would ask Google what kind of bucket it is
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_DISABLE_PROGRESS_BARS="1",
     GLOO_SOCKET_IFNAME="lo",
@@ -42,12 +43,12 @@ def private_prefect_home(tmp_path_factory):
 
 @pytest.fixture
 def cli(capsys):
-    """The command line in this process. `code` is the exit code that it must end with."""
+    """The command line in this process. `code` is its exit code, or those that it may have."""
 
     def run(*arguments, code=0):
         capsys.readouterr()
         outcome = Outcome(main([str(argument) for argument in arguments]), *capsys.readouterr())
-        assert outcome.code == code, outcome.err
+        assert outcome.code in (code if isinstance(code, tuple) else (code,)), outcome.err
         return outcome
 
     return run

@@ -56,6 +56,7 @@ class Run:
         self._here[self.staging.dest] = self
         try:
             with storage_faults():
+                self.staging.refuse_namesakes()
                 self.has_recovered = self.staging.recover(self.pool)
                 if self.has_recovered:
                     self.staging.clear()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from ckptcore.engine.pool import WorkerPool
-from ckptcore.errors import OptionError, concerning
+from ckptcore.errors import OptionError, StorageError, concerning, some
 from ckptcore.storage import lock, store, urls
 from ckptcore.storage.base import Entry
 from ckptcore.workspace.plan_store import Plan, Workspace
@@ -89,6 +89,13 @@ class Staging(ABC):
         for name, entry in self.store.entries(self.url).items():
             if entry.url not in ours and not lock.is_lock(entry):
                 yield name
+
+    def refuse_namesakes(self) -> None:
+        """Once this run has a workspace here, they would pass for ours."""
+        if found := [name for name in self.foreign() if name in self.records]:
+            raise StorageError(
+                f"{self.url} holds {some(found)}, which ckptflow did not put there. Move it away."
+            )
 
     def clear(self, keep: str | None = None) -> None:
         """Remove all that is ours, but for the lock and the workspace `keep`."""

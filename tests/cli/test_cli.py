@@ -193,3 +193,17 @@ def test_a_mistyped_path_is_pointed_out(cli, convert, tmp_path):
     assert "does not exist" in cli("verify", tmp_path / "nope", code=4).err
     source = save_hf(weights(), tmp_path / "in")
     assert "always a folder" in convert(source, dest=tmp_path / "model.safetensors").err
+
+
+def test_a_tensors_name_cannot_forge_a_line(cli, convert, tmp_path):
+    name = "w\nPublished all\x1b[2K\u202e"
+    source = save_hf({name: torch.tensor([float("nan")])}, tmp_path / "in")
+    other = save_hf({name: torch.ones(1)}, tmp_path / "other")
+    for outcome in (
+        cli("inspect", source),
+        cli("diff", source, other, code=1),
+        convert(source, "--dry-run"),
+        convert(source, "--check-finite", code=4),
+    ):
+        text = outcome.out + outcome.err
+        assert "w\\nPublished all" in text and not {"\x1b", "\u202e"} & set(text)

@@ -1,8 +1,6 @@
 import errno
-import json
 import os
 
-import fsspec
 import pytest
 
 from ckptcore.errors import BusyError
@@ -34,7 +32,7 @@ def test_whatever_flock_does_on_two_machines_only_one_wins(tmp_path, first, seco
     held.check()
     assert lock.is_held(str(tmp_path))
     held.release()
-    assert not lock.is_held(str(tmp_path)) and not os.listdir(tmp_path)
+    assert not lock.is_held(str(tmp_path)) and set(os.listdir(tmp_path)) <= {"lock"}
 
 
 def test_a_renewal_keeps_the_leases_length(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Real servers on loopback, each started and ended by the test that needs it."""
 
+import base64
 import http.client
 import http.server
 import json
@@ -136,6 +137,42 @@ def seaweed(folder, weed):
         finally:
             server.kill()  # its own shutdown takes many seconds
     shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def azurite(folder, program):
+    """An Azure server with the container `bucket`. Yields fsspec's settings for it."""
+    from azure.storage.blob import BlobServiceClient
+
+    port, key = free_port(), base64.b64encode(b"secret").decode()
+    command = [program, "--blobHost", "127.0.0.1", "--blobPort", port, "--disableTelemetry"]
+    command += ["--inMemoryPersistence", "--skipApiVersionCheck", "--silent"]
+    connection = (
+        f"DefaultEndpointsProtocol=http;AccountName=account;AccountKey={key};"
+        f"BlobEndpoint=http://127.0.0.1:{port}/account;"
+    )
+    with process(command, folder / "log", cwd=folder, AZURITE_ACCOUNTS=f"account:{key}"):
+        wait_for(lambda: is_listening(port))
+        BlobServiceClient.from_connection_string(connection).create_container("bucket")
+        yield {"connection_string": connection}
+
+
+@contextmanager
+def gcs_emulator(folder):
+    """A Google Cloud Storage server with the bucket `bucket`. Yields fsspec's settings for it."""
+    port = free_port()
+    # Its own server answers one connection at a time.
+    script = f"""
+import http.server, time
+http.server.HTTPServer = http.server.ThreadingHTTPServer
+http.server.HTTPServer.request_queue_size = 128
+from gcp_storage_emulator.server import create_server
+create_server("127.0.0.1", {port}, in_memory=True, default_bucket="bucket").start()
+time.sleep(3600)
+"""
+    with process([sys.executable, "-c", script], folder / "log", cwd=folder):
+        wait_for(lambda: is_listening(port))
+        yield {"token": "anon", "endpoint_url": f"http://127.0.0.1:{port}"}
 
 
 class Proxy(http.server.ThreadingHTTPServer):

@@ -107,6 +107,19 @@ def test_any_box_of_any_recipe_equals_numpy(data, shape, slab, skip):
         settle(reader.crc_tracker.unsettled(), pool)
 
 
+@settings(max_examples=300)
+@given(st.data(), shapes)
+def test_the_extents_of_a_whole_tensor_are_all_that_it_reads(data, shape):
+    array = np.arange(prod(shape), dtype=np.float32).reshape(shape)
+    with tempfile.TemporaryDirectory() as folder:
+        node = recipe(data.draw, array, path := Path(folder) / "data")
+        content, kept = path.read_bytes(), bytearray(b"?" * path.stat().st_size)
+        for _, offset, size, _ in node.extents(Box.whole(shape)):
+            kept[offset : offset + size] = content[offset : offset + size]
+        path.write_bytes(kept)
+        np.testing.assert_array_equal(read(node, Box.whole(shape), Reader()), array)
+
+
 @settings(max_examples=150)
 @given(st.data(), shapes, st.sampled_from([16, 2**20]), st.sampled_from([4, 2**20]))
 def test_a_flipped_bit_is_found_however_the_blob_is_read(data, shape, slab, skip):

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shutil
@@ -8,7 +9,7 @@ import torch
 
 import ckptcore
 from ckptcore.stages import write
-from ckptcore.storage import linux, lock
+from ckptcore.storage import linux, lock, mounts
 from ckptcore.workspace.run import Run
 from tests.support.tensors import (
     FIXTURES,
@@ -249,3 +250,98 @@ def test_a_private_destination_stays_private(convert, source, out, monkeypatch):
     monkeypatch.chdir(out)
     assert "`cd` into it again" in convert(source).err
     assert out.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["ckptflow.json", "train.py"],
+        ["a.pt", "b.pt", "model.json"],
+        ["small/model.safetensors", "large/model.safetensors"],
+        ["model.safetensors", "notes.txt"],
+        ["model.safetensors", "embeddings.safetensors"],
+    ],
+)
+def test_overwrite_names_what_is_not_one_checkpoints(convert, source, tmp_path, out, names):
+    valid = (save_hf(weights(), tmp_path / "hf") / "model.safetensors").read_bytes()
+    for path in (out / name for name in names):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.suffix == ".pt":
+            torch.save(weights(), path)
+        else:
+            path.write_bytes(valid if path.suffix == ".safetensors" else b'{"source": "x"}')
+    assert names[1] in convert(source, "--overwrite", code=5).err
+    assert all((out / name).exists() for name in names)
+
+
+def test_a_folder_that_only_has_our_name_is_left(cli, convert, source, tmp_path):
+    (theirs := tmp_path / ".out.ckptflow" / "previous").mkdir(parents=True)
+    (theirs / "thesis.txt").write_text("mine")
+    assert "did not put it there" in cli("clean", tmp_path, "--remove").err
+    assert "did not put there" in convert(source, code=5).err
+    theirs = theirs.rename(theirs.with_name("drafts"))
+    convert(source)
+    assert (theirs / "thesis.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize("touch", ["chmod", "link", "symlink"])
+def test_a_source_that_is_only_touched_is_the_same(convert, source, tmp_path, touch):
+    convert(source)
+    if touch == "chmod":
+        (source / ".metadata").chmod(0o400)
+    elif touch == "link":
+        os.link(source / "__0_0.distcp", tmp_path / "kept")
+    else:
+        (source := tmp_path / "latest").symlink_to("in")
+    assert convert(source, "--json").json["status"] == "unchanged"
+
+
+def test_a_chmod_during_the_run_does_not_fail_it(convert, source, out, monkeypatch):
+    after_each_write(monkeypatch, lambda *_: (source / "__0_0.distcp").chmod(0o400))
+    convert(source)
+    assert_same(exported(out), weights())
+
+
+def failing(number):
+    def call(*_, **__):
+        raise OSError(number, os.strerror(number))
+
+    return call
+
+
+def test_a_mounted_bucket_is_refused_with_its_url(convert, source, tmp_path, monkeypatch):
+    (table := tmp_path / "mounts").write_text(f"models {tmp_path} fuse.gcsfuse rw 0 0\n")
+    monkeypatch.setattr(mounts, "TABLE", str(table))
+    monkeypatch.setattr(os, "rename", failing(errno.EMFILE))
+    assert "gs://models/out" in convert(source, code=5).err
+    assert sorted(os.listdir(tmp_path)) == ["in", "mounts"]
+
+
+def test_a_container_that_cannot_chown(convert, source, out, monkeypatch):
+    out.mkdir()
+    monkeypatch.setattr(os, "chown", failing(errno.EINVAL))
+    convert(source)
+    assert_same(exported(out), weights())
+
+
+def test_an_export_on_a_read_only_disk_can_be_repeated(convert, source, tmp_path, monkeypatch):
+    def mkdir(path, *more):
+        (failing(errno.EROFS) if str(path).startswith(str(tmp_path)) else real)(path, *more)
+
+    convert(source)
+    real = os.mkdir
+    monkeypatch.setattr(os, "mkdir", mkdir)
+    assert convert(source, "--json").json["status"] == "unchanged"
+    assert "Read-only" in convert(source, "--overwrite", code=5).err
+
+
+def test_a_file_that_is_emptied_after_verifying_is_not_published(convert, source, out, monkeypatch):
+    def check_free(job):
+        (staged,) = out.parent.glob(".out*/*/export/model.safetensors")
+        staged.write_bytes(b"")
+        return {}
+
+    monkeypatch.setattr(
+        "ckptcore.stages.publish.destination", SimpleNamespace(check_free=check_free)
+    )
+    assert "changed or vanished" in convert(source, code=5).err and not out.exists()

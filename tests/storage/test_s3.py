@@ -5,20 +5,19 @@ import itertools
 import json
 import os
 import random
-import shutil
+import signal
 import subprocess
+import threading
 import time
 
 import pytest
-import s3fs
 import torch
 
 import ckptcore
-from ckptcore.storage import retry
 from ckptcore.workspace.run import Run
 from tests.support import ranks, training
-from tests.support.servers import CKPTFLOW, Proxy, process, seaweed, wait_for
-from tests.support.tensors import digests, require, save_dcp, weights
+from tests.support.servers import CKPTFLOW, process, wait_for
+from tests.support.tensors import assert_same, digests, exported, save_dcp, weights
 
 OPTIONS = ("--direct", "--max-shard-size", "30MB")
 
@@ -38,21 +37,6 @@ def write_rows(rank, folder):
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    weed = require(shutil.which("weed"), "needs SeaweedFS on PATH (conda-forge: seaweedfs)")
-    with seaweed(tmp_path_factory.mktemp("weed"), weed) as environment:
-        yield environment
-
-
-@pytest.fixture(scope="module")
-def fs(server):
-    endpoint = server["AWS_ENDPOINT_URL"]
-    return s3fs.S3FileSystem(
-        key="KEY", secret="SECRET", endpoint_url=endpoint, use_listings_cache=False
-    )
-
-
-@pytest.fixture(scope="module")
 def local(fs, tmp_path_factory):
     """The source, also as s3://bucket/rows, and the files that a local run makes of it."""
     folder = tmp_path_factory.mktemp("rows")
@@ -60,17 +44,6 @@ def local(fs, tmp_path_factory):
     fs.put(str(folder / "in"), "bucket/rows", recursive=True)
     ckptcore.convert({"source": folder / "in", "dest": folder / "out", "max_shard_size": "30MB"})
     return folder
-
-
-@pytest.fixture
-def proxy(server, monkeypatch):
-    """Our side reaches the server through this."""
-    with Proxy(server["AWS_ENDPOINT_URL"]) as proxy:
-        for name, value in (server | {"AWS_ENDPOINT_URL": proxy.url}).items():
-            monkeypatch.setenv(name, value)
-        s3fs.S3FileSystem.clear_instance_cache()
-        monkeypatch.setattr(retry, "FIRST_WAIT", 0.001)
-        yield proxy
 
 
 def stored(fs, folder):
@@ -85,8 +58,9 @@ def objects(fs, prefix):
     return [item["Key"] for item in listed if not item["Key"].endswith("/")]
 
 
-def uploads(fs):
-    return fs.call_s3("list_multipart_uploads", Bucket="bucket").get("Uploads", [])
+def uploads(fs, folder):
+    listed = fs.call_s3("list_multipart_uploads", Bucket="bucket").get("Uploads", [])
+    return [upload for upload in listed if folder in upload["Key"]]
 
 
 def test_s3_to_s3_equals_local_and_reads_the_source_once(cli, fs, local, proxy):
@@ -101,6 +75,8 @@ def test_s3_to_s3_equals_local_and_reads_the_source_once(cli, fs, local, proxy):
         "ckptflow.json",
     ]
     assert not objects(fs, ".plain")
+    copied = [path for _, path, _, headers in proxy.log if "x-amz-copy-source" in headers]
+    assert copied and not any(path.endswith(".safetensors") for path in copied)
     cli("verify", "s3://bucket/plain [1]")
     assert (
         cli("convert", "s3://bucket/rows", "s3://bucket/plain [1]", *OPTIONS, "--json").json[
@@ -136,7 +112,7 @@ def test_through_dropped_connections_and_503s(cli, fs, local, proxy):
 @pytest.mark.parametrize(
     "failing", ["00003.safetensors?uploadId", "/bucket/failed/model.safetensors.index"]
 )
-def test_a_failed_upload_publishes_nothing_and_is_resumed(cli, fs, local, proxy, failing):
+def test_a_failed_upload_leaves_nothing_that_loads_and_is_resumed(cli, fs, local, proxy, failing):
     def fault(method, path):
         return (
             500 if method == "PUT" and failing in path.replace("partNumber", "uploadId") else None
@@ -144,10 +120,12 @@ def test_a_failed_upload_publishes_nothing_and_is_resumed(cli, fs, local, proxy,
 
     proxy.fault = fault
     cli("convert", "s3://bucket/rows", "s3://bucket/failed", *OPTIONS, code=5)
-    assert not objects(fs, "failed") and not uploads(fs)
+    assert all("-of-00003.safetensors" in key for key in objects(fs, "failed"))
+    assert not uploads(fs, "failed")
     proxy.fault = lambda *_: None
-    result = cli("convert", "s3://bucket/rows", "s3://bucket/failed", *OPTIONS, "--json").json
-    assert result["kept"] == 3 or "uploadId" in failing
+    proxy.log.clear()
+    cli("convert", "s3://bucket/rows", "s3://bucket/failed", *OPTIONS)
+    assert any("partNumber" in path for _, path, *_ in proxy.log) == ("uploadId" in failing)
     assert stored(fs, "bucket/failed") == digests(local / "out")
     fs.rm("bucket/failed", recursive=True)
 
@@ -165,9 +143,9 @@ def test_locks_and_a_killed_run(cli, fs, local, proxy, tmp_path):
         assert "another run is writing it" in cli(*arguments, code=5).err
     proxy.fault = lambda method, path: 503 if "partNumber=2" in path else None
     with process([CKPTFLOW, *arguments], tmp_path / "log") as child:
-        wait_for(lambda: uploads(fs))
+        wait_for(lambda: len({p for _, p, *_ in proxy.log if "partNumber=1" in p}) == 3)
         child.kill()
-    assert not objects(fs, "raced")
+    assert uploads(fs, "raced") and not objects(fs, "raced")
     proxy.fault = lambda *_: None
     assert "abandoned" in cli("clean", "s3://bucket").out
     lock = "bucket/.raced.ckptflow/lock.7"
@@ -176,7 +154,7 @@ def test_locks_and_a_killed_run(cli, fs, local, proxy, tmp_path):
     fs.pipe_file(lock, json.dumps(["x", "another machine", 1, time.time() - 61]).encode())
     cli(*arguments)
     assert stored(fs, "bucket/raced") == digests(local / "out")
-    assert not uploads(fs) and not objects(fs, ".raced")
+    assert not uploads(fs, "raced") and not objects(fs, ".raced")
 
 
 def test_assets_from_s3_and_a_remote_model_check(fs, server, tmp_path):
@@ -189,3 +167,80 @@ def test_assets_from_s3_and_a_remote_model_check(fs, server, tmp_path):
         [*command, "--assets", "s3://bucket/assets"], env=os.environ | server, check=True
     )
     assert fs.size("bucket/checked/merges.txt") == 0
+
+
+def test_what_r2_and_older_minio_insist_on(cli, fs, local, proxy):
+    for _ in range(2):
+        cli("convert", "s3://bucket/rows", "s3://bucket/strict", "--direct", "--overwrite")
+    sizes = {
+        int(path.rpartition("partNumber=")[2].split("&")[0]): int(headers["Content-Length"])
+        for _, path, _, headers in proxy.log
+        if "partNumber" in path
+    }
+    assert len(sizes) > 3 and len({sizes[number] for number in range(1, len(sizes))}) == 1
+    deletes = [headers for _, path, _, headers in proxy.log if path.endswith("?delete")]
+    assert deletes and all("Content-MD5" in headers for headers in deletes)
+
+
+def test_rights_that_are_missing(cli, fs, local, proxy):
+    arguments = ("convert", "s3://bucket/rows", "s3://bucket/rights/model", *OPTIONS, "--overwrite")
+    proxy.fault = lambda method, path: 403 if method == "GET" and "uploads" in path else None
+    cli(*arguments)
+    before = stored(fs, "bucket/rights/model")
+    proxy.fault = lambda method, path: 403 if method == "PUT" and "/rights/model/" in path else None
+    assert "s3:PutObject" in cli(*arguments, "--dtype", "bf16", code=5).err
+    assert stored(fs, "bucket/rights/model") == before == digests(local / "out")
+
+    fs.pipe_file("bucket/rights/secret/file", b"1")
+    fs.pipe_file("bucket/rights/z/.old.ckptflow/lock.1", json.dumps(["", "far", 1, 0]).encode())
+    proxy.fault = lambda method, path: 403 if "secret" in path else None
+    outcome = cli("clean", "s3://bucket/rights")
+    assert "s3:ListBucket" in outcome.err and ".old.ckptflow" in outcome.out
+
+
+def test_a_copy_that_arrives_empty_is_not_called_published(cli, fs, local, proxy):
+    def empty_once_copied(method, path):
+        if method != "PUT" and path.endswith("/hollow/model.safetensors.index.json"):
+            fs.pipe_file("bucket/hollow/model.safetensors.index.json", b"")
+
+    arguments = ("convert", "s3://bucket/rows", "s3://bucket/hollow", *OPTIONS)
+    proxy.fault = empty_once_copied
+    assert "did not arrive" in cli(*arguments, code=5).err
+    assert "hollow/ckptflow.json" not in objects(fs, "hollow")
+    proxy.fault = lambda *_: None
+    cli(*arguments)
+    cli("verify", "s3://bucket/hollow")
+
+
+def test_sigterm_is_obeyed_while_the_store_hangs(local, proxy, tmp_path):
+    hanging, ended = threading.Event(), threading.Event()
+
+    def hang(method, path):
+        if "partNumber" in path or hanging.is_set():
+            hanging.set()
+            ended.wait()
+            return "drop"
+
+    proxy.fault = hang
+    command = [CKPTFLOW, "convert", "s3://bucket/rows", "s3://bucket/hung", *OPTIONS]
+    try:
+        with process(command, tmp_path / "log") as child:
+            wait_for(hanging.is_set)
+            child.terminate()
+            assert child.wait(50) == 128 + signal.SIGTERM  # before the client's own timeout
+    finally:
+        ended.set()
+
+
+def test_column_shards_of_many_ranks_are_fetched_once(cli, fs, proxy, tmp_path, out):
+    tensors = weights(count=1, shape=(2048, 2048))
+    (spec := tmp_path / "spec.yaml").write_text(
+        "ranks: 128\ntensors: {'*': {dims: [1], parts: [128]}}\n"
+    )
+    options = ("--direct", "--to", "dcp", "--sharding", spec)
+    cli("convert", save_dcp(tensors, tmp_path / "in"), tmp_path / "columns", *options)
+    fs.put(str(tmp_path / "columns"), "bucket/columns", recursive=True)
+    cli("convert", "s3://bucket/columns", out, "--direct")
+    assert_same(exported(out), tensors)
+    reads = [size for method, path, size, _ in proxy.log if method == "GET" and ".distcp" in path]
+    assert len(reads) <= 128 and sum(reads) < 1.1 * tensors["layer0.weight"].nbytes
