@@ -9,24 +9,28 @@ from matplotlib.figure import Figure
 from benchmarks.run import RESULTS
 
 DOCS = Path(__file__).parents[1] / "docs"
-OURS = ("ckptflow --direct", "load_into", "ckptflow, S3 to S3")
+OURS = ("ckptflow --direct", "load_into")
+
+
+def rough(number):
+    """Two digits, which is all that the noise allows."""
+    return f"{float(f'{number:.2g}'):,g}"
 
 
 def table(workloads, compared):
     lines = [
-        "| Workload | Command | Best | Worst | Peak memory | Best, over ours |",
-        "|---|---|--:|--:|--:|--:|",
+        "| Workload | Command | Seconds | Peak MB | Best, over ours |",
+        "|---|---|--:|--:|--:|",
     ]
     for workload, rows in workloads.items():
         ours = next((min(row["seconds"]) for name, row in rows.items() if name in OURS), None)
         for number, (name, row) in enumerate(rows.items()):
             best, worst = min(row["seconds"]), max(row["seconds"])
-            ratio = f"{best / ours:.2f}x" if compared and ours and name not in OURS else ""
+            ratio = f"{best / ours:.1f}" if compared and ours and name not in OURS else ""
             cells = [workload * (number == 0), f"**{name}**" if name in OURS else name]
             cells += [
-                f"{best:.2f} s",
-                f"{worst:.2f} s" * (len(row["seconds"]) > 1),
-                f"{row['mb']:,} MB",
+                " to ".join(dict.fromkeys(map(rough, (best, worst)))),
+                rough(row["mb"]),
                 ratio,
             ]
             lines.append(f"| {' | '.join(cells)} |")
@@ -41,7 +45,7 @@ def plot(workloads):
     ]
     colours = [{OURS[0]: "#2a7f62", "kernel copy": "#ccc"}.get(name, "#778") for _, name, _ in rows]
     for axes, title, values in (
-        (times, "Seconds, best of three, warm cache", [min(row["seconds"]) for *_, row in rows]),
+        (times, "Seconds, best, warm cache", [min(row["seconds"]) for *_, row in rows]),
         (memory, "Peak memory, MB", [row["mb"] for *_, row in rows]),
     ):
         axes.bar_label(axes.barh([label for label, *_ in rows], values, color=colours), padding=2)

@@ -48,21 +48,14 @@ class Bench:
     def peer(self, peer, name):
         return [sys.executable, "-m", "benchmarks.peers", peer, self.source(name), self.out]
 
-    def _against(self, name, peers, before):
-        commands = {peer: self.peer(peer, name) for peer in (*peers, "kernel copy")}
-        commands["ckptflow --direct"] = self.ours(name, "--direct")
-        # torchtitan's route begins with another peer's whole work, so it cannot be the fastest.
-        rows = self.race(
-            commands, before=partial(before, self.source(name)), just_once=DCP_PEERS[1:2]
-        )
-        cool(self.source(name))  # room for the next workload
-        return name, rows
-
     def warm(self):
-        return (self._against(name, PEERS[name], warm) for name in self.chosen(PEERS))
-
-    def cold(self):
-        return (self._against(name, PEERS[name][:1], cool) for name in self.chosen(PEERS))
+        for name in self.chosen(PEERS):
+            commands = {peer: self.peer(peer, name) for peer in (*PEERS[name], "kernel copy")}
+            commands["ckptflow --direct"] = self.ours(name, "--direct")
+            before = partial(warm, self.source(name))
+            # torchtitan's route begins with another peer's whole work, so it cannot be the fastest.
+            yield name, self.race(commands, before=before, just_once=DCP_PEERS[1:2])
+            cool(self.source(name))  # room for the next workload
 
     def reshard(self):
         jobs = {
@@ -179,7 +172,7 @@ class Bench:
             yield s3fs.S3FileSystem(key="KEY", secret="SECRET", **settings), environment
 
 
-GROUPS = ("warm", "cold", "reshard", "load", "flow", "stop", "bytes", "pieces", "s3", "far")
+GROUPS = ("warm", "reshard", "load", "flow", "stop", "bytes", "pieces", "s3", "far")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

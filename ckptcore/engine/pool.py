@@ -50,9 +50,11 @@ class WorkerPool:
         self.workers = max(1, min(wanted, memory // (self.slab * _SLABS_PER_WORKER)))
         self.remote = remote
         spare = max(0, memory - self.workers * self.slab * _SLABS_PER_WORKER)
-        self._buffers, self._uploads = Buffers(spare * 5 // 8), background.Allowance(spare // 4)
         # Temporary files go beside the export if they can: the system's folder may be in memory.
         local = staging if staging and urls.is_local(staging) else None
+        uploads = spare // 4 if staging and not local else 0
+        self._buffers = Buffers(spare * 7 // 8 - uploads)
+        self._uploads = background.Allowance(uploads)
         self._budget = Budget(min(spare // 8 if remote else spare, _MOST_HELD), local)
         self.stop = threading.Event()
         self.done = 0  # bytes, for progress

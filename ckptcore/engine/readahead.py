@@ -27,7 +27,7 @@ from ckptcore.util.sizes import KiB, MiB
 T = TypeVar("T")
 Reads = Callable[[T], Iterable[Extent]]
 
-_LARGEST_BUFFER = 64 * MiB
+_LARGEST_BUFFER = 128 * MiB
 _MOST_BUFFERS = 8  # more would only queue behind the connections
 _LARGEST_REQUEST = 8 * MiB
 _GAP = 64 * KiB  # between neighbours, which is cheaper to fetch than a request is to make

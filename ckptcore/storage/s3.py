@@ -79,15 +79,15 @@ class S3Store(ObjectStore):
     def fetch(self, url: str, offset: int, buffer: memoryview) -> int:
         span = f"bytes={offset}-{offset + len(buffer) - 1}"
         try:
-            answer = client().call("get_object", **_address(url), Range=span)
+            size, body = client().get_range(_address(url), span)
         except Exception as error:
             if http_status(error) == 416:  # it begins past the end
                 return 0
             raise
-        body, done = answer["Body"], 0
+        done = 0
         try:
-            if answer["ContentLength"] != len(buffer):
-                return int(answer["ContentLength"])
+            if size != len(buffer):
+                return size
             while data := body.read(_RECEIVED):
                 buffer[done : done + len(data)] = data
                 done += len(data)

@@ -3,13 +3,16 @@
 import hashlib
 import os
 import threading
+import time
 from base64 import b64encode
+from copy import copy
 from functools import lru_cache
 from typing import Any
 
 import botocore.session
 import fsspec.config
 from botocore.config import Config
+from botocore.response import StreamingBody
 
 from ckptcore.errors import OptionError
 from ckptcore.storage.background import CONNECTIONS
@@ -23,13 +26,17 @@ _DEFAULTS: dict[str, Any] = {
     "request_checksum_calculation": "when_required",
     "response_checksum_validation": "when_required",
 }
+_SIGNATURE_SECONDS = 60  # stores take one for at least five minutes
 _making = threading.Lock()
+_getting = threading.local()
 
 
 class Client:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._boto = _boto_client(settings)
         self._boto.meta.events.register("before-sign.s3.DeleteObjects", _add_md5)
+        self._boto.meta.events.register("before-send.s3.GetObject", _add_range)
+        self._signed: tuple[int, dict[tuple[str, ...], Any]] = 0, {}  # a period, and its requests
         self._always = dict(settings.get("s3_additional_kwargs") or {})
         if settings.get("requester_pays"):
             self._always["RequestPayer"] = "requester"
@@ -40,6 +47,28 @@ class Client:
         operation = meta.service_model.operation_model(meta.method_to_api_mapping[method])
         always = {k: v for k, v in self._always.items() if k in operation.input_shape.members}
         return getattr(self._boto, method)(**always | arguments)
+
+    def get_range(self, address: dict[str, str], span: str) -> tuple[int, Any]:
+        """The size and the stream of a part of an object.
+
+        Making a request costs botocore twice what sending it does, and a checkpoint needs
+        thousands. So the range is left unsigned, and an object's request is sent again with others.
+        """
+        period, key = int(time.monotonic() // _SIGNATURE_SECONDS), tuple(address.values())
+        if self._signed[0] != period:
+            self._signed = period, {}
+        signed = self._signed[1]
+        if request := copy(signed.get(key)):
+            request.headers = {**request.headers, "Range": span}
+            response = self._boto._endpoint.http_session.send(request)
+            if response.status_code == 206:
+                size = int(response.headers["Content-Length"])
+                return size, StreamingBody(response.raw, size)
+            response.raw.close()  # botocore knows what to make of any other answer
+        _getting.span = span
+        answer = self.call("get_object", **address)
+        signed[key] = _getting.request
+        return answer["ContentLength"], answer["Body"]
 
 
 def client() -> Client:
@@ -79,6 +108,10 @@ def _boto_client(settings: dict[str, Any]) -> Any:
     return botocore.session.Session(profile=profile).create_client(
         "s3", config=Config(**config), **arguments | (settings.get("client_kwargs") or {})
     )
+
+
+def _add_range(request: Any, **_: Any) -> None:
+    request.headers["Range"], _getting.request = _getting.span, request
 
 
 def _add_md5(request: Any, **_: Any) -> None:
