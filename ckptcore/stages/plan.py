@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers.documents import dump_json
 from ckptcore.containers.layout import FileLayout, RawBytes, Role, TensorBytes
-from ckptcore.errors import redact, storage_faults
+from ckptcore.errors import StorageError, redact, storage_faults
 from ckptcore.job.options import Job
 from ckptcore.stages import repeat
 from ckptcore.storage import urls
@@ -95,6 +95,11 @@ def plan(job: Job) -> PlanReceipt:
 
 def _write_down(layout: ExportLayout, run: Run, workspace: Workspace) -> Workspace:
     staging, place = run.staging, run.staging.store
+    if waiting := staging.only_copy():
+        raise StorageError(
+            f"{waiting} is the only copy of a model, whose publishing broke off. Free "
+            f"{staging.dest} and run `ckptflow clean {staging.dest} --remove`, or delete that folder."
+        )
     staging.clear(keep=workspace.folder)
     place.remove(workspace.drafts)
     for folder in (workspace.in_plan(), workspace.receipts, workspace.drafts, workspace.export):

@@ -34,6 +34,14 @@ class AzureStore(ObjectStore, FsspecStore):
 
         return self.request(operation, url, lambda: sync(self.fs.loop, call, self._blob(url)))
 
+    def remove(self, url: str) -> None:
+        """With a hierarchical namespace folders are real, and go only once they are empty."""
+        entries = self.entries(url).values()
+        self.remove_files([entry.url for entry in entries if not entry.is_folder])
+        for folder in (entry for entry in entries if entry.is_folder):
+            self.remove(folder.url)
+        self.remove_files([url])
+
     def begin_upload(self, url: str, size: int, scratch: str) -> Upload:
         return _BlockUpload(self, url, part_size(size))
 

@@ -6,12 +6,13 @@ import threading
 import time
 from base64 import b64encode
 from copy import copy
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import botocore.session
 import fsspec.config
 from botocore.config import Config
+from botocore.exceptions import ClientError
 from botocore.response import StreamingBody
 
 from ckptcore.errors import OptionError
@@ -46,7 +47,18 @@ class Client:
         meta = self._boto.meta
         operation = meta.service_model.operation_model(meta.method_to_api_mapping[method])
         always = {k: v for k, v in self._always.items() if k in operation.input_shape.members}
-        return getattr(self._boto, method)(**always | arguments)
+        send = partial(getattr(self._boto, method), **always | arguments)
+        try:
+            return send()
+        except ClientError as error:
+            if (
+                method not in ("put_object", "upload_part")
+                or "content-md5" not in str(error).lower()
+            ):
+                raise
+        # A bucket with Object Lock insists on it, and any other is spared the cost.
+        meta.events.register(f"before-sign.s3.{operation.name}", _add_md5, operation.name)
+        return send()
 
     def get_range(self, address: dict[str, str], span: str) -> tuple[int, Any]:
         """The size and the stream of a part of an object.

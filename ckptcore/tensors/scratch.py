@@ -30,10 +30,9 @@ def scratch(shape: Shape, dtype: Any) -> Iterator[Array]:
     memory = _thread.spare.pop() if _thread.spare else None
     if memory is None or len(memory) < size:
         memory = np.empty(size, np.uint8)
-    try:
-        yield memory[:size].view(dtype).reshape(shape)
-    finally:
-        _thread.spare.append(memory)
+    yield memory[:size].view(dtype).reshape(shape)
+    # Not after an error: a request that was left behind may still write to it.
+    _thread.spare.append(memory)
 
 
 def bytes_of(array: Array) -> memoryview:

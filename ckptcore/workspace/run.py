@@ -26,6 +26,7 @@ from ckptcore.targets import target_of
 from ckptcore.util.periodic import every
 from ckptcore.workspace.destination import export_at, staging_of
 from ckptcore.workspace.disk_staging import TemporaryStaging
+from ckptcore.workspace.placed import Placed
 from ckptcore.workspace.plan_store import Workspace
 
 log = logging.getLogger(__name__)
@@ -77,8 +78,7 @@ class Run:
             return self.staging.claim()
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        is_stop = isinstance(error, Stopped) or not isinstance(error, Exception | None)
-        patience = partial(stopping_after, _TIDY_SECONDS) if is_stop else nullcontext
+        patience = partial(stopping_after, _TIDY_SECONDS) if _is_stop(error) else nullcontext
         try:
             self.pool.close()
             with patience():
@@ -139,8 +139,17 @@ class Run:
             )
             return
         hopeless = isinstance(error, OptionError | SourceError | VerificationError)
-        if error is None or hopeless or not self.staging.store.entries(self.workspace.receipts):
+        # A request that a stop has left behind may still put a file in place, which needs its note.
+        kept = [self.workspace.receipts]
+        kept += (
+            [Placed(self.workspace.folder, self.workspace.dest).folder] if _is_stop(error) else []
+        )
+        if error is None or hopeless or not any(map(self.staging.store.entries, kept)):
             self.staging.clear()
+
+
+def _is_stop(error: BaseException | None) -> bool:
+    return isinstance(error, Stopped) or not isinstance(error, Exception | None)
 
 
 @contextmanager

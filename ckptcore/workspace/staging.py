@@ -62,7 +62,8 @@ class Staging(ABC):
 
     def claim(self) -> lock.Lock:
         with concerning(f"{self.dest} is taken"):
-            return lock.acquire(self.url)
+            self.held = lock.acquire(self.url)
+        return self.held
 
     def release(self, held: lock.Lock) -> None:
         held.release()

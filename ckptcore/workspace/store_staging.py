@@ -126,12 +126,15 @@ class StoreStaging(Staging):
         try:
             records, present = _records(export), self._present()
             old = [n for n, entry in present.items() if begun.old.get(n) == identity(entry)]
-            arrived = self._arrived(records, present.keys() - old, placed, pool)
+            verified = placed.files() - {name for step in begun.steps for name in step}
+            arrived = self._arrived(records, present.keys() - old, verified, pool)
             if manifest.NAME not in arrived:
                 staged = self._staged(export, {n: records[n] for n in records.keys() - arrived})
                 self._refuse_strangers(present.keys() - old - arrived, records, export, begun)
+                self.held.check()
                 self._remove(old)
-                for step in begun.steps:
+                for step in filter(None, begun.steps):
+                    self.held.check()
                     wanted = {name: staged[name] for name in step if name not in arrived}
                     self._copy(wanted, records, placed, pool)
         except _Lost:
@@ -141,10 +144,10 @@ class StoreStaging(Staging):
         self._close_journal()
 
     def _arrived(
-        self, records: dict[str, FileRecord], names: set[str], placed: Placed, pool: WorkerPool
+        self, records: dict[str, FileRecord], names: set[str], verified: set[str], pool: WorkerPool
     ) -> set[str]:
-        """Those of `names` that are what the export needs. Placed files were verified in place."""
-        own = placed.files() & names
+        """Those of `names` that are what the export needs. Some were `verified` in place."""
+        own = verified & names
         others = (names - own) & records.keys()
         return own | {n for n in others if holds(urls.join(self.dest, n), records[n], pool)}
 
@@ -184,10 +187,20 @@ class StoreStaging(Staging):
         def copy(name: str) -> None:
             url = urls.join(self.dest, name)
             self.store.make_folder(urls.parent(url))
-            self.store.copy(staged[name], url, partial(placed.uploading, name))
+            if self.store.stat(url):
+                raise _Blocked(f"{url} has appeared meanwhile, and is not ours. Move it away.")
+            try:
+                self.store.copy(staged[name], url, partial(placed.uploading, name))
+            except OSError:
+                # Azure leaves an empty blob, which the next run would take for somebody else's.
+                if (left := self.store.stat(url)) and not left.size:
+                    self.store.remove_files([url])
+                raise
+            arrived = self.store.stat(url)
             with background.stopping_on(pool.stop):
                 if not holds(url, records[name], pool):
-                    self.store.remove_files([url])
+                    if self.store.stat(url) == arrived:
+                        self.store.remove_files([url])
                     raise StorageError(
                         f"{url} did not arrive as it was verified. Run the same command again."
                     )
