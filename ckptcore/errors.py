@@ -67,6 +67,10 @@ class Stopped(CkptError):
     exit_code = 130
 
 
+class Unsupported(Exception):
+    """For a parser to raise inside `parsing`: the file may be intact, but is not read."""
+
+
 _SHAPE_FAULTS = (
     ArithmeticError,
     AttributeError,
@@ -87,6 +91,8 @@ def parsing(what: str) -> Iterator[None]:
     """
     try:
         yield
+    except Unsupported as error:
+        raise SourceError(f"{what} is not supported: {error}.") from error
     except _SHAPE_FAULTS as error:
         cause = f"{type(error).__name__}: {str(error)[:200]}"
         raise SourceError(

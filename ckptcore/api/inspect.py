@@ -19,7 +19,7 @@ def inspect(url: str) -> dict[str, Any]:
     except CkptError as error:
         selection = {"tensors": 0, "size": 0, "notes": [str(error)]}
     return {
-        "source": redact(checkpoint.url),
+        "source": redact(checkpoint.file or checkpoint.url),
         "format": checkpoint.format,
         "ranks": checkpoint.world_size,
         "files": len(inputs.used),

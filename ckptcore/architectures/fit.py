@@ -163,7 +163,8 @@ def _refuse_adapter(claim: Claim, written: Faults) -> None:
     if lora := [name for name in written.surplus if "lora_" in name.lower()]:
         raise SourceError(
             f"{claim.url} holds a LoRA adapter that is not merged ({some(lora, 2)}), so it is not "
-            "the trained model yet. Save the adapter with PEFT, and give that to --lora."
+            "the trained model yet. One is merged if it has PEFT's names, and no option "
+            "asks for those."
         )
 
 

@@ -75,8 +75,14 @@ def without_quantisation(config: Config) -> dict[str, Any]:
     }
 
 
+def is_of_diffusers(config: Config | None) -> bool:
+    return bool(config and "_class_name" in config and "model_type" not in config)
+
+
 def for_export(config: Config, tensors: Iterable[Node]) -> dict[str, Any]:
     """`config` with the exported dtype, plain class names, and the keys of both majors."""
+    if is_of_diffusers(config):  # whose configs have no dtype
+        return {**config, "_class_name": str(config["_class_name"]).removeprefix("FSDP")}
     sizes: Counter[str] = Counter()
     for node in tensors:
         if node.dtype.floating and node.dtype.size > 1:

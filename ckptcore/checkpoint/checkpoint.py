@@ -20,8 +20,9 @@ class NumberKey(str):
 @dataclass
 class Checkpoint:
     format: str
-    url: str
+    url: str  # of its folder
     tensors: dict[str, Node] = field(default_factory=dict)
+    file: str | None = None  # if it is one of the folder's files
     values: dict[str, Any] = field(default_factory=dict)
     paths: dict[str, KeyPath] = field(default_factory=dict)  # of the names that were nested
     ranks: dict[str, int] = field(default_factory=dict)  # who wrote each file, where that is known
@@ -34,6 +35,9 @@ class Checkpoint:
     params: dict[str, Any] | None = None  # Meta's params.json
     config: dict[str, Any] | None = None  # Hugging Face's config.json
     assets: dict[str, Entry] = field(default_factory=dict)
+    adapter: dict[str, Any] | None = None  # adapter_config.json, if it is an adapter alone
+    folders: dict[str, str] = field(default_factory=dict)  # a step's subfolders, by top-level key
+    state_warnings: list[str] = field(default_factory=list)  # only if all is selected
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -43,6 +47,10 @@ class Checkpoint:
 
     def path(self, name: str) -> KeyPath:
         return self.paths.get(name, (name,))
+
+    def folder_of(self, name: str) -> str:
+        """Which of `folders` an entry belongs in. One that was renamed goes with the model."""
+        return self.folders.get(name.partition(".")[0]) or next(iter(self.folders.values()))
 
     def value(self, name: str) -> Any:
         value = self.values[name]

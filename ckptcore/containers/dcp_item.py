@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from ckptcore.containers import torchzip
+from ckptcore.containers import torch_objects, torchzip
+from ckptcore.containers.pickle.records import Record
 from ckptcore.containers.zipread import Zip
 from ckptcore.errors import SourceError, parsing
 from ckptcore.storage import store
@@ -92,6 +93,8 @@ class Archived(Leaf):
             stored = torchzip.load(held, self.offset, self.length)
         else:
             stored = torchzip.load(PatchedFile(file, self._edges()), self.offset, self.length)
+        if isinstance(stored, Record):
+            raise SourceError(f"{self.url} holds it as a {stored.kind}, which is not supported.")
         if type(stored) is not Stored or (stored.dtype, stored.shape) != (self.dtype, self.shape):
             raise SourceError(
                 f"{self.url} does not hold {self.dtype} {list(self.shape)} at byte {self.offset}, "
@@ -114,7 +117,7 @@ class ArchivedValue:
 
     def load(self) -> Any:
         value = torchzip.load(*self._archive())
-        if self.zstd and torchzip.holds_tensors(value):
+        if self.zstd and torch_objects.holds_tensors(value):
             raise SourceError(
                 f"{self.extent.url} has tensors inside a compressed value; only --to dcp keeps it."
             )

@@ -5,13 +5,15 @@ import json
 import tomllib
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from ckptcore.errors import OptionError, SourceError
 from ckptcore.storage import store, urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Inputs
 from ckptcore.util.sizes import MiB, format_size
+
+T = TypeVar("T")
 
 MAX_JSON = 100 * MiB  # the index of a 1T-parameter mixture of experts is 13 MB
 MAX_TYPED = MiB  # YAML and TOML parse slowly, and people type them
@@ -21,8 +23,16 @@ _BLANK = b" \t\r\n\0" + codecs.BOM_UTF8 + codecs.BOM_UTF16
 
 def read_json(entry: Entry) -> dict[str, Any]:
     """A JSON object that is part of a checkpoint."""
+    return _read_json(entry, dict)
+
+
+def read_json_list(entry: Entry) -> list[Any]:
+    return _read_json(entry, list)
+
+
+def _read_json(entry: Entry, top: type[T]) -> T:
     try:
-        return _read(entry, "json")
+        return _read(entry, "json", top)
     except ValueError as error:
         raise SourceError(f"{entry.url} cannot be read: {error}") from error
 
@@ -33,7 +43,7 @@ def read_typed(url: str, inputs: Inputs) -> dict[str, Any]:
     if entry is None or entry.is_folder:
         raise OptionError(f"{url} is no file.")
     try:
-        return _read(inputs.use(entry), entry.url.rpartition(".")[2].lower())
+        return _read(inputs.use(entry), entry.url.rpartition(".")[2].lower(), dict)
     except ValueError as error:
         raise OptionError(f"{url} cannot be read: {error}") from error
 
@@ -54,7 +64,7 @@ def unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     return result
 
 
-def _read(entry: Entry, kind: str) -> dict[str, Any]:
+def _read(entry: Entry, kind: str, top: type[T]) -> T:
     limit = MAX_JSON if kind == "json" else MAX_TYPED
     if entry.size > limit:
         raise ValueError(f"it is {format_size(entry.size)}, past the limit of {format_size(limit)}")
@@ -76,8 +86,10 @@ def _read(entry: Entry, kind: str) -> dict[str, Any]:
         ) from None
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
-    if not isinstance(value, dict):
-        raise ValueError("it must hold keys with values at the top")
+    if not isinstance(value, top):
+        raise ValueError(
+            f"it must hold {'a list' if top is list else 'keys with values'} at the top"
+        )
     return value
 
 

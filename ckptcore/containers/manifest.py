@@ -3,7 +3,7 @@
 import json
 from typing import Any, NotRequired, TypedDict, cast
 
-from ckptcore.errors import VerificationError
+from ckptcore.errors import Unsupported, VerificationError
 from ckptcore.storage import read_bytes, store, urls
 from ckptcore.tensors.boxes import Box, Region, as_shape
 from ckptcore.tensors.dtypes import BY_NAME
@@ -11,6 +11,7 @@ from ckptcore.util.sizes import GiB
 
 NAME = "ckptflow.json"
 FORMAT_VERSION = 1
+_FAULTS = (ValueError, LookupError, TypeError, AttributeError, RecursionError, Unsupported)
 
 
 class Piece(TypedDict):
@@ -79,7 +80,7 @@ def read(folder: str) -> Manifest | None:
                 f"{FORMAT_VERSION}. Upgrade ckptflow."
             )
         _check(document)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except _FAULTS as error:
         raise VerificationError(f"{url} is damaged ({type(error).__name__}: {error}).") from error
     return cast(Manifest, document)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from zlib_ng.zlib_ng import crc32
 
-from ckptcore.errors import IncompleteError, SourceError
+from ckptcore.errors import IncompleteError, SourceError, Unsupported
 from ckptcore.storage.base import File
 from ckptcore.tensors.checksums import Blob
 from ckptcore.util.sizes import KiB, MiB
@@ -51,7 +51,7 @@ class Zip:
         """A member's bytes, checked unless the writer left its CRC at 0."""
         blob = self.blob(name)
         if blob.size > limit:
-            raise ValueError(f"{name} has {blob.size} bytes, past the limit of {limit}")
+            raise Unsupported(f"{name} has {blob.size} bytes, past the limit of {limit}")
         data = self._file.read(blob.offset, blob.size)
         if blob.crc:
             blob.check(crc32(data))
@@ -77,7 +77,7 @@ class Zip:
         if end64 >= 0 and tail.startswith(b"PK\x06\x06", end64):
             size, start = END64.unpack_from(tail, end64)[-2:]
         if size > MAX_DIRECTORY:
-            raise ValueError(f"the zip directory is past the limit of {MAX_DIRECTORY} bytes")
+            raise Unsupported(f"the zip directory is past the limit of {MAX_DIRECTORY} bytes")
         if start >= tail_start:
             return tail[start - tail_start :][:size]
         return self._read(start, size)

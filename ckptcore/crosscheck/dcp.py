@@ -1,5 +1,6 @@
 """A DCP checkpoint's tensors through `dcp.load`, with metadata that was unpickled safely."""
 
+import io
 import json
 import os
 import warnings
@@ -13,7 +14,9 @@ from torch.distributed.checkpoint import metadata as meta
 from torch.distributed.checkpoint.filesystem import FileSystemReader, _StorageInfo
 from torch.distributed.checkpoint.state_dict_loader import load
 
+from ckptcore.crosscheck import files
 from ckptcore.crosscheck.files import Fetchers, Unpickler, numbered
+from ckptcore.tensors.boxes import Box
 
 
 class _Reader(FileSystemReader):
@@ -29,10 +32,10 @@ class _Reader(FileSystemReader):
 
 def tensors(folder: Path) -> Fetchers:
     whole = folder / ".metadata"
-    files = [whole] if whole.exists() else numbered(folder, "__*.metadata")
+    paths = [whole] if whole.exists() else numbered(folder, "__*.metadata")
     described: dict[str, meta.TensorStorageMetadata] = {}
     places: dict[str, dict[meta.MetadataIndex, _StorageInfo]] = {}
-    for path in reversed(files):  # of replicas, the first rank's is entered last
+    for path in reversed(paths):  # of replicas, the first rank's is entered last
         with path.open("rb") as file:
             saved = Unpickler(file).load()
         for index, info in saved.field("storage_data").items():
@@ -68,18 +71,27 @@ def _load(
         return tensor
     first = places[meta.MetadataIndex(name, item.chunks[0].offsets)]
     is_raw = first.length == item.chunks[0].sizes.numel() * tensor.element_size()
-    if is_raw and not first.transform_descriptors:  # the variant that torch writes but cannot read
+    # torch writes the first variant but cannot read it, and needs torchao for the second.
+    is_plain = not first.transform_descriptors
+    if is_plain and (is_raw or b"torchao." in _item(folder, first, 512)):
         for chunk in item.chunks:
             place = places[meta.MetadataIndex(name, chunk.offsets)]
-            box = [
-                slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True)
-            ]
-            tensor[tuple(box)] = _from_blob(folder / place.relative_path, place.offset, name)
+            tensor[Box(tuple(chunk.offsets), tuple(chunk.sizes)).slices] = (
+                _from_blob(folder / place.relative_path, place.offset, name)
+                if is_raw
+                else files.load(io.BytesIO(_item(folder, place, place.length)))
+            )
         return tensor
     reader = _Reader(folder, meta.Metadata({name: item}, storage_data=places))
     with warnings.catch_warnings(action="ignore"):
         load({name: tensor}, storage_reader=reader, no_dist=True)
     return tensor
+
+
+def _item(folder: Path, place: _StorageInfo, size: int) -> bytes:
+    with (folder / place.relative_path).open("rb") as file:
+        file.seek(place.offset)
+        return file.read(size)
 
 
 def _from_blob(path: Path, offset: int, name: str) -> torch.Tensor:

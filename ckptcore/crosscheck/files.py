@@ -1,9 +1,11 @@
 """Files for the official loaders: on a local disk, and unpickled without running what they name."""
 
 import collections
+import io
 import os
 import pickle
 import tempfile
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -14,8 +16,10 @@ from typing import Any
 import torch
 
 from ckptcore.checkpoint.find_model import natural_key
+from ckptcore.containers.torch_objects import PLAIN_WRAPPERS
 from ckptcore.storage import background, store, urls
 from ckptcore.storage.base import Entry
+from ckptcore.tensors.dtypes import BY_STORAGE
 from ckptcore.util.sizes import MiB
 
 _RANGE = 8 * MiB
@@ -83,6 +87,7 @@ def _from_type(make: Any, kind: Any, args: Any, state: Any) -> Any:
     if isinstance(made, Inert):
         made = kind(*args)
         made.state = state
+        return made.field(PLAIN_WRAPPERS.get(kind.__name__, ""), made)
     return made
 
 
@@ -92,6 +97,7 @@ _ALLOWED: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor": torch._utils._rebuild_tensor,
     "torch._utils._rebuild_tensor_v2": lambda *args: torch._utils._rebuild_tensor(*args[:4]),
     "torch._utils._rebuild_tensor_v3": torch._utils._rebuild_tensor_v3,
+    "torch.nn.parameter.Parameter": lambda data, *_: data,
     "torch._utils._rebuild_parameter": lambda data, *_: data,
     "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
     "torch._tensor._rebuild_from_type_v2": _from_type,
@@ -106,20 +112,26 @@ class Unpickler(pickle.Unpickler):
             )  # a copy, so that a pickle cannot alter the original
         if (module, name) == ("torch.storage", "UntypedStorage"):  # only its dtype is asked for
             return SimpleNamespace(dtype=torch.uint8)
+        if module in ("torch", "torch.cuda") and name in BY_STORAGE:
+            return SimpleNamespace(dtype=getattr(torch, BY_STORAGE[name].name))
         if module == "torch" and isinstance(dtype := vars(torch).get(name), torch.dtype):
             return dtype
         return type(name, (Inert,), {})
 
 
-def load(path: Path) -> Any:
-    """`torch.load`, mapped, so that only the tensor in use takes memory."""
-    restricted = SimpleNamespace(Unpickler=Unpickler, __name__="pickle")
-    return torch.load(str(path), "cpu", restricted, weights_only=False, mmap=True)
+def load(file: Path | io.BytesIO) -> Any:
+    """`torch.load`, mapped if it can be, so that only the tensor in use takes memory."""
+    restricted = SimpleNamespace(
+        Unpickler=Unpickler, load=lambda file, **_: Unpickler(file).load(), __name__="pickle"
+    )
+    if isinstance(file, Path) and zipfile.is_zipfile(file):
+        return torch.load(str(file), "cpu", restricted, weights_only=False, mmap=True)
+    return torch.load(file, "cpu", restricted, weights_only=False, encoding="latin1")
 
 
 def flat(value: Any, prefix: str = "") -> dict[str, Any]:
     """The tensors and DTensors in a nested value, by dotted name."""
-    if isinstance(value, torch.Tensor) or type(value).__name__ == "DTensor":
+    if isinstance(value, torch.Tensor) or type(value).__name__ in ("DTensor", "ShardedTensor"):
         return {prefix.removesuffix("."): value}
     if not isinstance(value, dict | list | tuple):
         return {}

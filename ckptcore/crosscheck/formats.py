@@ -136,9 +136,13 @@ def _dtensor(folder: Path, files: list[Path]) -> Fetchers:
     fetchers: Fetchers = {}
     for kind, prefix in (("model", "model."), ("optim", "optimizer.")):
         ranks = [flat(load(path), prefix) for path in numbered(folder, f"{kind}_world_size_*.pt")]
+        is_flat = (
+            kind == "optim" and len(ranks) > 1 and all(map(torch.is_tensor, ranks[0].values()))
+        )
         for name in {name for rank in ranks for name in rank}:
             values = [rank[name] for rank in ranks if name in rank]
-            if len({getattr(value, "shape", None) for value in values}) > 1:
+            shapes = {getattr(value, "shape", None) for value in values}
+            if len(shapes) > 1 or (is_flat and values[0].ndim == 1):
                 fetchers |= ready({f"{name}.rank_{r}": value for r, value in enumerate(values)})
             else:
                 fetchers[name] = partial(_dtensor_join, values)
@@ -148,9 +152,19 @@ def _dtensor(folder: Path, files: list[Path]) -> Fetchers:
 
 
 def _dtensor_join(values: list[Any]) -> torch.Tensor:
-    """Cut each dim's indices as the placements cut the tensor, and put each shard at its own."""
     if isinstance(values[0], torch.Tensor):
         return values[0]
+    if type(values[0]).__name__ == "ShardedTensor":
+        shards = (shard for value in reversed(values) for shard in value.state[0])
+        places = {
+            tuple(s.field("metadata").field("shard_offsets")): s.field("tensor") for s in shards
+        }
+        return _cat_grid({at: tensor for at, tensor in places.items() if tensor.numel()})
+    return _placed(values)
+
+
+def _placed(values: list[Any]) -> torch.Tensor:
+    """Cut each dim's indices as the placements cut the tensor, and put each shard at its own."""
     specs = [value.field("_spec") for value in values]
     places = [spec.field("mesh").field("_coordinate_on_dim") for spec in specs]
     mesh = [max(axis) + 1 for axis in zip(*(p for p in places if p is not None), strict=True)]
@@ -185,3 +199,4 @@ LOADERS: dict[str, Callable[[Path, list[Path]], Fetchers]] = {
     "colossal": _colossal,
     "dtensor": _dtensor,
 }
+TWO_READINGS = ("deepspeed",)

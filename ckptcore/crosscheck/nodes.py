@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ckptcore.tensors.boxes import Box
-from ckptcore.tensors.compute import Compute, Product
+from ckptcore.tensors.compute import Compute, Product, Rescaled
 from ckptcore.tensors.node import Fill, Node, Window, immutable
 from ckptcore.tensors.reader import Reader
 from ckptcore.tensors.scratch import Array
@@ -38,6 +38,11 @@ def _compute(node: Compute) -> torch.Tensor:
     return total.to(dtype=_dtype(node))
 
 
+def _rescaled(node: Rescaled) -> torch.Tensor:
+    rows, lengths = (work_out(child).double() for child in node.children)
+    return (torch.nn.functional.normalize(rows, eps=0) * lengths[:, None]).float()
+
+
 def _tiled(node: Tiled) -> torch.Tensor:
     whole = torch.empty(node.shape, dtype=_dtype(node))
     for start, tile in node.tiles:
@@ -57,6 +62,7 @@ MEANINGS: dict[type[Node], Callable[[Any], torch.Tensor]] = {
     Permute: lambda node: work_out(node.inner).permute(node.order),
     Product: lambda node: (work_out(node.left).double() @ work_out(node.right).double()).float(),
     Replicated: lambda node: work_out(node.inner),
+    Rescaled: _rescaled,
     Reshape: lambda node: work_out(node.inner).reshape(node.shape),
     Shuffle: _shuffle,
     Tiled: _tiled,

@@ -14,7 +14,7 @@ import torch
 from ckptcore import sources
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.crosscheck.files import Fetchers, local_copy
-from ckptcore.crosscheck.formats import LOADERS
+from ckptcore.crosscheck.formats import LOADERS, TWO_READINGS
 from ckptcore.crosscheck.nodes import Loaded, work_out
 from ckptcore.errors import CkptError, VerificationError, some
 from ckptcore.job.options import Job, checkpoints_read
@@ -32,7 +32,13 @@ def compare_with_source(export: str, job: Job) -> None:
 
         def open_with_torch(url: str, inputs: Inputs) -> Checkpoint:
             checkpoint, fetchers = _open(url, inputs, copies)
-            if odd := checkpoint.tensors.keys() ^ fetchers.keys():
+            # An optimizer's flat state has two readings, and torch's loader offers both.
+            spare = {
+                n
+                for n in fetchers
+                if checkpoint.format in TWO_READINGS and n.startswith("optimizer.")
+            }
+            if odd := (checkpoint.tensors.keys() ^ fetchers.keys()) - spare:
                 raise VerificationError(f"Torch and ckptflow disagree on {url}: {some(odd)}.")
             # Names that share a storage must still be seen to, since that decides what is written.
             loaded: dict[Node, Node] = {}
@@ -46,7 +52,11 @@ def compare_with_source(export: str, job: Job) -> None:
 
         try:
             expected = apply_transforms(job, Inputs(job.within), open_with_torch).export
-            _compare(expected, _open(export, Inputs(), copies)[1], job)
+            folders = {f"{export}/{name}" for name in expected.folders.values()} or {export}
+            stored = (_open(url, Inputs(), copies)[1] for url in folders if Path(url).exists())
+            _compare(
+                expected, {name: fetch for each in stored for name, fetch in each.items()}, job
+            )
         except (CkptError, OSError):
             raise
         except Exception as error:  # whatever torch's loaders raise

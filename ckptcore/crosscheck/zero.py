@@ -1,7 +1,9 @@
 """A DeepSpeed ZeRO checkpoint's tensors, by `torch.load` and `torch.cat`."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from functools import partial
+from itertools import accumulate
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -33,13 +35,24 @@ def tensors(folder: Path) -> Fetchers:
     for alias, owner in _aliases(first, [place[0] for place in places], stage_3).items():
         result[f"model.{alias}"] = result[f"model.{owner}"]
     inner = [o.get("optimizer_state_dict" if stage_3 else "base_optimizer_state") for o in optims]
-    states = [
-        [s for _, s in sorted(i["state"].items())] if isinstance(i, dict) else i for i in inner
-    ]
-    for name, shape, group, offset in places if states[0] else ():
-        for slot, value in flat(states[0][group]).items():
-            buffers = [[state[slot] for state in rank] for rank in states]
-            cut = partial(_parameter, buffers, shape, group, offset, stage_3)
+    states = [i["state"] if isinstance(i, dict) else dict(enumerate(i or ())) for i in inner]
+    return result | _optimizer(states, masters, places, stage_3)
+
+
+def _optimizer(states: list[Any], masters: list[Any], places: list[Any], stage_3: bool) -> Fetchers:
+    """By parameter, and as each rank holds it. ckptflow's reader gives one of the two."""
+    result: Fetchers = {}
+    for rank, state in enumerate(states):
+        for group, slots in state.items():
+            result |= ready(flat(slots, f"optimizer.flat.group_{group}.rank_{rank}."))
+    starts = list(accumulate(map(len, masters[0]), initial=0))
+    for name, shape, group, offset in places:
+        if stage_3:
+            group = min(bisect_right(starts, offset), len(masters[0])) - 1
+            offset -= starts[group]
+        for slot, value in flat(states[0].get(group, {})).items():
+            buffers = [[flat(state.get(group, {})).get(slot, value)] for state in states]
+            cut = partial(_parameter, buffers, shape, 0, offset, stage_3)
             result[f"optimizer.state.{name}.{slot}"] = cut if value.ndim else value.detach
     return result
 

@@ -1,4 +1,4 @@
-"""The job: one model for the flags, the job file, the event tensor and the Prefect form."""
+"""The job: one model for the flags, the job file, the event's options and the Prefect form."""
 
 import math
 import os
@@ -31,6 +31,12 @@ def _dtype(value: Any) -> Any:
     if value is not None and name not in _DTYPES:
         raise ValueError(f"{value!r} is none of bf16, fp16 and fp32")
     return _DTYPES.get(name)
+
+
+def _step(value: Any) -> Any:
+    if value is not None and not re.fullmatch("latest|best|[0-9]{1,18}", _word(str(value))):
+        raise ValueError(f"{value!r} is none of latest, best and a step's number")
+    return value if value is None else _word(str(value))
 
 
 def _size(value: Any) -> Any:
@@ -94,6 +100,8 @@ Texts = Annotated[tuple[str, ...], BeforeValidator(_several)]
 Urls = Annotated[tuple[Url, ...], BeforeValidator(_several)]
 DEFAULT_MEMORY = 256_000_000  # local disks use a small part of it
 
+_NEWER = ("names", "keep_dtype", "set", "base", "lora_alpha", "step", "average_last")
+
 Level = Literal["reload", "source", "model"]
 
 
@@ -101,7 +109,8 @@ class Options(Settings):
     """Everything about a job but its source and destination."""
 
     to: Annotated[TargetName, BeforeValidator(_word)] = Field(
-        "hf", description="The format to write: Hugging Face, PyTorch DCP, Meta Llama, ColossalAI."
+        "hf",
+        description="The format to write: Hugging Face, a PEFT adapter, DCP, Meta's, ColossalAI's.",
     )
     select: str | None = Field(
         None,
@@ -140,13 +149,25 @@ class Options(Settings):
         description="Cut files as this JSON says: a base model's index, or tensor name to number.",
     )
     assets: Url | None = Field(
-        None, description="A folder with the config and tokenizer, if not beside the checkpoint."
+        None, description="A folder or Hub id with the config and tokenizer, if not at hand."
     )
     set: Annotated[
         tuple[Annotated[str, _passing(overrides.split)], ...], BeforeValidator(overrides.as_texts)
     ] = Field((), description="KEY=VALUE to put in config.json, such as vocab_size=32001.")
     diff: Urls = Field((), description="Weight diffs to add to the source, in order.")
     lora: Url | None = Field(None, description="A PEFT LoRA adapter to fold into the weights.")
+    base: Url | None = Field(
+        None, description="The model to merge into, if the source is an adapter: a path or Hub id."
+    )
+    lora_alpha: float | None = Field(
+        None, gt=0, description="The adapter's lora_alpha, if no adapter_config.json says it."
+    )
+    step: Annotated[str | None, BeforeValidator(_step)] = Field(
+        None, description="The source is a run: take its `latest` or `best` step, or this one."
+    )
+    average_last: int | None = Field(
+        None, ge=1, le=1000, description="The source is a run: average so many of its last steps."
+    )
     average: Annotated[
         tuple[Annotated[Url, _passing(split_weight)], ...], BeforeValidator(_several)
     ] = Field((), description="PATH[:WEIGHT] to average with the source, whose weight is 1.")
@@ -191,6 +212,10 @@ class Options(Settings):
         if self.verify == "model" and not self.target.is_pretrained:
             able = " or ".join(to for to, target in TARGETS.items() if target.is_pretrained)
             raise ValueError(f"--verify model needs --to {able}")
+        if (self.base or self.to == "peft") and self.selection == "all":
+            raise ValueError("--base and --to peft need the model alone: pass --select model")
+        if self.base and self.to == "peft":
+            raise ValueError("--base merges the adapter, and --to peft keeps it apart")
         if self.keep_dtype and not self.dtype:
             raise ValueError("--keep-dtype needs --dtype")
         if self.split_experts and self.naming not in ("published", "stored"):
@@ -217,7 +242,7 @@ class Options(Settings):
         """A copy with `change` applied to every path that is read."""
         update: dict[str, Any] = {
             name: change(path)
-            for name in ("file_map", "assets", "lora", "sharding", "reference_logits")
+            for name in ("file_map", "assets", "lora", "base", "sharding", "reference_logits")
             if (path := getattr(self, name))
         }
         update["diff"] = tuple(map(change, self.diff))
@@ -237,18 +262,21 @@ class Job(Options, _Ends):
         """The same job for a process that has another working folder."""
         ends = {"source": urls.normalize(self.source), "dest": urls.normalize(self.dest)}
         within = tuple(map(urls.normalize, self.within))
-        return self.with_paths(urls.normalize).model_copy(update={**ends, "within": within})
+        hub = {
+            name: urls.or_hub(text) for name in ("assets", "base") if (text := getattr(self, name))
+        }
+        return self.with_paths(urls.normalize).model_copy(update={**ends, **hub, "within": within})
 
     def output_options(self) -> dict[str, Any]:
         """The fields that decide the bytes of the export, for a job whose paths are absolute."""
         how = {"dest", "within", "workers", "memory", "dask", "overwrite"}
         checks = {"verify", "reference_logits", "check_finite"}
         # An export of a version that lacked a field is still this job's, if that is not used.
-        unused = {name for name in ("names", "keep_dtype", "set") if not getattr(self, name)}
+        unused = {name for name in _NEWER if not getattr(self, name)}
         fields = self.model_dump(mode="json", exclude=how | checks | unused)
         return fields | {"select": self.selection}
 
 
 def checkpoints_read(job: Job) -> list[str]:
     averaged = (split_weight(text)[0] for text in job.average)
-    return [job.source, *job.diff, *filter(None, [job.lora]), *averaged]
+    return [job.source, *job.diff, *filter(None, [job.lora, job.base]), *averaged]

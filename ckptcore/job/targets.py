@@ -14,6 +14,7 @@ class TargetOptions(NamedTuple):
         takes: Those options that it takes and others may not.
         is_pretrained: Whether `from_pretrained` is what loads it.
         needs_config: Whether a config.json is made of a params.json, which it has no place for.
+        read_as: The source that reads it back, if that has another name.
     """
 
     select: str
@@ -21,6 +22,7 @@ class TargetOptions(NamedTuple):
     takes: tuple[str, ...]
     is_pretrained: bool = False
     needs_config: bool = False
+    read_as: str | None = None
 
     @property
     def has_own_names(self) -> bool:
@@ -28,9 +30,10 @@ class TargetOptions(NamedTuple):
         return self.names not in ("published", "stored")
 
 
-TargetName = Literal["hf", "dcp", "meta", "colossal"]
+TargetName = Literal["hf", "peft", "dcp", "meta", "colossal"]
 TARGETS: dict[TargetName, TargetOptions] = {
     "hf": TargetOptions("model", "published", ("file_map",), is_pretrained=True),
+    "peft": TargetOptions("model", "published", (), read_as="hf"),
     "dcp": TargetOptions("all", "stored", ("ranks", "sharding"), needs_config=True),
     "meta": TargetOptions("model", "meta", ("ranks",)),
     "colossal": TargetOptions("all", "stored", ("ranks", "sharding")),

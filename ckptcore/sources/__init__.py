@@ -60,6 +60,9 @@ def locate(url: str, inputs: Inputs) -> tuple[Source, Folder]:
         folder = Folder(urls.parent(url), inputs, focus=urls.name(url))
         return detect(folder) or list(SOURCES.values())[-1], folder
     top = Folder(url, inputs)
+    if "model_index.json" in top.names:
+        components = some(folder.url for folder in top.subfolders() if detect(folder))
+        raise OptionError(f"{url} is a diffusers pipeline. Give one of its models: {components}.")
     found = list(_find_all(top, MAX_DEPTH))
     # An export that was put beside its checkpoint does not make the choice harder.
     found = [each for each in found if manifest.NAME not in each[1].names] or found

@@ -7,13 +7,13 @@ from math import prod
 from typing import Any
 
 from ckptcore.checkpoint.checkpoint import Checkpoint, flat_name
-from ckptcore.containers import safetensors, torchzip
+from ckptcore.containers import safetensors, torch_objects
 from ckptcore.containers.dcp_item import Archived, ArchivedValue
 from ckptcore.containers.pickle import unpickle
 from ckptcore.containers.pickle.records import Fields
-from ckptcore.errors import IncompleteError, SourceError, concerning, expect, parsing
+from ckptcore.errors import IncompleteError, SourceError, concerning, expect, parsing, some
 from ckptcore.sources.source import Source, has_file
-from ckptcore.storage import read_bytes
+from ckptcore.storage import read_bytes, urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder
 from ckptcore.tensors.assembly import assemble
@@ -43,7 +43,24 @@ def describe(folder: Folder) -> Checkpoint:
         entry = folder.file(name)
         with parsing(entry.url):
             scan.add(_unpickle(entry))
-    return scan.finish()
+    checkpoint = scan.finish()
+    checkpoint.warnings += _about_newer_files(folder)
+    return checkpoint
+
+
+def _about_newer_files(folder: Folder) -> list[str]:
+    """A save over an older one leaves the old `.metadata` in place until it has finished."""
+    if (metadata := folder.entries.get(".metadata")) is None:
+        return []
+    data = (folder.entries[match[0]] for match in folder.matches(_DATA))
+    used = (entry for entry in data if entry.url in folder.inputs.used)
+    if not (newer := [urls.name(e.url) for e in used if e.modified > metadata.modified + 1]):
+        return []
+    return [
+        f"{some(newer, 3)} in {folder.url} are newer than .metadata, which a save writes last. "
+        "Unless the folder was copied, a later save over it did not finish, and the ranks' files "
+        "may be of different steps."
+    ]
 
 
 def _metadata_files(folder: Folder) -> list[str]:
@@ -120,7 +137,7 @@ class _Scan:
 
     def _add_tensor(self, name: str, fields: dict[str, Any], places: dict[Any, Any]) -> None:
         state = fields["properties"].state
-        dtype = torchzip.dtype_of(state["dtype"] if isinstance(state, dict) else state[0])
+        dtype = torch_objects.dtype_of(state["dtype"] if isinstance(state, dict) else state[0])
         tensor = self._tensors.setdefault(name, _Tensor(dtype, as_shape(fields["size"])))
         if (tensor.dtype, tensor.shape) != (dtype, fields["size"]):
             raise SourceError("the ranks' metadata disagree on its shape or dtype.")

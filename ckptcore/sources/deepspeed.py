@@ -1,8 +1,6 @@
 """DeepSpeed ZeRO 1, 2 and 3: the fp32 master weights, cut out of the optimizer's flat buffers."""
 
 import re
-from collections.abc import Iterator
-from math import prod
 from typing import Any
 
 from ckptcore.checkpoint.checkpoint import Checkpoint
@@ -10,22 +8,21 @@ from ckptcore.containers import torchzip
 from ckptcore.containers.pickle.records import Record
 from ckptcore.errors import IncompleteError, SourceError, concerning, parsing
 from ckptcore.sources.source import Source, has_file
+from ckptcore.sources.zero import Zero, trimmed
 from ckptcore.storage import read_bytes, urls
 from ckptcore.storage.folder import Folder
-from ckptcore.tensors.assembly import concatenate, unflatten
-from ckptcore.tensors.boxes import Box, Shape, as_shape
+from ckptcore.tensors.boxes import as_shape
 from ckptcore.tensors.node import Node
-from ckptcore.tensors.views import reshape
 
 NAME = "deepspeed"
 
-_OPTIM = re.compile(r"((?:bf16_)?zero_pp_rank_)([0-9]{1,6})_mp_rank_00_optim_states\.pt")
+_OPTIM = re.compile(r"((?:bf16_)?zero_pp_rank_)([0-9]{1,6})_mp_rank_([0-9]+)_optim_states\.pt")
 _MODEL = "mp_rank_00_model_states.pt"
 _UNSUPPORTED = {
     "expert": re.compile(r".*(expp_rank|_expert_).*_states\.pt"),
     "pipeline": re.compile(r"layer_[0-9]+-model.*_states\.pt"),
-    "model": re.compile(r".*mp_rank_(?!00_)[0-9]+_(model|optim)_states\.pt"),
 }
+_OTHER_RANK = re.compile(r".*mp_rank_(?!00_)[0-9]+_model_states\.pt")
 # What is read here; the model state's other keys are the trainer's values.
 _CONSUMED = {
     "module",
@@ -36,9 +33,6 @@ _CONSUMED = {
     "frozen_param_shapes",
     "frozen_param_fragments",
 }
-
-Shapes = list[dict[str, Shape]]  # per optimizer group
-Buffers = list[list[Node]]  # per rank, per group
 
 
 def describe(folder: Folder) -> Checkpoint:
@@ -52,19 +46,21 @@ def describe(folder: Folder) -> Checkpoint:
 def _parse_states(folder: Folder) -> Checkpoint:
     """The files hold DeepSpeed's own objects, whose layout changes from release to release."""
     checkpoint = Checkpoint(NAME, folder.url)
+    _refuse_model_parallel(folder)
     optims = _optimizer_states(folder, checkpoint)
     stage = optims[0].get("zero_stage", 1) if optims else 0
     is_stage_3 = (stage.args[0] if isinstance(stage, Record) else stage) == 3
-    names = [f"zero_pp_rank_{r}_{_MODEL}" for r in range(len(optims))] if is_stage_3 else [_MODEL]
+    own = [f"zero_pp_rank_{m[2]}_mp_rank_{m[3]}_model_states.pt" for m in _optimizer_files(folder)]
+    names = own if is_stage_3 else [_MODEL]
     if not optims and _MODEL not in folder.names:
         raise _no_masters(folder)
     models = folder.each(torchzip.load_file, names)
     checkpoint.ranks |= {folder.file(name).url: rank for rank, name in enumerate(names)}
     if models[0].get("mp_world_size", 1) != 1:
         raise _unsupported(folder, "model", names[0])
-    if not optims and models[0].get("param_shapes"):
+    if not optims and models[0].get("param_shapes") and not _is_stage_0(models[0]):
         raise _no_masters(folder)
-    zero = _Zero(optims, models[0].get("param_shapes") or [], is_stage_3, folder.url)
+    zero = Zero(optims, models[0].get("param_shapes") or [], is_stage_3, folder.url)
     for name, weight in _weights(models, zero).items():
         checkpoint.put(("model", name), weight)
     zero.add_optimizer(checkpoint)
@@ -72,6 +68,27 @@ def _parse_states(folder: Folder) -> Checkpoint:
         if key not in _CONSUMED or (key == "optimizer" and value and not optims):
             checkpoint.put((str(key),), value)
     return checkpoint
+
+
+def _refuse_model_parallel(folder: Folder) -> None:
+    """Older releases name files by Ulysses' sequence rank too, which splits no weight."""
+    ranks = [match[2] for match in folder.matches(_OPTIM)]
+    for match in folder.matches(_OTHER_RANK)[:1]:
+        if torchzip.load_file(folder.file(match[0])).get("mp_world_size") != 1:
+            raise _unsupported(folder, "model", match[0])
+    if len(set(ranks)) < len(ranks):
+        raise _unsupported(folder, "model", _optimizer_files(folder)[1][0])
+
+
+def _is_stage_0(model: dict[str, Any]) -> bool:
+    """In bf16 it lists `param_shapes` too, though it has no masters."""
+    config = model.get("ds_config")
+    zero = config.get("zero_optimization") or {} if isinstance(config, dict) else None
+    return isinstance(zero, dict) and zero.get("stage", 0) == 0
+
+
+def _optimizer_files(folder: Folder) -> list[re.Match[str]]:
+    return sorted(folder.matches(_OPTIM), key=lambda match: int(match[2]))
 
 
 def _unsupported(folder: Folder, kind: str, evidence: str) -> SourceError:
@@ -88,8 +105,7 @@ def _no_masters(folder: Folder) -> SourceError:
 
 
 def _optimizer_states(folder: Folder, checkpoint: Checkpoint) -> list[dict[str, Any]]:
-    files = sorted(folder.matches(_OPTIM), key=lambda match: int(match[2]))
-    if not files:
+    if not (files := _optimizer_files(folder)):
         return []
     names = [match[0] for match in files]
     states = [saved["optimizer_state_dict"] for saved in folder.each(torchzip.load_file, names)]
@@ -107,7 +123,7 @@ def _optimizer_states(folder: Folder, checkpoint: Checkpoint) -> list[dict[str, 
     return states
 
 
-def _weights(models: list[dict[str, Any]], zero: "_Zero") -> dict[str, Any]:
+def _weights(models: list[dict[str, Any]], zero: Zero) -> dict[str, Any]:
     """`module` has buffers and, before stage 3, frozen weights. The rest of it is overridden."""
     first = models[0]
     weights = dict(first["module"] or {})
@@ -115,7 +131,7 @@ def _weights(models: list[dict[str, Any]], zero: "_Zero") -> dict[str, Any]:
     for name, shape in (first.get("frozen_param_shapes") or {}).items():
         pieces = [model["frozen_param_fragments"][name] for model in models]
         with concerning(f"Tensor {name}"):
-            exact[name] = _trimmed(pieces, as_shape(shape)) if zero.is_stage_3 else pieces[0]
+            exact[name] = trimmed(pieces, as_shape(shape)) if zero.is_stage_3 else pieces[0]
     # Older versions do not list tied weights, but before stage 3 those share their storage.
     owners = {weights[name]: name for name in exact if name in weights and not zero.is_stage_3}
     aliases = {n: owners[w] for n, w in weights.items() if isinstance(w, Node) and w in owners}
@@ -127,93 +143,6 @@ def _weights(models: list[dict[str, Any]], zero: "_Zero") -> dict[str, Any]:
         if zero.is_stage_3 and lost and isinstance(weight, Node) and weight.shape == (0,):
             raise SourceError(f"Tensor {name} is in {zero.url} as a placeholder, without its data.")
     return weights | exact
-
-
-def _trimmed(pieces: list[Node], shape: Shape) -> Node:
-    """Stage 3 pads each parameter until every rank has the same share."""
-    left, kept = prod(shape), []
-    for piece in pieces:
-        taken = min(left, piece.numel)
-        kept.append(reshape(piece, (piece.numel,)).crop(Box.span(0, taken)))
-        left -= taken
-    return unflatten(kept, shape)
-
-
-class _Zero:
-    """The flat buffers of all ranks. Masters and moments are cut the same way."""
-
-    def __init__(
-        self, optims: list[dict[str, Any]], shapes: Any, is_stage_3: bool, url: str
-    ) -> None:
-        self.optims, self.is_stage_3, self.url = optims, is_stage_3, url
-        self.shapes: Shapes = [{n: as_shape(s) for n, s in group.items()} for group in shapes]
-
-    def masters(self) -> dict[str, Node]:
-        key = "fp32_flat_groups" if self.is_stage_3 else "single_partition_of_fp32_groups"
-        buffers = [optim[key] for optim in self.optims]
-        return {name: node for name, _, node in self._cut(buffers)} if buffers else {}
-
-    def add_optimizer(self, checkpoint: Checkpoint) -> None:
-        key = "optimizer_state_dict" if self.is_stage_3 else "base_optimizer_state"
-        inner = [optim.get(key) or {} for optim in self.optims]
-        if not inner or not inner[0]:
-            return
-        elastic = isinstance(inner[0], list)  # an older layout: the states alone
-        states = [
-            each if elastic else [s for _, s in sorted(each["state"].items())] for each in inner
-        ]
-        slots = [slot for slot, v in (states[0] or [{}])[0].items() if getattr(v, "shape", ())]
-        for slot in slots:
-            for name, group, node in self._cut([[s[slot] for s in rank] for rank in states]):
-                checkpoint.put(("optimizer", "state", name, slot), node)
-                for scalar, value in states[0][group].items() if slot == slots[0] else ():
-                    if scalar not in slots:
-                        checkpoint.put(("optimizer", "state", name, scalar), value)
-        if not elastic:
-            groups = zip(inner[0]["param_groups"], self._group_names(inner[0]), strict=False)
-            named = [{**group, "params": names} for group, names in groups]
-            checkpoint.put(("optimizer", "param_groups"), named)
-
-    def _group_names(self, optimizer: dict[str, Any]) -> list[list[str]]:
-        """In stage 3 `shapes` follows the sub-groups, which each group lists as its params."""
-        if not self.is_stage_3:
-            return [list(shapes) for shapes in self.shapes]
-        return [[n for i in g["params"] for n in self.shapes[i]] for g in optimizer["param_groups"]]
-
-    def _cut(self, buffers: Buffers) -> Iterator[tuple[str, int, Node]]:
-        """Each parameter's name, the number of its flat buffer, and its tensor."""
-        return self._cut_shares(buffers) if self.is_stage_3 else self._cut_joined(buffers)
-
-    def _cut_joined(self, buffers: Buffers) -> Iterator[tuple[str, int, Node]]:
-        paddings = self.optims[0].get("param_alignment_paddings")
-        for group, shapes in enumerate(self.shapes):
-            flat, offset = concatenate([rank[group] for rank in buffers]), 0
-            for position, (name, shape) in enumerate(shapes.items()):
-                yield name, group, reshape(self._range(flat, offset, prod(shape), name), shape)
-                offset += prod(shape) + (paddings[group][position] if paddings else 0)
-            self._refuse_rest(flat.numel - offset, allowed=4 * len(buffers))
-
-    def _cut_shares(self, buffers: Buffers) -> Iterator[tuple[str, int, Node]]:
-        flats, offset = [concatenate(rank) for rank in buffers], 0
-        for group, shapes in enumerate(self.shapes):
-            for name, shape in shapes.items():
-                share = -(-prod(shape) // len(flats))
-                pieces = [self._range(flat, offset, share, name) for flat in flats]
-                yield name, min(group, len(buffers[0]) - 1), _trimmed(pieces, shape)
-                offset += share
-        self._refuse_rest(max(flat.numel for flat in flats) - offset, allowed=0)
-
-    def _range(self, flat: Node, start: int, count: int, name: str) -> Node:
-        if start < 0 or start + count > flat.numel:
-            raise SourceError(f"Tensor {name} reaches past the flat buffers in {self.url}.")
-        return flat.crop(Box.span(start, start + count))
-
-    def _refuse_rest(self, rest: int, allowed: int) -> None:
-        if rest > allowed:
-            raise SourceError(
-                f"The flat buffers in {self.url} have {rest} elements that belong to no "
-                "parameter. The files are from different saves."
-            )
 
 
 def _latest(folder: Folder) -> Folder | None:

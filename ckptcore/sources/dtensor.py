@@ -1,4 +1,4 @@
-"""Per-rank `torch.save` files of DTensors, in verl's layout."""
+"""Per-rank `torch.save` files of DTensors or ShardedTensors, in verl's layout."""
 
 import re
 from math import prod
@@ -7,7 +7,7 @@ from typing import Any
 from ckptcore.checkpoint.checkpoint import Checkpoint, KeyPath, flat_name, flatten
 from ckptcore.containers import torchzip
 from ckptcore.containers.pickle.records import Record
-from ckptcore.errors import OptionError, SourceError, concerning, parsing, some
+from ckptcore.errors import OptionError, SourceError, concerning, expect, parsing, some
 from ckptcore.sources.source import Source, has_file
 from ckptcore.storage.folder import Folder
 from ckptcore.tensors.assembly import assemble, replicated
@@ -48,8 +48,10 @@ def _add(checkpoint: Checkpoint, folder: Folder, key: str, names: list[str]) -> 
         checkpoint.ranks[url] = rank
         for path, value in flatten(saved, (key,)):
             held.setdefault(path, []).append((url, value))
+    is_flat = len(names) > 1 and not any(_is_sharded(values[0][1]) for values in held.values())
     for path, values in held.items():
-        if key == "optimizer" and len({getattr(value, "shape", None) for _, value in values}) > 1:
+        shapes = {getattr(value, "shape", ()) for _, value in values}
+        if key == "optimizer" and (len(shapes) > 1 or (is_flat and len(min(shapes)) == 1)):
             # FSDP1's flat shards, which do not say what they are of: each stays its rank's.
             for rank, (_, value) in enumerate(values):
                 checkpoint.put((*path, f"rank_{rank}"), value)
@@ -58,21 +60,36 @@ def _add(checkpoint: Checkpoint, folder: Folder, key: str, names: list[str]) -> 
             checkpoint.put(path, _join(values))
 
 
+def _is_sharded(value: Any) -> bool:
+    return isinstance(value, Record) and value.kind in ("DTensor", "ShardedTensor")
+
+
 def _join(values: list[tuple[str, Any]]) -> Any:
     first = values[0][1]
     if isinstance(first, Node):
         if odd := [url for url, value in values if not isinstance(value, Node)]:
             raise SourceError(f"it is a plain tensor in {values[0][0]}, but not in {odd[0]}.")
         return replicated([value for _, value in values])
-    if not (isinstance(first, Record) and first.kind == "DTensor"):
+    if not _is_sharded(first):
         return first
     tiles: list[Tile] = []
     with parsing(values[0][0]):
         shape = as_shape(first.args[2])  # the arguments of `_rebuild_wrapper_subclass`
     for url, value in values:
         with parsing(url):
-            tiles += _tiles(value.fields["_local_tensor"], value.fields["_spec"].fields, shape, url)
+            if first.kind == "ShardedTensor":
+                tiles += map(_shard, value.state[0])
+            else:
+                local, spec = value.fields["_local_tensor"], value.fields["_spec"].fields
+                tiles += _tiles(expect(local, Stored), spec, shape, url)
     return assemble(shape, tiles)
+
+
+def _shard(shard: Record) -> Tile:
+    tensor, place = expect(shard.fields["tensor"], Stored), shard.fields["metadata"].fields
+    if tensor.numel and tensor.shape != as_shape(place["shard_sizes"]):
+        raise ValueError("a shard has another shape than its metadata says")
+    return as_shape(place["shard_offsets"]), tensor
 
 
 def _tiles(local: Stored, spec: dict[str, Any], shape: Shape, url: str) -> list[Tile]:

@@ -12,10 +12,11 @@ NAME = "hf"
 
 
 def describe(folder: Folder) -> Checkpoint:
-    usual = ("model.safetensors", "model.safetensors.index.json")
+    usual = ("model.safetensors", "diffusion_pytorch_model.safetensors")
     chosen = hf_index.choose(folder, list(filter(_is_weights, folder.names)), *usual)
     tensors = hf_index.read_model(folder, chosen, lambda entry: safetensors.load(entry).tensors)
-    return Checkpoint(NAME, folder.url, tensors)
+    is_named = folder.focus and not hf_index.is_sharded(chosen)
+    return Checkpoint(NAME, folder.url, tensors, file=folder.file(chosen).url if is_named else None)
 
 
 def _is_weights(name: str) -> bool:

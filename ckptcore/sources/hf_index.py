@@ -19,8 +19,9 @@ from ckptcore.tensors.node import Node
 
 Load = Callable[[Entry], Mapping[str, Node]]
 
-USUAL_FILES = re.compile(r"(pytorch_)?model([-.].*)?\.(safetensors|bin|json)")
-_NUMBERED = re.compile(r"(.*)-([0-9]{5,6})-of-([0-9]{5,6})(\.\w+)")
+USUAL_FILES = re.compile(r"(diffusion_)?(pytorch_)?model([-.].*)?\.(safetensors|bin|json)")
+_NUMBERED = re.compile(r"(.*)-([0-9]{5,6})-of-([0-9]{5,6})((?:_[0-9]+)?\.\w+)")
+_UNCOUNTED = re.compile(r"(hf_model)_([0-9]{4,5})()(_[0-9]+\.pt)")  # torchtune's: part, epoch
 
 
 def is_index(name: str, extension: str) -> bool:
@@ -28,10 +29,12 @@ def is_index(name: str, extension: str) -> bool:
     return "optim" not in name and bool(re.search(rf"\.{extension}\.index(\.[^.]+)?\.json$", name))
 
 
-def choose(folder: Folder, candidates: list[str], single: str, index: str) -> str:
-    """The file or index that stands for the model. `single` and `index` are the usual names."""
+def choose(folder: Folder, candidates: list[str], *usual: str) -> str:
+    """The file or index that stands for the model. `usual` are the names of a model in one file."""
     if folder.focus:
         return folder.focus
+    single = next((n for n in usual if {n, f"{n}.index.json"} & {*candidates}), usual[0])
+    index = f"{single}.index.json"
     if single in candidates and index in candidates:
         if single not in _weight_map(folder.file(index)).values():
             raise OptionError(
@@ -42,15 +45,25 @@ def choose(folder: Folder, candidates: list[str], single: str, index: str) -> st
     choices = (
         [name for name in (index, single) if name in candidates]
         or [name for name in candidates if name.endswith(".json")]
-        or list({_NUMBERED.sub(r"\1\3\4", name): name for name in candidates}.values())
+        or one_per_model(candidates)
     )
     if len(choices) > 1:
         raise OptionError(f"{folder.url} holds several checkpoints. Give one: {some(choices, 20)}.")
     return choices[0]
 
 
+def one_per_model(names: list[str]) -> list[str]:
+    """Of numbered files that belong together, the first."""
+    return sorted({_model_of(name): name for name in sorted(names, reverse=True)}.values())
+
+
+def _model_of(name: str) -> tuple[str, ...]:
+    match = _NUMBERED.fullmatch(name) or _UNCOUNTED.fullmatch(name)
+    return match.group(1, 3, 4) if match else (name,)
+
+
 def is_sharded(name: str) -> bool:
-    return name.endswith(".json") or bool(_NUMBERED.fullmatch(name))
+    return name.endswith(".json") or len(_model_of(name)) > 1
 
 
 def files_of_model(folder: Folder, chosen: str) -> tuple[list[str], dict[str, str]]:
@@ -65,6 +78,9 @@ def files_of_model(folder: Folder, chosen: str) -> tuple[list[str], dict[str, st
         stem, number, count, extension = match.groups()
         numbers = range(1, int(count) + 1)
         return [f"{stem}-{i:0{len(number)}}-of-{count}{extension}" for i in numbers], {}
+    if match := _UNCOUNTED.fullmatch(chosen):  # only the config can show that the last is lost
+        last = max(int(m[2]) for m in folder.matches(_UNCOUNTED) if m[4] == match[4])
+        return [f"{match[1]}_{i:0{len(match[2])}}{match[4]}" for i in range(1, last + 1)], {}
     return [chosen], {}
 
 

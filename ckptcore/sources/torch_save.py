@@ -15,13 +15,15 @@ from ckptcore.tensors.node import Node
 
 NAME = "torch"
 
-_EXTENSIONS = (".pt", ".pth", ".ckpt", ".bin", ".pth.tar")
+EXTENSIONS = (".pt", ".pth", ".ckpt", ".bin", ".pth.tar")
 # What trainers save beside the weights.
-_OTHER = re.compile(r"(pytorch_)?optim|scheduler|scaler|rng_state|training_args|sampler|dl_state")
+_OTHER = re.compile(
+    r"(pytorch_)?optim|scheduler|scaler|rng_state|training_args|sampler|dl_state|recipe_state"
+)
 
 
 def describe(folder: Folder) -> Checkpoint:
-    usual = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+    usual = ("pytorch_model.bin", "diffusion_pytorch_model.bin")
     chosen = hf_index.choose(folder, _candidates(folder.names), *usual)
     if hf_index.is_sharded(chosen):
         return Checkpoint(NAME, folder.url, hf_index.read_model(folder, chosen, _shard))
@@ -32,7 +34,7 @@ def describe(folder: Folder) -> Checkpoint:
             f"{entry.url} holds a whole {saved.kind} object, whose code is never run here. "
             "Save its state_dict() instead."
         )
-    checkpoint = Checkpoint(NAME, folder.url)
+    checkpoint = Checkpoint(NAME, folder.url, file=None if chosen in usual else entry.url)
     with parsing(entry.url):
         checkpoint.put(
             (urls.name(chosen).partition(".")[0],) if isinstance(saved, Node) else (), saved
@@ -41,11 +43,13 @@ def describe(folder: Folder) -> Checkpoint:
 
 
 def _candidates(names: list[str]) -> list[str]:
-    return [
+    found = [
         name
         for name in names
-        if hf_index.is_index(name, "bin") or (name.endswith(_EXTENSIONS) and not _OTHER.match(name))
+        if hf_index.is_index(name, "bin") or (name.endswith(EXTENSIONS) and not _OTHER.match(name))
     ]
+    # torchtune saves its adapter beside the model that has it merged.
+    return [name for name in found if not re.fullmatch(r"adapter_[0-9]+\.pt", name)] or found
 
 
 def _shard(entry: Entry) -> dict[str, Node]:
@@ -55,8 +59,9 @@ def _shard(entry: Entry) -> dict[str, Node]:
 def _separate_files(folder: Folder) -> list[str]:
     """Files such as `epoch-3.ckpt` are a checkpoint each; `model.pt` stands for its folder."""
     files = _candidates(folder.names)
-    is_alone = len(files) == 1 and not re.search("[0-9]", files[0])
-    return [] if is_alone or any(map(hf_index.is_sharded, files)) else files
+    models = hf_index.one_per_model(files)
+    is_alone = len(models) == 1 and (len(files) > 1 or not re.search("[0-9]", files[0]))
+    return [] if is_alone or any(name.endswith(".json") for name in files) else models
 
 
 SOURCE = Source(

@@ -10,6 +10,7 @@ from ckptcore.containers.documents import dump_json
 from ckptcore.containers.layout import FileLayout, RawBytes, Role, TensorBytes
 from ckptcore.errors import StorageError, redact, storage_faults
 from ckptcore.job.options import Job
+from ckptcore.sources.runs import with_steps_chosen
 from ckptcore.stages import repeat
 from ckptcore.storage import urls
 from ckptcore.storage.folder import Inputs
@@ -51,15 +52,17 @@ def lay_out_export(job: Job, is_fresh: bool = False) -> ExportLayout:
     """
     inputs = Inputs(job.within)
     with storage_faults(), without_gc():
+        job = with_steps_chosen(job)
         transformed = apply_transforms(job, inputs)
-        layouts = target_of(job).lay_out(transformed.export, job, inputs)
+        written = job.model_copy(update={"to": "peft"}) if transformed.export.adapter else job
+        layouts = target_of(written).lay_out(transformed.export, job, inputs)
         layouts += _side_files(transformed, job)
         if job.reference_logits:
             inputs.check(job.reference_logits)
         used = sorted(inputs.used.values())
         fingerprint, found = fingerprints.strict(job, used), destination.export_at(job.dest)
         transformed.export.warnings += about_dropped(transformed.dropped or {})
-        summary = _summary(job, transformed, layouts)
+        summary = _summary(written, transformed, layouts)
         is_published = is_doubtful = False
         if found and (is_fresh or not job.overwrite):
             is_published = repeat.is_of(job, used, found)
@@ -98,7 +101,7 @@ def _write_down(layout: ExportLayout, run: Run, workspace: Workspace) -> Workspa
     if waiting := staging.only_copy():
         raise StorageError(
             f"{waiting} is the only copy of a model, whose publishing broke off. Free "
-            f"{staging.dest} and run `ckptflow clean {staging.dest} --remove`, or delete that folder."
+            f"{staging.dest} and run `ckptflow clean {staging.dest} --remove`, or delete it."
         )
     staging.clear(keep=workspace.folder)
     place.remove(workspace.drafts)
@@ -205,7 +208,7 @@ def _summary(job: Job, transformed: Transformed, layouts: list[FileLayout]) -> S
             )
         )
     return Summary(
-        source=redact(source.url),
+        source=redact(source.file or source.url),
         format=source.format,
         ranks=source.world_size,
         ranks_per_group=per_group,

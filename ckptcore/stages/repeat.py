@@ -2,7 +2,7 @@
 
 from zlib_ng.zlib_ng import crc32
 
-from ckptcore.containers.layout import FileLayout, RawBytes, TensorBytes
+from ckptcore.containers.layout import FileLayout, RawBytes, Role, TensorBytes
 from ckptcore.containers.manifest import FileRecord, Manifest
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.stream import stream
@@ -29,7 +29,11 @@ def may_be_of(job: Job, found: Manifest, files: list[FileLayout]) -> bool:
     options = (
         fingerprints.with_real_paths(j).output_options() for j in (theirs, _as_recorded(job, found))
     )
-    sizes = {f.name: f.nbytes for f in files if is_compared(f.name, found)}
+    # Older versions carried fewer side files.
+    known = (
+        f for f in files if "model" in found or f.role is not Role.SIDE or f.name in found["files"]
+    )
+    sizes = {f.name: f.nbytes for f in known if is_compared(f.name, found)}
     recorded = {n: r["size"] for n, r in found["files"].items() if is_compared(n, found)}
     return next(options) == next(options) and sizes == recorded
 

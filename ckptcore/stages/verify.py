@@ -11,6 +11,7 @@ from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.readback import read_back
 from ckptcore.errors import OptionError, SourceError, StorageError, VerificationError, some
 from ckptcore.job.options import Job, Level
+from ckptcore.job.targets import TARGETS
 from ckptcore.stages import repeat
 from ckptcore.storage import store, urls
 from ckptcore.storage.base import Entry
@@ -123,11 +124,22 @@ def _check_reloaded(
     """The format's reader must find each tensor in exactly the bytes that were hashed."""
     if stray := [n for n in folder.names if sources.is_weight_file(n) and n not in found["files"]]:
         raise VerificationError(f"{folder.url} has weight files of another save: {some(stray)}.")
+    holders = {
+        name.rpartition("/")[0] for name, record in found["files"].items() if record["tensors"]
+    }
+    inner = [folder.at(urls.join(folder.url, name)) if name else folder for name in sorted(holders)]
+    first, *others = (_reloaded(part, found["job"]["to"]) for part in inner or [folder])
+    for other in others:
+        first.tensors |= other.tensors
+    _check_places(first, found, files, pool)
+
+
+def _reloaded(folder: Folder, to: str) -> Checkpoint:
+    target = next((target for name, target in TARGETS.items() if name == to), None)
     source = sources.detect(folder)
-    if source is None or found["job"]["to"] != source.name:
-        raise VerificationError(f"{folder.url} is not in the format {found['job']['to']}.")
-    reloaded = sources.describe(source, folder)
-    _check_places(reloaded, found, files, pool)
+    if source is None or source.name != ((target and target.read_as) or to):
+        raise VerificationError(f"{folder.url} is not in the format {to}.")
+    return sources.describe(source, folder)
 
 
 def _check_places(

@@ -1,5 +1,6 @@
 """A job's view of what it reads: listed once, fenced in, and remembered."""
 
+import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -56,6 +57,14 @@ class Folder:
     def names(self) -> list[str]:
         """The files, without the `._name` shadows that macOS leaves in archives."""
         return [n for n, e in self.entries.items() if not e.is_folder and not n.startswith("._")]
+
+    @cached_property
+    def dangling(self) -> list[str]:
+        """The links that lead nowhere, which `entries` lacks."""
+        listed = os.listdir(self.url) if urls.is_local(self.url) and os.path.isdir(self.url) else ()
+        return [
+            n for n in listed if n not in self.entries and os.path.islink(urls.join(self.url, n))
+        ]
 
     @property
     def given(self) -> list[str]:

@@ -13,6 +13,7 @@ _FILE = re.compile(r"(file|local):(//(?P<host>[^/]*)|(?=/))", re.IGNORECASE)
 _MISTYPED = re.compile(
     r"\s*(?P<scheme>s3a?|gs|gcs|az|abfss?|hf|(web)?hdfs|s?ftp|https?|memory):[/\\]*", re.IGNORECASE
 )
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _CHAINED = re.compile(r"\w+::[^/]*://")
 
 
@@ -46,8 +47,18 @@ def normalize(url: str | os.PathLike[str]) -> str:
     elif _CHAINED.match(text):
         raise OptionError(f"{text} chains file systems, which is not supported. Give the last URL.")
     path = os.path.expanduser(text)
-    # `link/..` is the parent of the link's target, which text alone cannot tell.
-    return os.path.realpath(path) if ".." in path.split("/") else os.path.abspath(path)
+    # `link/..` is the parent of the link's target, which text alone cannot tell. Links after it
+    # stay: a file of a Hub cache leads to a blob without a name.
+    before, dots, after = f"/{path}/".rpartition("/../")
+    if not dots:
+        return os.path.abspath(path)
+    return os.path.abspath(f"{os.path.realpath((before + dots)[1:]).rstrip('/')}/{after}")
+
+
+def or_hub(text: str) -> str:
+    """`normalize`, but a Hub id such as `Qwen/Qwen3-8B` is one if no such path begins here."""
+    is_id = _HUB_ID.fullmatch(text) and not os.path.lexists(text.partition("/")[0])
+    return f"hf://{text}" if is_id else normalize(text)
 
 
 def _file_path(url: str, host: str, path: str) -> str:

@@ -1,6 +1,7 @@
 """A PyTorch Distributed Checkpoint for any number of ranks, as `dcp.save` would write it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ckptcore.checkpoint.checkpoint import Checkpoint
@@ -25,6 +26,20 @@ _METADATA = "torch.distributed.checkpoint.metadata"
 def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[FileLayout]:
     rows = ChunkSpec(dim=0)  # FSDP's cut
     ranks, shards = place(checkpoint, options, inputs, natural=lambda name: rows)
+    if not checkpoint.folders:
+        return _one_folder(checkpoint, ranks, shards)
+    layouts = []
+    for folder in dict.fromkeys(checkpoint.folders.values()):
+        names = (*checkpoint.tensors, *checkpoint.values)
+        own = checkpoint.renamed({n: n for n in names if checkpoint.folder_of(n) == folder})
+        inside = _one_folder(own, ranks, shards) if own.tensors or own.values else []
+        layouts += [replace(file, name=f"{folder}/{file.name}") for file in inside]
+    return layouts
+
+
+def _one_folder(
+    checkpoint: Checkpoint, ranks: int, shards: Mapping[str, list[Shard]]
+) -> list[FileLayout]:
     files = _Files(ranks)
     described: dict[str, Record] = {}
     for name, value in checkpoint.values.items():
@@ -44,7 +59,7 @@ def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[Fi
         "storage_meta": None,
         "version": "1.0.0",
     }
-    pickle = RawBytes(pickling.dumps(_instance("Metadata", metadata)))
+    pickle = RawBytes(pickling.dumps(_instance("Metadata", metadata), is_tree=True))
     return [*files.layouts, FileLayout(".metadata", Role.MARKER, [pickle])]
 
 

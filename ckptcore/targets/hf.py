@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ckptcore.architectures.hf_config import is_of_diffusers
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.checkpoint.find_model import natural_key
 from ckptcore.containers import safetensors
@@ -27,14 +28,16 @@ def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[Fi
         files = _by_map(tensors, read_typed(options.file_map, inputs), options.file_map)
     else:
         files = _numbered(_by_size(tensors, options.max_shard_size))
+    stem = "diffusion_pytorch_model" if is_of_diffusers(checkpoint.config) else "model"
+    files = {stem + name.removeprefix("model"): held for name, held in files.items()}
     layouts = [FileLayout(n, Role.WEIGHTS, safetensors.save(held)) for n, held in files.items()]
-    if list(files) != ["model.safetensors"]:
+    if len(files) > 1:
         index = {
             "metadata": {"total_size": sum(node.nbytes for node in tensors.values())},
             "weight_map": {name: file for file, held in files.items() for name in held},
         }
         sections = [RawBytes(dump_json(index))]
-        layouts.append(FileLayout("model.safetensors.index.json", Role.MARKER, list(sections)))
+        layouts.append(FileLayout(f"{stem}.safetensors.index.json", Role.MARKER, list(sections)))
     return layouts
 
 

@@ -7,6 +7,8 @@ from math import prod
 from types import EllipsisType
 from typing import Any, NamedTuple
 
+from ckptcore.errors import Unsupported
+
 Shape = tuple[int, ...]
 
 MAX_DIMS = 16  # real tensors have at most 6, and a coverage check costs 2^dims per box
@@ -15,7 +17,7 @@ MAX_DIMS = 16  # real tensors have at most 6, and a coverage check costs 2^dims 
 def as_shape(sizes: Any) -> Shape:
     """Sizes, offsets or strides from a file, checked."""
     if len(sizes) > MAX_DIMS:
-        raise ValueError(f"{len(sizes)} dimensions are past the limit of {MAX_DIMS}")
+        raise Unsupported(f"{len(sizes)} dimensions are past the limit of {MAX_DIMS}")
     shape = tuple(sizes)
     for size in shape:
         if type(size) is not int or not 0 <= size < 2**62:

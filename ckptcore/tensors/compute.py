@@ -92,6 +92,37 @@ class Product(Node):
         yield from self.right.extents(box.along(0, 0, rank))
 
 
+@immutable
+class Rescaled(Node):
+    """The fp32 matrix `rows` with each row scaled to its length in `lengths`, as in DoRA."""
+
+    rows: Node
+    lengths: Node
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.rows, self.lengths
+
+    def read(self, box: Box, out: Array, reader: Reader) -> None:
+        width = self.shape[1]
+        step = max(1, reader.slab // 16 // width)
+        for first in range(0, box.shape[0], step):
+            count, top = min(step, box.shape[0] - first), box.start[0] + first
+            with (
+                scratch((count, width), np.float64) as rows,
+                scratch((count,), np.float64) as wanted,
+            ):
+                read_numbers(self.rows, Box((top, 0), rows.shape), rows, reader)
+                read_numbers(self.lengths, Box((top,), (count,)), wanted, reader)
+                factors = wanted / np.sqrt(np.square(rows).sum(axis=1))
+                part = rows[:, box.slices[1]] * factors[:, None]
+                out.view(np.float32)[first : first + count] = part
+
+    def extents(self, box: Box) -> Iterator[Extent]:
+        yield from self.rows.extents(box.along(1, 0, self.shape[1]))
+        yield from self.lengths.extents(Box(box.start[:1], box.shape[:1]))
+
+
 def read_numbers(node: Node, box: Box, out: Array, reader: Reader) -> None:
     """Read a box of a floating tensor into a float32 or float64 array."""
     if node.dtype.size == out.itemsize:

@@ -18,15 +18,17 @@ from ckptcore.job import overrides
 from ckptcore.job.options import Job
 from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.transforms import names
-from ckptcore.transforms.assets import with_assets
+from ckptcore.transforms.assets import left_behind, with_assets
 from ckptcore.transforms.cast import cast_all
 from ckptcore.transforms.checking import Checked, about_placeholders, checked
 from ckptcore.transforms.experts import split_experts
 from ckptcore.transforms.following import following_weights, refuse_open_untying
-from ckptcore.transforms.merging import Open, merged
+from ckptcore.transforms.inputs import JobInputs, Open
+from ckptcore.transforms.merging import merged
 from ckptcore.transforms.nesting import Nest
-from ckptcore.transforms.opening import as_model, asset_folders, overridden, with_config
+from ckptcore.transforms.opening import as_model, given_assets, overridden, with_config
 from ckptcore.transforms.select import all_match, can_rename, filter_names, rename, select
+from ckptcore.transforms.step_folder import with_trainer_state
 
 
 class Transformed(NamedTuple):
@@ -46,24 +48,42 @@ class Transformed(NamedTuple):
 def apply_transforms(
     job: Job, inputs: Inputs, open_source: Open = sources.open_source
 ) -> Transformed:
-    source = open_source(job.source, inputs)
+    reading = JobInputs(job, inputs, open_source)
+    source, own = reading.open(job.source)
     if source.is_diff:
         raise OptionError(
             f"{job.source} is a weight diff, which means nothing without its base. Give the base "
             f"as the source: ckptflow convert BASE DEST --diff {job.source}"
         )
-    folders = asset_folders(source, job.source, job.assets, inputs, job.lora)
-    state = select(with_assets(source, folders), job.selection)
-    steps = _Steps(job, source, folders, inputs, open_source)
-    return _finished(steps.state(state) if job.selection == "all" else steps.model(state), job)
+    if not source.tensors and any("adapter_config.json" in folder.names for folder in own):
+        raise SourceError(f"The adapter {job.source} is empty: it has no tensors.")
+    given = given_assets(job.assets, inputs)
+    before, after = (reading.open(url).folders if url else [] for url in (job.lora, job.base))
+    folders = [*given, *before, *own, *after]
+    state, steps = with_assets(source, folders), _Steps(job, source, folders, reading)
+    if job.selection == "all":
+        result = steps.state(select(with_trainer_state(state, own, reading), "all"))
+    else:
+        model = reading.without_adapter(select(state, job.selection), [*own, *given])
+        result = steps.adapter(model) if model.adapter else steps.model(model)
+    left = [] if source.file else left_behind([*given, *own], result.export)
+    export = _noted(result.export, f"Left behind: {some(left)}") if left else result.export
+    return _finished(result._replace(export=export), job)
 
 
 class _Steps(NamedTuple):
     job: Job
     source: Checkpoint
     folders: list[Folder]
-    inputs: Inputs
-    open_source: Open
+    reading: JobInputs
+
+    def adapter(self, adapter: Checkpoint) -> Transformed:
+        """The export of an adapter alone."""
+        job = self.job
+        needs_model = (job.diff, job.lora, job.average, job.set, job.split_experts, job.file_map)
+        if any(needs_model) or job.verify == "model" or job.to not in ("hf", "peft"):
+            raise OptionError(f"{adapter.notes[-1]}, which these options need.")
+        return Transformed(self.source, _edited(adapter, job, None, ""), Checked())
 
     def model(self, selected: Checkpoint) -> Transformed:
         """The export of a model alone."""
@@ -103,9 +123,7 @@ class _Steps(NamedTuple):
             return self._state_with_names(state)
         if job.diff or job.lora or job.average:
             nest = Nest(state)
-            whole = merged(
-                with_config(nest.model, self.folders), job, self.inputs, self.open_source
-            )
+            whole = merged(with_config(nest.model, self.folders), self.reading)
             state = nest.holding(replace(whole, config=state.config and whole.config))
         if job.split_experts:
             state = replace(state, tensors=split_experts(state))
@@ -137,7 +155,7 @@ class _Steps(NamedTuple):
     def _merged(self, selected: Checkpoint) -> Checkpoint:
         model = with_config(selected, self.folders, self.job.set)
         model = replace(model, warnings=[*model.warnings, *about_placeholders(model)])
-        model = overridden(merged(model, self.job, self.inputs, self.open_source), self.job.set)
+        model = overridden(merged(model, self.reading), self.job.set)
         refuse_open_untying(selected.config, model.config)
         return following_weights(model, [key for key, _ in map(overrides.split, self.job.set)])
 

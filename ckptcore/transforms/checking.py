@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ckptcore import sources
 from ckptcore.architectures import quantisation
 from ckptcore.architectures.fit import Claim, Shapes, Verdict, compare, judge
+from ckptcore.architectures.hf_config import is_of_diffusers
 from ckptcore.architectures.model import Model
 from ckptcore.architectures.naming import namings
 from ckptcore.architectures.translation import Tensors
@@ -95,6 +96,8 @@ def _without_class(model: Model, job: Job) -> bool | None:
 
 
 def _why_not(model: Model, job: Job) -> list[str]:
+    if is_of_diffusers(model.architecture.config):
+        return ["This is a model of diffusers, whose names and shapes are not checked."]
     if model.architecture.config:
         return ["config.json names no class that is known, so names and shapes are unchecked."]
     if not job.target.is_pretrained:

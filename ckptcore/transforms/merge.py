@@ -1,15 +1,16 @@
 """Weight diffs and averages."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
+from ckptcore.architectures import quantisation
+from ckptcore.architectures.model import Model
+from ckptcore.architectures.translation import Tensors
 from ckptcore.errors import SourceError, some
 from ckptcore.tensors.compute import can_compute, cast, weighted_sum
 from ckptcore.tensors.node import Node
 
-Weights = Mapping[str, Node]
 
-
-def apply_diff(base: Weights, diff: Weights, url: str, adds: bool) -> dict[str, Node]:
+def apply_diff(base: Tensors, diff: Tensors, url: str, adds: bool) -> dict[str, Node]:
     """Add `diff`, or else set its keys. A key that the base lacks is always set."""
     if not base.keys() & diff.keys() and adds and len(diff) >= len(base):
         raise SourceError(
@@ -30,7 +31,7 @@ def apply_diff(base: Weights, diff: Weights, url: str, adds: bool) -> dict[str, 
     return result
 
 
-def average(main: Weights, others: Sequence[tuple[str, float, Weights]]) -> dict[str, Node]:
+def average(main: Tensors, others: Sequence[tuple[str, float, Tensors]]) -> dict[str, Node]:
     """The weighted mean, in which `main` weighs 1 and alone gives what is not floating."""
     for url, _, other in others:
         if odd := sorted(main.keys() ^ other.keys()):
@@ -55,4 +56,20 @@ def _require_alike(name: str, base: Node, other: Node, url: str, summed: bool) -
         raise SourceError(
             f"Tensor {name} is {base.dtype} in the source and {other.dtype} in {url}; only "
             "floating types of 16 bits or more can be summed."
+        )
+
+
+def changed(model: Model, result: Tensors, brought: Tensors) -> dict[str, Node]:
+    """`result` under the model's own names, without the tied copies that no input stores."""
+    stored = model.published.tensors.keys() | brought.keys()
+    before = model.filled(model.published.tensors)
+    refuse_quantised([n for n in before if result.get(n) is not before[n]], before, model.url)
+    return dict(model.changed({n: node for n, node in result.items() if n in stored}).tensors)
+
+
+def refuse_quantised(names: list[str], tensors: Tensors, url: str) -> None:
+    if found := quantisation.among(names, tensors):
+        raise SourceError(
+            f"{some(found, 3)} in {url} are quantised weights or their scales, and arithmetic on "
+            "them would give wrong weights. Merge the unquantised model."
         )

@@ -26,24 +26,22 @@ def open_selected(url: str, selection: str, assets: str | None = None) -> Checkp
 def open_with_assets(url: str, assets: str | None) -> tuple[Checkpoint, list[Folder]]:
     url, inputs = urls.normalize(url), Inputs()
     source = sources.open_source(url, inputs)
-    folders = asset_folders(source, url, assets, inputs)
+    folders = [*given_assets(assets, inputs), *folders_around(source, url, inputs)]
     return with_assets(source, folders), folders
 
 
-def asset_folders(
-    source: Checkpoint, given: str, assets: str | None, inputs: Inputs, lora: str | None = None
-) -> list[Folder]:
-    """--assets, the adapter's folder, the checkpoint's, and up from there to the `given` one."""
+def folders_around(source: Checkpoint, given: str, inputs: Inputs) -> list[Folder]:
+    """The checkpoint's own, and up from there to the `given` one."""
     found = [source.url, urls.join(source.url, "huggingface"), sources.outer_folder(source.url)]
     while found[-1].startswith(urls.join(given, "")) and found[-1] != given:
         found.append(urls.parent(found[-1]))
-    folders = [
-        Folder(url, inputs) for url in dict.fromkeys([lora, *found]) if url and inputs.allows(url)
-    ]
-    if assets:
-        folders.insert(0, Folder(urls.normalize(assets), inputs))
-        if not folders[0].entries:
-            raise OptionError(f"--assets {assets} is not a folder, or is empty.")
+    return [Folder(url, inputs) for url in dict.fromkeys(found) if inputs.allows(url)]
+
+
+def given_assets(assets: str | None, inputs: Inputs) -> list[Folder]:
+    folders = [Folder(urls.or_hub(assets), inputs)] if assets else []
+    if folders and not folders[0].entries:
+        raise OptionError(f"--assets {assets} is no folder and no model of the Hub, or is empty.")
     return folders
 
 

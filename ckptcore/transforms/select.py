@@ -8,7 +8,7 @@ from ckptcore.architectures.architecture import identify
 from ckptcore.checkpoint.checkpoint import Checkpoint, flat_name
 from ckptcore.checkpoint.find_model import model_names
 from ckptcore.containers.pickle.records import Record
-from ckptcore.containers.torchzip import holds_tensors
+from ckptcore.containers.torch_objects import holds_tensors
 from ckptcore.errors import OptionError, SourceError, some
 from ckptcore.job.options import split_rename
 from ckptcore.job.sharding import matches
@@ -18,7 +18,9 @@ from ckptcore.util.sizes import format_size
 def select(checkpoint: Checkpoint, selection: str) -> Checkpoint:
     """The model, a prefix or all, with notes that say what was selected and what was left."""
     if selection == "all":
-        return replace(checkpoint, notes=[*checkpoint.notes, "Selected everything."])
+        warnings = [*checkpoint.warnings, *checkpoint.state_warnings]
+        notes = [*checkpoint.notes, "Selected everything."]
+        return replace(checkpoint, notes=notes, warnings=warnings)
     prefix, names = own_names(checkpoint, selection)
     dicts = {checkpoint.path(name)[:-1] for name in names}
     for name, value in checkpoint.values.items():

@@ -7,13 +7,25 @@ from typing import Any
 from ckptcore.containers.dcp_item import Archived
 from ckptcore.containers.layout import RawBytes, Section, TensorBytes
 from ckptcore.tensors.boxes import Box, Region
-from ckptcore.tensors.compute import Compute, Product
+from ckptcore.tensors.compute import Compute, Product, Rescaled
 from ckptcore.tensors.dtypes import BY_NAME
 from ckptcore.tensors.node import Fill, Node, Window
 from ckptcore.tensors.stored import Stored
 from ckptcore.tensors.views import Permute, Reshape, Shuffle, Tiled
 
-_KINDS = (Archived, Compute, Fill, Permute, Product, Reshape, Shuffle, Stored, Tiled, Window)
+_KINDS = (
+    Archived,
+    Compute,
+    Fill,
+    Permute,
+    Product,
+    Rescaled,
+    Reshape,
+    Shuffle,
+    Stored,
+    Tiled,
+    Window,
+)
 _NODES: dict[str, type[Node]] = {kind.__name__: kind for kind in _KINDS}
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 

@@ -85,6 +85,8 @@ def _checkpoints_in(folder: Folder, site: Site) -> list[Found]:
         return []
     if is_training_state(urls.name(folder.url)):  # such as Accelerate's `optimizer_0`
         return []
+    if "modules.json" in folder.at(urls.parent(folder.url)).names:
+        return []  # a layer of a sentence-transformers model
     outer = folder.at(sources.outer_folder(folder.url))
     is_inner = outer.url not in (folder.url, site.sources)
     if is_inner and (around := sources.detect(outer)) and not around.is_loose:

@@ -5,26 +5,54 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ckptcore.containers.pickle.records import Global, Persistent, Record
+from ckptcore.containers.pickle.records import DefaultDict, Global, Persistent, Record
 from ckptcore.errors import SourceError
 
 _BUILTINS = "__builtin__"  # protocol 2's name for them
 
 
-def dumps(value: Any, substitute: Callable[[Any], Any] | None = None) -> bytes:
-    """`substitute` turns objects of other types into ones that can be written."""
-    writer = _Writer(substitute)
+def dumps(
+    value: Any, substitute: Callable[[Any], Any] | None = None, is_tree: bool = False
+) -> bytes:
+    """`substitute` turns objects of other types into ones that can be written.
+
+    `is_tree` spares the search for objects that are referred to twice.
+    """
+    writer = _Writer(substitute, set() if is_tree else _shared(value))
     writer.write(value)
     return b"\x80\x02" + bytes(writer.out) + b"."
 
 
+def _shared(value: Any) -> set[int]:
+    """The ids of what is referred to twice, as by OmegaConf's nodes, which know their parents."""
+    pending, seen, shared = [value], set(), set()
+    while pending:
+        if isinstance(item := pending.pop(), tuple) and id(item) not in seen:
+            seen.add(id(item))
+            pending += item
+        elif isinstance(item, Record | dict | list) and id(item) in seen:
+            shared.add(id(item))
+        elif isinstance(item, Record | dict | list):
+            seen.add(id(item))
+            pending += item.contents if isinstance(item, Record) else _values(item)
+    return shared
+
+
+def _values(holder: dict[Any, Any] | list[Any]) -> Iterable[Any]:
+    return holder.values() if isinstance(holder, dict) else holder
+
+
 class _Writer:
-    def __init__(self, substitute: Callable[[Any], Any] | None) -> None:
+    def __init__(self, substitute: Callable[[Any], Any] | None, shared: set[int]) -> None:
         self.out, self.substitute = bytearray(), substitute
-        self.memo: dict[str | Global, int] = {}
+        self.memo: dict[str | Global | int, int] = {}  # names, and the ids of shared objects
+        self.shared = shared
+        self.in_object = False
 
     def write(self, value: Any) -> None:
         match value:
+            case _ if id(value) in self.shared and id(value) in self.memo:
+                self.fetch(self.memo[id(value)])
             case None | bool():
                 self.out += {None: b"N", True: b"\x88", False: b"\x89"}[value]
             case int():
@@ -34,14 +62,19 @@ class _Writer:
             case tuple():
                 self.marked(value, b"t")
             case Record():
-                self.record(value)
+                self.record(value, value)
             case Counter():
                 self.record(Record(Global("collections", "Counter"), (dict(value),)))
+            case DefaultDict() if self.in_object:  # whose code may rely on it
+                maker = Global("collections", "defaultdict")
+                self.record(Record(maker, (value.factory,), entries=value), value)
             case dict():
                 self.out += b"}"
+                self.note(value)
                 self.marked((half for pair in value.items() for half in pair), b"u")
             case list():
                 self.out += b"]"
+                self.note(value)
                 self.marked(value, b"e")
             case float():
                 self.out += b"G" + struct.pack(">d", value)
@@ -78,7 +111,7 @@ class _Writer:
 
     def name(self, value: str | Global) -> None:
         if (index := self.memo.get(value)) is not None:
-            self.out += bytes((0x68, index)) if index < 256 else b"j" + struct.pack("<I", index)
+            self.fetch(index)
             return
         if isinstance(value, Global):
             if "\n" in str(value):
@@ -87,8 +120,19 @@ class _Writer:
         else:
             data = value.encode("utf-8", "surrogatepass")
             self.out += b"X" + struct.pack("<I", len(data)) + data
+        self.memoize(value)
+
+    def memoize(self, key: str | Global | int) -> None:
         self.out += b"r" + struct.pack("<I", len(self.memo))
-        self.memo[value] = len(self.memo)
+        self.memo[key] = len(self.memo)
+
+    def note(self, value: Any) -> None:
+        """For an object that has just been made, and is not filled yet."""
+        if id(value) in self.shared and id(value) not in self.memo:
+            self.memoize(id(value))
+
+    def fetch(self, index: int) -> None:
+        self.out += bytes((0x68, index)) if index < 256 else b"j" + struct.pack("<I", index)
 
     def marked(self, items: Iterable[Any], closing: bytes) -> None:
         self.out += b"("
@@ -96,12 +140,14 @@ class _Writer:
             self.write(item)
         self.out += closing
 
-    def record(self, record: Record) -> None:
+    def record(self, record: Record, original: Any = None) -> None:
+        outer, self.in_object = self.in_object, True
         self.write(record.maker)
         self.write(record.args)
         if record.keywords is not None:
             self.write(record.keywords)
         self.out += b"\x92" if record.keywords is not None else b"R" if record.called else b"\x81"
+        self.note(original)
         if record.items:
             self.marked(record.items, b"e")
         if record.entries:
@@ -109,3 +155,4 @@ class _Writer:
         if record.state is not None:
             self.write(record.state)
             self.out += b"b"
+        self.in_object = outer

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from ckptcore.containers.pickle.records import Global, Record
-from ckptcore.errors import expect
+from ckptcore.containers.pickle.records import DefaultDict, Global, Record
+from ckptcore.errors import Unsupported, expect
 
 _MAX_KEY_ITEMS = 256  # hashing a tuple visits all of it, however often its parts are shared
 
@@ -19,7 +19,7 @@ def checked_keys(keys: Any) -> Any:
             if isinstance(item, tuple | frozenset):
                 pending.extend(item)
             if seen + len(pending) > _MAX_KEY_ITEMS:
-                raise ValueError("a key is nested too deeply")
+                raise Unsupported("a key is nested too deeply")
     return keys
 
 
@@ -47,7 +47,7 @@ def _numpy_scalar(dtype: Record, data: bytes) -> Any:
 
 MAKERS: dict[tuple[str, str], Callable[..., Any]] = {
     ("collections", "OrderedDict"): plain_dict,
-    ("collections", "defaultdict"): lambda factory=None: {},
+    ("collections", "defaultdict"): DefaultDict,
     ("collections", "Counter"): lambda counts=(): Counter(plain_dict(counts)),
     ("_codecs", "encode"): _encoded,
     ("numpy.core.multiarray", "scalar"): _numpy_scalar,

@@ -49,6 +49,13 @@ class Record:
         raise TypeError(f"the value of {self!r} is needed, but its class is never run")
 
 
+class DefaultDict(dict[Any, Any]):
+    """A dict that remembers what would make its missing values."""
+
+    def __init__(self, factory: Any = None) -> None:
+        self.factory = factory
+
+
 class Fields(tuple[Any, ...]):
     """An object of which only some attributes are wanted. They are known to be quick to hash."""
 

@@ -1,4 +1,4 @@
-"""A pickle is data: this reads protocols 2 to 5 without importing or calling what a file names.
+"""A pickle is data: this reads protocols 1 to 5 without importing or calling what a file names.
 
 Python's own unpickler, even with `find_class` restricted, lets a file allocate gigabytes with five
 bytes, and keeps every object it has seen, which doubles the memory of large DCP metadata.
@@ -14,6 +14,7 @@ import numpy as np
 from ckptcore.containers.pickle.flat_objects import FlatObjects
 from ckptcore.containers.pickle.plain_data import MAKERS, checked_keys, plain_dict
 from ckptcore.containers.pickle.records import Fields, Global, Record
+from ckptcore.errors import Unsupported
 from ckptcore.util.gc_pause import without_gc
 from ckptcore.util.sizes import GiB, MiB
 
@@ -28,6 +29,11 @@ def _text(data: bytes) -> str:
     return data.decode("utf-8", "surrogatepass")
 
 
+def _old_text(data: bytes) -> str:
+    """Python 2 had one type for text and bytes."""
+    return data.decode("utf-8", "surrogateescape")
+
+
 def _long(data: bytes) -> int:
     return int.from_bytes(data, "little", signed=True)
 
@@ -37,8 +43,8 @@ _COUNTED: dict[int, tuple[struct.Struct, Callable[[bytes], Any]]] = {
     0x8C: (_BYTE, _text),
     0x58: (_U32, _text),
     0x8D: (_U64, _text),
-    0x55: (_BYTE, _text),
-    0x54: (_U32, _text),
+    0x55: (_BYTE, _old_text),
+    0x54: (_U32, _old_text),
     0x43: (_BYTE, bytes),
     0x42: (_U32, bytes),
     0x8E: (_U64, bytes),
@@ -162,6 +168,10 @@ class _Machine:
             end = data.index(b"\n", middle + 1)
             self.stack.append(Global(_text(data[at:middle]), _text(data[middle + 1 : end])))
             return end + 1
+        if op in (0x49, 0x4C):  # INT, LONG
+            digits = data[at : (end := data.index(b"\n", at))].rstrip(b"L")
+            self.stack.append(digits == b"01" if digits in (b"00", b"01") else int(digits))
+            return end + 1
         if op == 0x47:  # BINFLOAT
             self.stack.append(_F64.unpack_from(data, at)[0])
             return at + 8
@@ -217,6 +227,8 @@ class _Machine:
                 stack.pop()
             case "1":  # POP_MARK
                 self.since_mark()
+            case "p" | "g" | "P" | "V" | "S" | "F" | "d" | "l":
+                raise Unsupported("it is pickled with protocol 0, which torch cannot load either")
             case _:
                 raise ValueError(f"unexpected pickle opcode {op:#04x}")
 

@@ -1,0 +1,126 @@
+"""Takes a PEFT model's tensors apart by their names: the adapter, and the base if it is there."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from ckptcore.architectures.translation import Tensors
+from ckptcore.errors import SourceError, some
+from ckptcore.tensors.node import Node
+
+PREFIX = "base_model.model."
+
+# A live model has the adapter's name after each of these words, and a saved adapter has none.
+_NAME = r"(?:\.(?!(?:weight|bias)$)(?P<adapter>[^.]+))?"
+_PART = re.compile(
+    r"(?P<module>.+)\.(?P<part>lora_(?:embedding_)?[AB]|lora_magnitude_vector"
+    rf"|token_adapter\.trainable_tokens_delta){_NAME}(?P<leaf>\.weight|\.bias)?"
+)
+_COPY = re.compile(r"(?P<module>.+)\.modules_to_save(?:\.(?P<adapter>[^.]+)(?=\.))?(?P<rest>\..+)")
+_INNER = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.|$)")
+_UNUSED = re.compile(r".*\.trainable_tokens_original(\.[^.]+)?")
+_REFERENCE = "ref"  # TRL's frozen copy of the adapter
+
+
+@dataclass
+class Adapter:
+    """
+    Attributes:
+        parts: Per wrapped module, its factors and the like, such as `lora_A` or `lora_B.bias`.
+        copies: Modules that were trained whole, by the names of the weights that they replace.
+        others: All other tensors, under the base's own names.
+        wrapped: Those of `others` that were inside a wrapper, and so are tied as in the base.
+        is_named: Whether the keys are a live model's, and not a saved adapter's.
+    """
+
+    url: str
+    parts: dict[str, dict[str, Node]] = field(default_factory=dict)
+    copies: dict[str, Node] = field(default_factory=dict)
+    others: dict[str, Node] = field(default_factory=dict)
+    wrapped: set[str] = field(default_factory=set)
+    is_named: bool = False
+
+    def has_base(self) -> bool:
+        """A saved adapter may bring the two embeddings, which do not make it a whole model."""
+        holders = {name.rpartition(".")[0] for name in self.others}
+        is_covered = all(plain(module) in holders for module in self.parts)
+        return is_covered and (self.is_named or len(self.parts) > 2)
+
+    def fits(self, base: Tensors) -> bool:
+        holders = {name.rpartition(".")[0] for name in base}
+        return all({m, m.partition(".")[2]} & holders for m in map(plain, self.parts))
+
+
+def is_lora(names: Iterable[str]) -> bool:
+    return any("lora_" in name and _PART.fullmatch(name) for name in names)
+
+
+def plain(name: str) -> str:
+    """Without the words that PEFT's wrappers have put into it."""
+    return _INNER.sub("", name)
+
+
+def taken_apart(tensors: Tensors, url: str) -> Adapter:
+    adapter = Adapter(url)
+    for key, node in _of_one_adapter(tensors, url).items():
+        name = key.replace(PREFIX, "", 1)
+        if found := _PART.fullmatch(name):
+            part = found["part"] + (".bias" if found["leaf"] == ".bias" else "")
+            adapter.parts.setdefault(found["module"], {})[part] = node
+            adapter.is_named |= bool(found["adapter"])
+        elif found := _COPY.fullmatch(name):
+            adapter.copies[plain(found["module"] + found["rest"])] = node
+        elif not _UNUSED.fullmatch(name):
+            adapter.others[plain(name)] = node
+            adapter.wrapped |= {plain(name)} if ".base_layer." in name else set()
+    _refuse_empty(adapter)
+    return adapter
+
+
+def as_saved(tensors: Tensors, url: str, is_whole: bool, bias: str) -> dict[str, Node]:
+    """The adapter under the keys of `PeftModel.save_pretrained`."""
+    own = _of_one_adapter(tensors, url)
+    wrapped = {found["module"] for found in map(_PART.fullmatch, own) if found}
+    saved: dict[str, Node] = {}
+    for key, node in own.items():
+        if found := _PART.fullmatch(key):
+            leaf = "" if found["part"] == "lora_magnitude_vector" else found["leaf"] or ""
+            name = f"{found['module']}.{found['part']}{leaf}"
+        elif found := _COPY.fullmatch(key):
+            name = found["module"] + found["rest"]
+        elif not is_whole or _is_trained_bias(key, bias, wrapped):
+            name = key
+        else:
+            continue
+        saved[PREFIX + (name.partition(PREFIX)[2] or name)] = node
+    return saved
+
+
+def _is_trained_bias(key: str, bias: str, wrapped: set[str]) -> bool:
+    if not key.endswith("bias") or ".original_module." in key:
+        return False
+    return bias == "all" or (bias == "lora_only" and key.partition(".base_layer.")[0] in wrapped)
+
+
+def _of_one_adapter(tensors: Tensors, url: str) -> dict[str, Node]:
+    found = {key: _PART.fullmatch(key) or _COPY.fullmatch(key) for key in tensors}
+    owners = {key: match["adapter"] for key, match in found.items() if match and match["adapter"]}
+    names = set(owners.values())
+    unwanted = _REFERENCE if names == {"default", _REFERENCE} else ""
+    if len(names - {unwanted}) > 1:
+        raise SourceError(
+            f"{url} holds more than one adapter ({some(sorted(names))}), and does not say which "
+            "were active. Save one with PEFT, and give that."
+        )
+    return {key: node for key, node in tensors.items() if owners.get(key) != unwanted}
+
+
+def _refuse_empty(adapter: Adapter) -> None:
+    if not adapter.parts:
+        raise SourceError(f"The adapter {adapter.url} is empty: it has no LoRA factors.")
+    empty = [m for m, parts in adapter.parts.items() if any(not p.numel for p in parts.values())]
+    if empty:
+        raise SourceError(
+            f"The adapter {adapter.url} is empty for {some(empty, 3)}, as when ZeRO-3 or FSDP "
+            "saves one without gathering it. Give the trainer's sharded checkpoint of that step."
+        )
