@@ -7,11 +7,13 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed.checkpoint as dcp
 from peft import LoraConfig, get_peft_model
 
 from ckptcore import Job
 from tests.sources.test_deepspeed import train
-from tests.support import ranks, training
+from tests.support import ranks, trainers, training
 from tests.support.servers import BIN
 from tests.support.tensors import FIXTURES
 
@@ -20,6 +22,12 @@ ROOT = Path(__file__).parents[1]
 
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def save_as_verl(rank, folder):
+    model = training.sharded(training.llama())
+    model.config.save_pretrained(folder / "huggingface")
+    torch.save(model.state_dict(), folder / f"model_world_size_2_rank_{rank}.pt")
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +39,13 @@ def folder(tmp_path_factory, trained):
     shutil.copytree(FIXTURES / "accessory-diff-tp4/checkpoint/diff", folder / "weight-diff")
     training.llama().save_pretrained(folder / "base")
     training.llama(vocab_size=40).save_pretrained(folder / "llama")
-    adapter = get_peft_model(training.llama(), LoraConfig(target_modules=["q_proj"]))
-    adapter.save_pretrained(folder / "adapter")
+    lora = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    dcp.save(
+        get_peft_model(training.llama(), lora).state_dict(), checkpoint_id=folder / "lora-step"
+    )
+    ranks.run(trainers.with_accelerate, 2, folder / "trainer-run")
+    ranks.run(trainers.with_lightning, 2, folder / "lightning-run")
+    ranks.run(save_as_verl, 2, folder / "verl-run/global_step_20/actor")
     ranks.run(train, 2, folder, (2,), True)
     (folder / "2").rename(folder / "deepspeed-run")
     return folder

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,14 +13,19 @@ from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.checkpoint.find_model import natural_key
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.stream import settle
-from ckptcore.errors import concerning, redact, storage_faults
+from ckptcore.errors import OptionError, SourceError, concerning, redact, storage_faults
+from ckptcore.job.options import Job
+from ckptcore.sources import open_source
 from ckptcore.storage import urls
+from ckptcore.storage.folder import Inputs
 from ckptcore.tensors.boxes import Box, slab_boxes
 from ckptcore.tensors.floats import widen
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.reader import Extent, Reader
 from ckptcore.tensors.scratch import Array
-from ckptcore.transforms.opening import as_model, open_selected
+from ckptcore.transforms.inputs import JobInputs
+from ckptcore.transforms.lora.adapter import is_lora
+from ckptcore.transforms.opening import as_model, folders_around, open_selected
 
 _STEP = 2**18  # elements at a time: a few float64 arrays of them stay in the cache
 
@@ -28,8 +34,10 @@ def compare(first: str, second: str, selection: str = "model") -> dict[str, Any]
     """Names on one side only, and for each tensor that differs, how."""
     remote = any(urls.protocol(urls.normalize(url)) for url in (first, second))
     with storage_faults(), WorkerPool(remote=remote) as pool:
-        models = open_selected(first, selection), open_selected(second, selection)
-        a, b = _aligned(*models, selection)
+        models = [open_selected(url, selection) for url in (first, second)]
+        if selection != "all" and sum(is_lora(model.tensors) for model in models) == 1:
+            models = [_as_exported(m, url) for m, url in zip(models, (first, second), strict=True)]
+        a, b = _aligned(models[0], models[1], selection)
         shared = sorted(a.keys() & b.keys(), key=natural_key)
         gaps = _largest_gaps({n: (a[n], b[n]) for n in shared if a[n].shape == b[n].shape}, pool)
     different = {
@@ -54,6 +62,15 @@ def compare(first: str, second: str, selection: str = "model") -> dict[str, Any]
         "only_in_b": only_b,
         "different": different,
     }
+
+
+def _as_exported(model: Checkpoint, url: str) -> Checkpoint:
+    """With its adapter merged, if it has one that `convert` would merge unasked."""
+    inputs, url = Inputs(), urls.normalize(url)
+    reading = JobInputs(Job(source=url, dest=url), inputs, open_source)
+    with suppress(OptionError, SourceError):
+        return reading.without_adapter(model, folders_around(model, url, inputs))
+    return model
 
 
 def _aligned(

@@ -94,6 +94,7 @@ def _from_type(make: Any, kind: Any, args: Any, state: Any) -> Any:
 _ALLOWED: dict[str, Callable[..., Any]] = {
     "collections.OrderedDict": collections.OrderedDict,
     "torch.Size": tuple,
+    **dict.fromkeys(("builtins.getattr", "__builtin__.getattr"), lambda *_: Inert),  # inner classes
     "torch._utils._rebuild_tensor": torch._utils._rebuild_tensor,
     "torch._utils._rebuild_tensor_v2": lambda *args: torch._utils._rebuild_tensor(*args[:4]),
     "torch._utils._rebuild_tensor_v3": torch._utils._rebuild_tensor_v3,

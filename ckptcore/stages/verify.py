@@ -96,7 +96,7 @@ def check_export(
 
 def check_file(url: str, record: FileRecord, pool: WorkerPool, finite: bool) -> list[str]:
     not_finite = read_back(url, record, pool, finite)
-    if url.endswith(".safetensors") and urls.is_local(url):
+    if record["tensors"] and url.endswith(".safetensors") and urls.is_local(url):
         _open_officially(url, record)
     return not_finite
 

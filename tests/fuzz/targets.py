@@ -1,5 +1,6 @@
 """What is fuzzed: each parser of ours on arbitrary bytes. Only our own errors may come out."""
 
+import io
 import json
 import pickle
 import shutil
@@ -59,6 +60,15 @@ def repacked(contents, pickled):
     return b"".join(part.data for part in zipwrite.zip_sections(listed))
 
 
+def _before_zip():
+    import torch
+
+    whole, saved = torch.arange(12.0).view(3, 4), io.BytesIO()
+    state = {"a": whole, "b": {"view": whole.T[1:], "n": 3}, "c": torch.ones(2).long()}
+    torch.save(state, saved, _use_new_zipfile_serialization=False)
+    return saved.getvalue()
+
+
 class Targets:
     """Each target is a method that returns how much it read. `seeds` has a sound input for each."""
 
@@ -78,6 +88,7 @@ class Targets:
         optimizer = COLOSSAL / "optim-rank0-shard0.bin"
         self.seeds = {
             "zip": (COLOSSAL / "model-rank0-shard0.bin").read_bytes(),
+            "prezip": _before_zip(),
             "pickle": self._members(optimizer)["data.pkl"],
             "values": self._with_values(optimizer),
             "colossal": self._members(COLOSSAL / "meta-rank1.bin")["data.pkl"],
@@ -103,6 +114,8 @@ class Targets:
 
     def zip(self, data):
         return self._file("a.pt", data)
+
+    prezip = zip
 
     def pickle(self, data):
         return self._file(

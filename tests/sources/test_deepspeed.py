@@ -9,7 +9,7 @@ from torch.distributed.checkpoint.state_dict import set_state_dict
 
 import ckptcore
 from tests.support import ranks, training
-from tests.support.tensors import assert_same, exported, under
+from tests.support.tensors import assert_same, exported, load_dcp, under
 
 FROZEN = "model.layers.0.mlp.up_proj.weight"
 
@@ -131,3 +131,48 @@ def test_lost_masters_are_not_replaced_by_the_bf16_copy(convert, saved, tmp_path
     for path in (source / "global_step2").glob(glob):
         path.unlink()
     assert "optim_states.pt" in convert(source, code=3).err
+
+
+class Quantised(torch.optim.SGD):
+    """Has state as bitsandbytes saves it, whose own optimizers need a GPU."""
+
+    def state_dict(self):
+        saved = super().state_dict()
+        codes = {"state1": torch.arange(9, dtype=torch.uint8), "absmax1": torch.ones(1)}
+        return saved | {"state": {0: {"step": 2, "__bnb_optimizer_quant_state__": codes}}}
+
+
+def train_otherwise(rank, folder):
+    import deepspeed
+    from deepspeed.utils import safe_get_full_fp32_param
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    torch._dynamo.config.disable = True
+    for name, stage in ("muon", 2), ("8-bit", 2), ("plain", 0):
+        model = training.llama()
+        config = {"train_micro_batch_size_per_gpu": 2, "bf16": {"enabled": True}}
+        config |= {"zero_optimization": {"stage": stage, "reduce_scatter": False}}
+        config |= {"zero_allow_untested_optimizer": True}
+        optimizer = (Quantised if stage else torch.optim.AdamW)(model.parameters(), lr=1e-2)
+        if name == "muon":
+            config["optimizer"] = {"type": "muon", "params": {"lr": 1e-2, "torch_adam": True}}
+            optimizer = None
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        engine.backward(engine(training.IDS, labels=training.IDS).loss)
+        engine.step()
+        engine.save_checkpoint(folder / name)
+        whole = safe_get_full_fp32_param if stage else torch.clone
+        want = {key: whole(parameter) for key, parameter in model.named_parameters()}
+        if rank == 0:
+            torch.save(want, folder / f"{name}.pt")
+
+
+def test_other_optimizers_and_stage_0(convert, tmp_path, out):
+    ranks.run(train_otherwise, 2, tmp_path)
+    for name in ("muon", "8-bit", "plain"):
+        assert "optimizer" not in convert(tmp_path / name, "--overwrite").err
+        assert_same(exported(out), torch.load(tmp_path / f"{name}.pt"))
+    for name, slot in ("muon", "momentum_buffer"), ("8-bit", "state1"):
+        options = ("--to", "dcp", "--verify", "source", "--overwrite")
+        assert "kept per rank" in convert(tmp_path / name, *options).err
+        assert sum(key.endswith(slot) for key in load_dcp(out)) == 2

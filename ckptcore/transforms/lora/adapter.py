@@ -88,6 +88,8 @@ def as_saved(tensors: Tensors, url: str, is_whole: bool, bias: str) -> dict[str,
             name = f"{found['module']}.{found['part']}{leaf}"
         elif found := _COPY.fullmatch(key):
             name = found["module"] + found["rest"]
+        elif ".original_module." in key:  # what a trained copy replaces
+            continue
         elif not is_whole or _is_trained_bias(key, bias, wrapped):
             name = key
         else:
@@ -97,7 +99,7 @@ def as_saved(tensors: Tensors, url: str, is_whole: bool, bias: str) -> dict[str,
 
 
 def _is_trained_bias(key: str, bias: str, wrapped: set[str]) -> bool:
-    if not key.endswith("bias") or ".original_module." in key:
+    if not key.endswith("bias"):
         return False
     return bias == "all" or (bias == "lora_only" and key.partition(".base_layer.")[0] in wrapped)
 
