@@ -69,7 +69,7 @@ def _as_exported(model: Checkpoint, url: str) -> Checkpoint:
     inputs, url = Inputs(), urls.normalize(url)
     reading = JobInputs(Job(source=url, dest=url), inputs, open_source)
     with suppress(OptionError, SourceError):
-        return reading.without_adapter(model, folders_around(model, url, inputs))
+        return reading.merged_or_adapter(model, folders_around(model, url, inputs))
     return model
 
 

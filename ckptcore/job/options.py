@@ -216,6 +216,8 @@ class Options(Settings):
             raise ValueError("--base and --to peft need the model alone: pass --select model")
         if self.base and self.to == "peft":
             raise ValueError("--base merges the adapter, and --to peft keeps it apart")
+        if self.average_last and (self.lora or self.diff):
+            raise ValueError("--lora and --diff would change only the last of --average-last")
         if self.keep_dtype and not self.dtype:
             raise ValueError("--keep-dtype needs --dtype")
         if self.split_experts and self.naming not in ("published", "stored"):

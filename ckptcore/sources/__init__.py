@@ -68,7 +68,10 @@ def locate(url: str, inputs: Inputs) -> tuple[Source, Folder]:
     found = [each for each in found if manifest.NAME not in each[1].names] or found
     if len(found) > 1:
         choices = some((folder.url for _, folder in found), 20)
-        raise OptionError(f"{url} holds {len(found)} checkpoints. Give one of them: {choices}.")
+        raise OptionError(
+            f"{url} holds {len(found)} checkpoints. Give one of them: {choices}. Of a run's steps, "
+            "--step picks one."
+        )
     if not found:
         raise (SourceError if top.entries else IncompleteError)(
             f"{url} holds no checkpoint in a known format. "

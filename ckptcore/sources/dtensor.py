@@ -53,8 +53,12 @@ def _add(checkpoint: Checkpoint, folder: Folder, key: str, names: list[str]) -> 
         shapes = {getattr(value, "shape", ()) for _, value in values}
         if key == "optimizer" and (len(shapes) > 1 or (is_flat and len(min(shapes)) == 1)):
             # FSDP1's flat shards, which do not say what they are of: each stays its rank's.
-            for rank, (_, value) in enumerate(values):
-                checkpoint.put((*path, f"rank_{rank}"), value)
+            for url, value in values:
+                checkpoint.put((*path, f"rank_{checkpoint.ranks[url]}"), value)
+            checkpoint.state_warnings = [
+                "The optimizer's state is FSDP1's flat shards, which stay each rank's own, so it "
+                "resumes only on as many ranks."
+            ]
             continue
         with concerning(f"Tensor {flat_name(path)}"):
             checkpoint.put(path, _join(values))

@@ -13,6 +13,7 @@ _STATE = "trainer_state.json"
 _STEP = re.compile(
     r".*?(?<![a-z])step[-_=]?([0-9]+).*|(?:checkpoint|ckpt|iter|epoch)?[-_=]?([0-9]+)(?:\.\w+)?"
 )
+_OF_THE_MODEL = ("config.json", "adapter_config.json")  # which a run may keep once, for all steps
 _NOT_A_STEP = re.compile(r"\..*|tmp.*|.*[-.](tmp|part)")
 
 
@@ -33,7 +34,9 @@ def with_steps_chosen(job: Job) -> Job:
     source, *others = (_only(steps[number]) for number in numbers[:count])
     average = (*job.average, *(f"{url}:1.0" for url in others))
     update = {"source": source, "average": average, "step": None, "average_last": None}
-    return job.model_copy(update=update)
+    in_step = run.at(source).names
+    has_more = any(name in run.names and name not in in_step for name in _OF_THE_MODEL)
+    return job.model_copy(update=update | {"assets": job.assets or (run.url if has_more else None)})
 
 
 def _steps(run: Folder) -> dict[int, list[str]]:
@@ -52,6 +55,12 @@ def _steps(run: Folder) -> dict[int, list[str]]:
                 and (step := step_of(name)) is not None
             ):
                 steps.setdefault(step, []).append(entry.url)
+        names = [urls.name(url) for each in steps.values() for url in each]
+        if len({"epoch" in name and "step" not in name for name in names}) > 1:
+            raise OptionError(
+                f"{folder.url} counts both epochs and steps, so their order is not known. Give "
+                f"one of them as the source: {some(names, 20)}."
+            )
         if steps:
             return steps
     raise (OptionError if run.entries else IncompleteError)(

@@ -4,6 +4,7 @@ import os
 import posixpath
 import re
 import socket
+from contextlib import suppress
 from urllib.parse import unquote
 
 from ckptcore.errors import OptionError
@@ -58,7 +59,17 @@ def normalize(url: str | os.PathLike[str]) -> str:
 def or_hub(text: str) -> str:
     """`normalize`, but a Hub id such as `Qwen/Qwen3-8B` is one if no such path begins here."""
     is_id = _HUB_ID.fullmatch(text) and not os.path.lexists(text.partition("/")[0])
-    return f"hf://{text}" if is_id else normalize(text)
+    full = (text if "/" in text else _with_owner(text)) if is_id else None
+    return f"hf://{full}" if full else normalize(text)
+
+
+def _with_owner(name: str) -> str | None:
+    """The Hub still answers to old ids such as `gpt2`, but its filesystem does not."""
+    with suppress(ImportError, OSError, ValueError):  # then it is a folder that is not there
+        from huggingface_hub import model_info
+
+        return model_info(name, timeout=30).id
+    return None
 
 
 def _file_path(url: str, host: str, path: str) -> str:

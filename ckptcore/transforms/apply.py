@@ -18,7 +18,7 @@ from ckptcore.job import overrides
 from ckptcore.job.options import Job
 from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.transforms import names
-from ckptcore.transforms.assets import left_behind, with_assets
+from ckptcore.transforms.assets import left_behind, refuse_stale_layers, with_assets
 from ckptcore.transforms.cast import cast_all
 from ckptcore.transforms.checking import Checked, about_placeholders, checked
 from ckptcore.transforms.experts import split_experts
@@ -64,8 +64,9 @@ def apply_transforms(
     if job.selection == "all":
         result = steps.state(select(with_trainer_state(state, own, reading), "all"))
     else:
-        model = reading.without_adapter(select(state, job.selection), [*own, *given])
+        model = reading.merged_or_adapter(select(state, job.selection), [*own, *given])
         result = steps.adapter(model) if model.adapter else steps.model(model)
+    refuse_stale_layers(result.export, is_merged=bool(job.average or job.diff))
     left = [] if source.file else left_behind([*given, *own], result.export)
     export = _noted(result.export, f"Left behind: {some(left)}") if left else result.export
     return _finished(result._replace(export=export), job)

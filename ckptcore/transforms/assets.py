@@ -23,9 +23,10 @@ _TOKENIZER = re.compile(
     r"|(spiece|sentencepiece(\.bpe)?|spm(_char)?|tiktoken|ice_text)\.model|.*\.(tiktoken|spm)"
 )
 _TEMPLATES = re.compile(r"chat_template\.(jinja|json)|additional_chat_templates")
+_LAYERS = re.compile(r"modules\.json|config_sentence_transformers\.json|sentence_\w+_config\.json")
 
-# What is wanted, so that no weights are ever copied; a folder is copied with all in it. Each group
-# comes from one place: half of one tokenizer and half of another would be neither.
+# What is wanted, so that the model's weights are never copied; a folder is copied with all in it.
+# Each group comes from one place: half of one tokenizer and half of another would be neither.
 _GROUPS = (
     re.compile(r"generation_config\.json"),
     _TOKENIZER,
@@ -36,7 +37,7 @@ _GROUPS = (
     ),
     re.compile(r"hf_quant_config\.json|quantize_config\.json"),
     re.compile(r"(configuration|modeling|tokenization|(image_)?processing)_\w+\.py"),
-    re.compile(r"modules\.json|config_sentence_transformers\.json|sentence_\w+_config\.json"),
+    _LAYERS,
     re.compile(r"(?i)(\w+[-_])?(licen[sc]e|notice|use_policy)([-_]\w+)?(\.(md|txt))?"),
 )
 _MODEL_KEYS = {"model_type", "architectures", "hidden_size", "tie_word_embeddings", "_class_name"}
@@ -54,19 +55,35 @@ def with_assets(checkpoint: Checkpoint, folders: Sequence[Folder]) -> Checkpoint
     assets: dict[str, Entry] = {}
     for group in _GROUPS:
         places = _until_own_template(folders) if group is _TEMPLATES else folders
+        if group is _LAYERS:  # they may have been trained, so the checkpoint's own come first
+            places = sorted(folders, key=lambda folder: folder.url != checkpoint.url)
         if folder := _first_with(group, places):
             assets |= _files(folder, list(filter(group.fullmatch, folder.entries)))
             if _MODULES in assets and group.fullmatch(_MODULES):
                 assets |= _files(folder, _module_folders(folder))
-    _refuse_hollow(assets)
-    checkpoint = replace(checkpoint, assets=assets)
     for folder in folders:
         if config := _model_config(folder):
             if "auto_map" in config:  # its code may be in any module beside it
                 assets |= {name: folder.file(name) for name in folder.names if name.endswith(".py")}
             note = f"Config: {urls.join(folder.url, 'config.json')}"
-            return replace(checkpoint, config=config, notes=[*checkpoint.notes, note])
-    return checkpoint
+            checkpoint = replace(checkpoint, config=config, notes=[*checkpoint.notes, note])
+            break
+    _refuse_hollow(assets)
+    return replace(checkpoint, assets=assets)
+
+
+def refuse_stale_layers(export: Checkpoint, is_merged: bool) -> None:
+    """sentence-transformers' further layers are carried as files, so nothing can change them."""
+    files = [name for name in export.assets if name.endswith((".safetensors", ".bin"))]
+    if _MODULES not in export.assets or not files:
+        return
+    if is_merged:
+        raise SourceError(f"--average and --diff cannot reach the weights in {some(files)}.")
+    if own := [name for name in export.tensors if re.match(r"(.*\.)?[0-9]+\.linear\.", name)]:
+        raise SourceError(
+            f"{export.url} has trained {some(own, 2)}, but {some(files)} would be another "
+            "folder's. Load it with sentence-transformers, and save it with that."
+        )
 
 
 def left_behind(folders: Sequence[Folder], checkpoint: Checkpoint) -> list[str]:

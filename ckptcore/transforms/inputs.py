@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
+from ckptcore.architectures.sizes import lookup
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.errors import OptionError, SourceError
 from ckptcore.job.options import Job
@@ -40,14 +41,14 @@ class JobInputs(NamedTuple):
     def model(self, url: str, selection: str, like: Checkpoint) -> Checkpoint:
         """Another checkpoint of the model `like`, with any adapter of its own merged."""
         checkpoint, folders = self.open(url)
-        model = self.without_adapter(
+        model = self.merged_or_adapter(
             replace(select(checkpoint, selection), config=like.config), folders
         )
         if model.adapter:
             raise OptionError(f"{url} is an adapter alone. Pass --base to merge it first.")
         return model
 
-    def without_adapter(self, model: Checkpoint, folders: list[Folder]) -> Checkpoint:
+    def merged_or_adapter(self, model: Checkpoint, folders: list[Folder]) -> Checkpoint:
         """A selected model with its own adapter merged; or, with `.adapter` set, that alone."""
         job = self.job
         if not peft.is_lora(model.tensors) or self._wants_stored_names():
@@ -55,21 +56,30 @@ class JobInputs(NamedTuple):
         adapter = peft.taken_apart(model.tensors, model.url)
         settings, document, note = lora_settings.found_for(adapter, folders, job.lora_alpha)
         model, is_whole = replace(model, notes=[*model.notes, note]), adapter.has_base()
-        if job.to == "peft" or not (is_whole or job.base):
+        base = self._base(job.base) if job.base else None
+
+        def saved(like: Checkpoint) -> dict[str, Node]:
+            return peft.as_saved(model.tensors, model.url, is_whole, settings.bias, _tokens(like))
+
+        if job.to == "peft" or not (is_whole or base):
             if is_whole:
                 settings.refuse_variants(model.url, has_own_base=False)
-            saved = peft.as_saved(model.tensors, model.url, is_whole, settings.bias)
-            return _alone(replace(model, tensors=saved), document)
-        settings.refuse_variants(model.url, has_own_base=not job.base)
-        if job.base:
-            saved = peft.as_saved(model.tensors, model.url, is_whole, settings.bias)
-            base = select(with_assets(*self.open(job.base)), "model")
+            return _alone(replace(model, tensors=saved(model)), document)
+        settings.refuse_variants(model.url, has_own_base=not base)
+        if base:
+            adapter, warnings = peft.taken_apart(saved(base), model.url), base.warnings
             model = replace(model, tensors=base.tensors, naming=base.naming, params=base.params)
-            adapter = peft.taken_apart(saved, model.url)
+            model = replace(model, warnings=[*model.warnings, *warnings])
         else:
             model = replace(model, tensors=adapter.others | _new(adapter))
             adapter = replace(adapter, others={})
         return with_adapter(with_config(model, folders, job.set), adapter, settings)
+
+    def _base(self, url: str) -> Checkpoint:
+        base = with_assets(*self.open(url))
+        if base.is_diff:
+            raise OptionError(f"--base {url} is a weight diff, and no model.")
+        return select(base, "model")
 
     def with_lora(self, base: Checkpoint, url: str) -> Checkpoint:
         """For `--lora`."""
@@ -82,7 +92,9 @@ class JobInputs(NamedTuple):
         adapter = peft.taken_apart(tensors, checkpoint.url)
         settings, _, note = lora_settings.found_for(adapter, folders, self.job.lora_alpha)
         settings.refuse_variants(checkpoint.url, has_own_base=False)
-        saved = peft.as_saved(tensors, checkpoint.url, adapter.has_base(), settings.bias)
+        saved = peft.as_saved(
+            tensors, checkpoint.url, adapter.has_base(), settings.bias, _tokens(base)
+        )
         base = replace(base, notes=[*base.notes, note])
         return with_adapter(base, peft.taken_apart(saved, checkpoint.url), settings)
 
@@ -100,11 +112,21 @@ class JobInputs(NamedTuple):
             if job.base or any(".base_layer." in name or "embed_tokens" in name for name in names):
                 lora_settings.Settings.parse(*found).refuse_variants(model.url, has_own_base=False)
             return _alone(model, found[0])
-        if job.to == "peft" or job.base or (job.lora_alpha and not job.lora):
+        if (
+            job.to == "peft"
+            or job.base
+            or (job.lora_alpha and not (job.lora or peft.is_lora(names)))
+        ):
             raise OptionError(
                 f"{model.url} holds no LoRA adapter, which --to peft, --base and --lora-alpha need."
             )
         return model
+
+
+def _tokens(model: Checkpoint) -> int | None:
+    config = model.config or {}
+    size = lookup(config, "vocab_size") or lookup(config, "text_config.vocab_size")
+    return size if isinstance(size, int) else None
 
 
 def _new(adapter: Adapter) -> dict[str, Node]:

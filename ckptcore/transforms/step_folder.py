@@ -19,10 +19,10 @@ _STATE = re.compile(
 _OPTIMIZER = re.compile(r"optimizer_[0-9]+")  # Accelerate's folders
 
 
-def with_trainer_state(source: Checkpoint, folders: list[Folder], job: JobInputs) -> Checkpoint:
+def with_trainer_state(source: Checkpoint, folders: list[Folder], reading: JobInputs) -> Checkpoint:
     """With the optimizer's folder, and for a DCP also with the layout and the small files."""
     is_inner = dcp.SOURCE.inner_folders.fullmatch(urls.name(source.url))
-    step = urls.parent(source.url) if is_inner and job.job.source != source.url else source.url
+    step = urls.parent(source.url) if is_inner and reading.job.source != source.url else source.url
     folder = next((each for each in folders if each.url == step), None)
     if folder is None:
         return source
@@ -30,7 +30,7 @@ def with_trainer_state(source: Checkpoint, folders: list[Folder], job: JobInputs
     optimizers = list(filter(_OPTIMIZER.fullmatch, folder.entries)) if is_inner else []
     places = dict.fromkeys(_keys(source), urls.name(source.url)) if step != source.url else {}
     for name in optimizers:
-        other = job.open(urls.join(step, name)).checkpoint
+        other = reading.open(urls.join(step, name)).checkpoint
         if shared := _keys(other) & places.keys():
             raise SourceError(
                 f"{other.url} and another folder of that step both hold {some(shared)}. Reshard "
@@ -45,7 +45,7 @@ def with_trainer_state(source: Checkpoint, folders: list[Folder], job: JobInputs
             ranks=source.ranks | other.ranks,
             warnings=[*source.warnings, *other.warnings],
         )
-    if source.format == job.job.to == dcp.NAME and (files or optimizers):
+    if source.format == reading.job.to == dcp.NAME and (files or optimizers):
         carried = {name: folder.file(name) for name in files}
         return replace(source, assets=source.assets | carried, folders=places)
     if lost := [name for name in files if name != "adapter_config.json"]:

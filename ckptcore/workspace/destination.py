@@ -66,10 +66,11 @@ def _checkpoint_files(dest: str, contents: Iterable[str]) -> set[str]:
             if not source.usual_files or all(map(source.usual_files.fullmatch, read)):
                 return read | set(filter(is_asset, contents))
     except (SourceError, OptionError) as error:
-        cause = f" {error}"
+        # The folder may also have an interrupted run's files, which are not among `contents`.
+        cause = f" {error}" if any(map(sources.is_weight_file, contents)) else ""
     raise StorageError(
         f"{dest} is no checkpoint, or more than one, so --overwrite will not replace it. It has: "
-        f"{some(contents, 20)}.{cause}"
+        f"{some(contents, 20)}. Move them away, or choose another destination.{cause}"
     )
 
 

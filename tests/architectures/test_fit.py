@@ -41,7 +41,7 @@ FAULTS = {
         "more layers",
     ),
     "placeholders": (lambda s: changed(s, "", lambda t: t.new_empty(0)), "ZeRO-3", "global_stepN"),
-    "adapter": (lambda s: s | {"lm_head.lora_A": torch.ones(2, 48)}, "lora_A", "not merged"),
+    "adapter": (lambda s: s | {"lm_head.lora_up": torch.ones(2, 48)}, "lora_up", "not merged"),
 }
 
 

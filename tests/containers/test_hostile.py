@@ -155,7 +155,7 @@ def pickled(data):
         (file("model.safetensors.index.json", b"{", 2**30), "past the limit"),
         (pickled(b"\x80\x02" + b"]" * 10**5 + b"a" * (10**5 - 1) + b"."), "nested past the limit"),
         (pickled(b"\x80\x02]q\0h\0a."), "nested past the limit"),
-        (pickled(doubled(lambda *pair: list(pair))), "more objects"),
+        (pickled(doubled(lambda *pair: list(pair))), "limit of objects"),
         (pickled(b"\x80\x02})" + b"q\0h\0\x86" * 60 + b"Ns."), "key is nested"),
         (pickled(b"\x80\x04\x8e" + (2**40).to_bytes(8, "little")), "cut short"),
         (pickled(b"\x80\x02Nr\xff\xff\xff\x7f"), "damaged"),

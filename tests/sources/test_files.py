@@ -114,7 +114,6 @@ def test_a_flipped_bit_outside_the_exported_view_is_found(convert, tmp_path):
 @pytest.mark.parametrize(
     ("save", "words"),
     [
-        (lambda p: torch.save(weights(), p, _use_new_zipfile_serialization=False), "pre-zip"),
         (lambda p: torch.save(torch.nn.Linear(2, 2), p), "state_dict()"),
         (lambda p: torch.save({**weights(), "s.weight": torch.eye(2).to_sparse()}, p), "s.weight"),
         (lambda p: p.write_text("version https://git-lfs.github.com/spec/v1"), "git lfs pull"),

@@ -200,8 +200,12 @@ def test_rights_that_are_missing(cli, fs, local, proxy):
 
 def test_a_copy_that_arrives_empty_is_not_called_published(cli, fs, local, proxy):
     def empty_once_copied(method, path):
-        if method != "PUT" and path.endswith("/hollow/model.safetensors.index.json"):
-            fs.pipe_file("bucket/hollow/model.safetensors.index.json", b"")
+        if path.endswith("/hollow/model.safetensors.index.json"):
+            if "PUT" in seen:
+                fs.pipe_file("bucket/hollow/model.safetensors.index.json", b"")
+            seen.add(method)
+
+    seen = set()
 
     arguments = ("convert", "s3://bucket/rows", "s3://bucket/hollow", *OPTIONS)
     proxy.fault = empty_once_copied

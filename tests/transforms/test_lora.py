@@ -241,3 +241,26 @@ def test_an_adapter_brings_its_new_tokens_and_its_template(convert, tmp_path, ou
     (tmp_path / "lora" / "tokenizer_config.json").write_text('{"chat_template": "inside"}')
     convert(tmp_path / "lora", "--base", tmp_path / "base", "--overwrite")
     assert not (out / "chat_template.jinja").exists()
+
+
+@pytest.mark.parametrize("has_config", [True, False])
+def test_trained_biases_heads_and_new_tokens_are_never_dropped(convert, tmp_path, out, has_config):
+    made("Qwen2ForCausalLM", **SIZES).save_pretrained(base := tmp_path / "base")
+    (grown := loaded(base)).resize_token_embeddings(40, mean_resizing=False)
+    settings = {"target_modules": QV, "bias": "lora_only", "modules_to_save": ["lm_head"]}
+    model = adapted(grown, step := tmp_path / "step", **settings)
+    for name, weight in model.named_parameters():
+        weight.data += 0.3 * (weight.requires_grad and name.endswith("bias"))
+    model.save_pretrained(step, save_embedding_layers=True)
+    source = step if has_config else save_dcp({"model": model.state_dict()}, tmp_path / "whole")
+    convert(source, "--base", base, "--lora-alpha", 6)
+    torch.testing.assert_close(logits(loaded(out)), logits(model), atol=1e-4, rtol=1e-4)
+    assert "gives 6" in convert(step, "--lora-alpha", 7, "--overwrite", code=2).err
+
+
+def test_diff_finds_a_lora_run_equal_to_its_export(cli, convert, tmp_path, out):
+    model = adapted(base := training.llama(), step := tmp_path / "step", target_modules=QV)
+    base.config.save_pretrained(step)
+    torch.save(model.state_dict(), step / "whole.pt")
+    convert(step / "whole.pt")
+    assert cli("diff", step / "whole.pt", out, "--json").json["equal"]

@@ -24,7 +24,11 @@ def test_a_sentence_transformer_gives_the_same_embeddings(convert, tmp_path, out
     assert "Left behind: notes.txt" in convert(source).out
     assert (out / "LICENSE").exists()
     assert (SentenceTransformer(str(out)).encode(["a b", "b"]) == model.encode(["a b", "b"])).all()
-    convert(source, "--overwrite")
+    model[2].linear.weight.data += 1
+    model.save(str(trained := tmp_path / "trained"), create_model_card=False)
+    convert(trained, "--assets", source, "--overwrite")
+    assert (SentenceTransformer(str(out)).encode(["a b"]) == model.encode(["a b"])).all()
+    assert "2_Dense" in convert(trained, "--average", source, "--overwrite", code=3).err
 
 
 @pytest.mark.parametrize("size", ["5GB", "20kB"])

@@ -19,6 +19,9 @@ _PART = re.compile(
 _COPY = re.compile(r"(?P<module>.+)\.modules_to_save(?:\.(?P<adapter>[^.]+)(?=\.))?(?P<rest>\..+)")
 _INNER = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.|$)")
 _UNUSED = re.compile(r".*\.trainable_tokens_original(\.[^.]+)?")
+_BY_TOKEN = re.compile(
+    r".*\.(embed_tokens|embed_(in|out)|word_embeddings|wte|shared|lm_head)\.weight"
+)
 _REFERENCE = "ref"  # TRL's frozen copy of the adapter
 
 
@@ -41,8 +44,8 @@ class Adapter:
     is_named: bool = False
 
     def has_base(self) -> bool:
-        """A saved adapter may bring the two embeddings, which do not make it a whole model."""
-        holders = {name.rpartition(".")[0] for name in self.others}
+        """A saved adapter may bring biases and embeddings, which do not make it a whole model."""
+        holders = {name.rpartition(".")[0] for name in self.others if not name.endswith("bias")}
         is_covered = all(plain(module) in holders for module in self.parts)
         return is_covered and (self.is_named or len(self.parts) > 2)
 
@@ -70,6 +73,10 @@ def taken_apart(tensors: Tensors, url: str) -> Adapter:
             adapter.is_named |= bool(found["adapter"])
         elif found := _COPY.fullmatch(name):
             adapter.copies[plain(found["module"] + found["rest"])] = node
+        elif ".lora_" in name or ".ranknum" in name:
+            raise SourceError(
+                f"{url} has {name}, which is no part of plain LoRA. Merge it with PEFT."
+            )
         elif not _UNUSED.fullmatch(name):
             adapter.others[plain(name)] = node
             adapter.wrapped |= {plain(name)} if ".base_layer." in name else set()
@@ -77,8 +84,10 @@ def taken_apart(tensors: Tensors, url: str) -> Adapter:
     return adapter
 
 
-def as_saved(tensors: Tensors, url: str, is_whole: bool, bias: str) -> dict[str, Node]:
-    """The adapter under the keys of `PeftModel.save_pretrained`."""
+def as_saved(
+    tensors: Tensors, url: str, is_whole: bool, bias: str, vocabulary: int | None
+) -> dict[str, Node]:
+    """The adapter under the keys of `PeftModel.save_pretrained`. `vocabulary` is the base's."""
     own = _of_one_adapter(tensors, url)
     wrapped = {found["module"] for found in map(_PART.fullmatch, own) if found}
     saved: dict[str, Node] = {}
@@ -90,7 +99,11 @@ def as_saved(tensors: Tensors, url: str, is_whole: bool, bias: str) -> dict[str,
             name = found["module"] + found["rest"]
         elif ".original_module." in key:  # what a trained copy replaces
             continue
-        elif not is_whole or _is_trained_bias(key, bias, wrapped):
+        elif (
+            not is_whole
+            or _is_trained_bias(key, bias, wrapped)
+            or _is_resized(key, node, vocabulary)
+        ):
             name = key
         else:
             continue
@@ -102,6 +115,10 @@ def _is_trained_bias(key: str, bias: str, wrapped: set[str]) -> bool:
     if not key.endswith("bias"):
         return False
     return bias == "all" or (bias == "lora_only" and key.partition(".base_layer.")[0] in wrapped)
+
+
+def _is_resized(key: str, node: Node, vocabulary: int | None) -> bool:
+    return bool(vocabulary and _BY_TOKEN.fullmatch(plain(key)) and node.shape[:1] != (vocabulary,))
 
 
 def _of_one_adapter(tensors: Tensors, url: str) -> dict[str, Node]:

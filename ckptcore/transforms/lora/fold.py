@@ -59,8 +59,8 @@ class Fold:
         return tensors
 
     def _find(self, name: str, among: Collection[str]) -> str:
-        """A base saved without its head lacks the outermost prefix, such as `transformer.`."""
-        for candidate in (name, name.partition(".")[2]):
+        """A base saved without its head lacks the outermost prefix, or else the adapter does."""
+        for candidate in (name, name.partition(".")[2], f"model.{name}", f"transformer.{name}"):
             if candidate in among:
                 return candidate
         raise SourceError(

@@ -99,6 +99,11 @@ def found_for(
         stated = {k: v for k, v in read_json(meta).items() if k in ("r", "lora_alpha", "task_type")}
         if "lora_alpha" in stated:
             document, origin = (document or _of_shapes(adapter)) | stated, meta.url
+    if alpha is not None and (document.get("lora_alpha") or alpha) != alpha:
+        raise OptionError(
+            f"--lora-alpha is {alpha:g}, but {origin} gives {document['lora_alpha']}. Leave the "
+            "flag out, or correct the file."
+        )
     if alpha is not None:
         origin = f"{origin} and --lora-alpha" if document else "the shapes and --lora-alpha"
         document = (document or _of_shapes(adapter)) | {"lora_alpha": alpha}
@@ -114,7 +119,8 @@ def found_for(
             f"{origin} gives lora_alpha as 0, under which the adapter changes nothing. Pass "
             "--lora-alpha with the value that it was trained with."
         )
-    return settings, document, f"LoRA: alpha {settings.lora_alpha:g}, from {origin}"
+    assumed = "" if stored(folders) else f". With no {FILE}, it is taken not to be rsLoRA or PiSSA"
+    return settings, document, f"LoRA: alpha {settings.lora_alpha:g}, from {origin}{assumed}"
 
 
 def _first(name: str, folders: Sequence[Folder]) -> Entry | None:
@@ -137,6 +143,8 @@ def _of_shapes(adapter: Adapter) -> dict[str, Any]:
         "r": ranks.pop(),
         "target_modules": sorted(map(plain, down)),
         "modules_to_save": sorted({name.rpartition(".")[0] for name in adapter.copies}) or None,
+        # They may have been trained, and if not, they are the base's own.
+        "bias": "all" if any(name.endswith("bias") for name in adapter.others) else "none",
         "use_dora": "lora_magnitude_vector" in parts,
         "lora_bias": "lora_B.bias" in parts,
     }
