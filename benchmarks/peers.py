@@ -54,6 +54,21 @@ def dcp_load(source, out):
     save_file(loaded_weights(source), out / "model.safetensors")
 
 
+def megatron_script(source, out):
+    """Under names of its own: only the cutting and copying take time."""
+    from safetensors.torch import save_file
+
+    state = {}
+    for name, tensor in loaded_weights(source).items():
+        stacked = ("layers." in name) + (".experts." in name)
+        for number, one in enumerate(tensor.flatten(0, stacked - 1) if stacked else [tensor]):
+            parts = one.chunk(2) if "fc1.weight" in name else [one]
+            if "qkv.weight" in name:
+                parts = [p.flatten(0, 1) for p in one.view(8, 384, -1).split([256, 64, 64], 1)]
+            state |= {f"{name}.{number}.{i}": part.clone() for i, part in enumerate(parts)}
+    save_file(state, out / "model.safetensors")
+
+
 def torchtitan(source, out):
     import torch.distributed.checkpoint as dcp
 
@@ -160,6 +175,7 @@ def timed_load(how, source):
 PEERS = {
     "kernel copy": copy,
     "dcp.load + save_file": dcp_load,
+    "dcp.load + split": megatron_script,
     "torchtitan's route": torchtitan,
     "accelerate merge-weights": accelerate,
     "torch's consolidation": consolidate,

@@ -25,6 +25,8 @@ PEERS = {
     "hf-ranks": ("torch's consolidation",),
     "meta-tp": ("torch.load + cat",),
     "zero-3": ("zero_to_fp32",),
+    "megatron-dense": ("dcp.load + split",),
+    "megatron-moe": ("dcp.load + split",),
 }
 
 
@@ -84,13 +86,16 @@ class Bench:
             shutil.rmtree(self.source(name))
 
     def pieces(self):
-        for name in self.chosen(("256k-chunks", "1M-chunks", "100k-tensors")):
+        names = ("256k-chunks", "1M-chunks", "1M-with-adam", "100k-tensors", "deepseek-shape")
+        for name in self.chosen(names):
             warm(self.source(name))
             commands = {
                 "--dry-run": self.ours(name, "--dry-run"),
                 "--direct": self.ours(name, "--direct"),
             }
-            yield name, self.race(commands, just_once=["--direct"])
+            if name == "256k-chunks":
+                commands["--to dcp"] = self.ours(name, "--direct", "--to", "dcp", "--ranks", 256)
+            yield name, self.race(commands, just_once=["--direct", "--to dcp"])
             cool(self.source(name))
 
     def flow(self):

@@ -20,6 +20,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.device_mesh import init_device_mesh
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from benchmarks import megatron
 from ckptcore.architectures.naming import namings
 from ckptcore.architectures.templates import fill
 from tests.support import ranks
@@ -115,19 +116,21 @@ def meta_tp(folder):
     (folder / "params.json").write_text(json.dumps(params))
 
 
-def by_rows(folder, world, count, piece):
+def by_rows(folder, world, count, piece, slots=0):
     """A DCP checkpoint of more ranks or bytes than can be live here, from torch's own classes.
 
-    Each rank holds `piece` of each of `count` tensors.
+    Each rank holds `piece` of each of `count` tensors, and of their optimizer's `slots`.
     """
     torch.save(torch.rand(piece), item := io.BytesIO())
+    names = [f"model.layers.{number}.weight" for number in range(count)]
+    names += [f"optimizer.state.{name}.moment_{slot}" for name in names for slot in range(slots)]
     length, described, places = item.tell(), {}, {}
     for rank in range(world):
         with (folder / f"__{rank}_0.distcp").open("wb") as file:
-            file.writelines([item.getbuffer()] * count)
+            file.writelines([item.getbuffer()] * len(names))
     files = [f"__{rank}_0.distcp" for rank in range(world)]
-    for number in range(count):
-        name, chunks = f"model.layers.{number}.weight", []
+    for number, name in enumerate(names):
+        chunks = []
         for rank in range(world):
             start = torch.Size((rank * piece[0], 0))
             chunks.append(meta.ChunkStorageMetadata(start, torch.Size(piece)))
@@ -167,7 +170,11 @@ WORKLOADS = {
     "one-4.3-GB-tensor": partial(by_rows, world=64, count=1, piece=QUARTER),
     "256k-chunks": partial(by_rows, world=256, count=1000, piece=(2, 16)),
     "1M-chunks": partial(by_rows, world=1024, count=1000, piece=(2, 16)),
+    "1M-with-adam": partial(by_rows, world=1024, count=1000, piece=(2, 16), slots=2),
     "100k-tensors": small_tensors,
+    "megatron-dense": partial(megatron.stacked, experts=0),
+    "megatron-moe": partial(megatron.stacked, experts=30),
+    "deepseek-shape": megatron.deepseek,
 }
 
 if __name__ == "__main__":

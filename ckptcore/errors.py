@@ -129,6 +129,11 @@ def storage_faults() -> Iterator[None]:
             f"Storage failed: {str(error).rstrip('.')}. "
             "Mend the cause and run the same command again."
         ) from error
+    except MemoryError:
+        raise StorageError(
+            "Memory ran out. Beside --memory, a job needs some for each shard that it exports: "
+            "select fewer tensors, or run it with more."
+        ) from None
 
 
 def some(names: Iterable[object], limit: int = 8) -> str:

@@ -81,6 +81,8 @@ def inspection(found: dict[str, Any]) -> Iterator[str]:
     ranks, files = _count(found["ranks"], "rank"), _count(found["files"], "file")
     values = _count(len(found["values"]), "other value")
     yield f"{found['source']}: {found['format']}, {ranks}, {files}"
+    if found["details"]:
+        yield ", ".join(f"{name} {value}" for name, value in found["details"].items())
     yield f"{_count(len(tensors), 'tensor')} of {format_size(found['size'])}, and {values}"
     listed = list(tensors.items())[:_LISTED]
     width = max((len(name) for name, _ in listed), default=0)

@@ -22,6 +22,7 @@ def inspect(url: str) -> dict[str, Any]:
         "source": redact(checkpoint.file or checkpoint.url),
         "format": checkpoint.format,
         "ranks": checkpoint.world_size,
+        "details": checkpoint.details,
         "files": len(inputs.used),
         "size": sum(node.nbytes for node in checkpoint.tensors.values()),
         "selection": selection,

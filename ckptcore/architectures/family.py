@@ -55,6 +55,10 @@ class InNaming(Data):
     interleaved: bool  # whether the rows of the `rotary` modules are in another order there
     needs: str | None = None  # a size that must not be 0
     rules: tuple[Rule, ...] = ()  # they come before the naming's own
+    # To hold a config against the trainer's own settings: the keys beside the sizes that decide
+    # what the model computes, with transformers' defaults; and what the family has no key for.
+    config: dict[str, bool | int | float] = {}
+    fixed: dict[str, str] = {}
 
 
 class Family(Data):
@@ -68,6 +72,7 @@ class Family(Data):
     rotary: dict[str, str] = {}
     sparse: Sparse = Sparse()
     extra_layers: str | None = None
+    extra_tensors: tuple[str, ...] = ()
     sizes: dict[str, Size]
     defaults: dict[str, int | bool] = {}
     tensors: TensorTable
@@ -88,7 +93,7 @@ class Family(Data):
         counts = (prod(sizes.get(f"{hole}s", 0) for hole in holes(name)) for name in table)
         if max(sum(counts), sizes["layers"]) > MAX_TENSORS:
             raise SourceError(f"config.json calls for more than {MAX_TENSORS:,} tensors.")
-        sparse = self._sparse_layers(sizes, config)
+        sparse = self.sparse_layers(sizes, config)
         for template, tensor in table.items():
             if _exists(tensor, sizes, head, bool(sparse)):
                 terms = (term.strip() for term in tensor.shape.split(","))
@@ -96,7 +101,7 @@ class Family(Data):
                 shapes |= dict.fromkeys(_names(template, tensor, sizes, sparse), shape)
         return shapes
 
-    def _sparse_layers(self, sizes: Sizes, config: Config) -> set[int]:
+    def sparse_layers(self, sizes: Sizes, config: Config) -> set[int]:
         first, every, key = self.sparse.first, self.sparse.every, self.sparse.except_listed
         listed = (lookup(config, key) if key else None) or []
         if not isinstance(listed, list) or any(type(layer) is not int for layer in listed):

@@ -99,7 +99,7 @@ def compare(architecture: Architecture, found: Shapes) -> Faults:
             for name, shape in wanted.items()
             if have.get(name, shape) != shape and name not in packed
         },
-        surplus=surplus,
+        surplus=[name for name in surplus if not is_extra_layer(architecture, name)],
         beyond=[n for n in surplus if skeleton(n) in kinds and not is_extra_layer(architecture, n)],
         unused=[],
         total=len(wanted),

@@ -7,6 +7,7 @@ from functools import cached_property
 from ckptcore.architectures import quantisation, stored_head
 from ckptcore.architectures.architecture import Architecture, identify
 from ckptcore.architectures.family import Family, family_of, model_types
+from ckptcore.architectures.fit import is_extra_layer
 from ckptcore.architectures.naming import FamilyNaming, Naming, namings
 from ckptcore.architectures.sizes import Config
 from ckptcore.architectures.templates import skeleton
@@ -104,6 +105,7 @@ class Model:
             origins[name][0]
             for name in self.weights(self.as_saved.tensors)
             if name not in shapes and name not in kept
+            if not (trainer.naming.has_extra_layers and is_extra_layer(self.architecture, name))
         ]
         if foreign:
             raise SourceError(
@@ -137,7 +139,7 @@ def model_of(
 def comparable(a: Model, b: Model) -> tuple[Model, Model]:
     """Two models in a trainer's names need no translation if no family is there to give one."""
     family = a.architecture.family
-    if a.naming and b.naming and not (family and family.namings):
+    if a.naming and b.naming and not (family and a.naming.name in family.namings):
         return replace(a, naming=None), replace(b, naming=None)
     return a, b
 
@@ -147,12 +149,16 @@ def naming_of(
 ) -> tuple[Naming | None, str]:
     """The trainer's naming that `names` are in, and a wrapper's prefix before them."""
     names = {skeleton(name): name for name in names}.values()  # one layer stands for all
-    possible = [n for n in namings().values() if not family or n.name in family.namings]
+    if usual and namings()[usual].marks is None:
+        is_translated = any(name.startswith(("model.", "lm_head.")) for name in names)
+        return (None if is_translated else namings()[usual]), ""
+    marked = [naming for naming in namings().values() if naming.marks]
+    possible = [naming for naming in marked if not family or naming.name in family.namings]
     prefixes = set().union(*(naming.prefixes(names) for naming in namings().values()))
-    prefix = next(iter(prefixes)) if len(prefixes) == 1 and family and family.namings else ""
+    prefix = next(iter(prefixes)) if len(prefixes) == 1 and family and possible else ""
     bare = [name.removeprefix(prefix) for name in names]
     known = {naming.name: sum(map(naming.knows, bare)) for naming in namings().values()}
-    best = max(possible or namings().values(), key=lambda n: (known[n.name], n.name == usual))
+    best = max(possible or marked, key=lambda n: (known[n.name], n.name == usual))
     # A part of a model, such as a diff, may lack the marks.
     in_layers = any(name.startswith("layers.") and best.knows(name) for name in bare)
     is_usual = usual and not any(name.startswith(("model.", "lm_head.")) for name in bare)

@@ -21,17 +21,22 @@ class Naming(Data):
     """
     Attributes:
         title: For messages, as in "Meta's names".
-        marks: A pattern of the names that show this naming even without a config.
+        marks: A pattern of the names that show this naming even without a config. With none,
+            only a source's format does.
         derived: A pattern of the names of tables that every model computes when it loads.
         unplaced: The trainer's own buffers, for the families that have no published name for them.
+        has_extra_layers: Whether it has the layers that predict further tokens.
+        stores_ties_once: Whether a tied head is left out.
     """
 
     name: str
     title: str
-    marks: str
+    marks: str | None = None
     derived: str
     rules: tuple[Rule, ...]
     unplaced: TensorTable = {}
+    has_extra_layers: bool = False
+    stores_ties_once: bool = False
 
     @cached_property
     def any_family(self) -> RuleSet:
@@ -47,6 +52,8 @@ class Naming(Data):
 
     def prefixes(self, names: Collection[str]) -> set[str]:
         """What stands before the marks among `names`: an empty text, or a wrapper's prefix."""
+        if self.marks is None:
+            return set()
         marked = re.compile(rf"(|.*?\.)(?:{self.marks})")
         return {found[1] for name in names if (found := marked.fullmatch(name))}
 
@@ -105,8 +112,9 @@ class FamilyNaming:
 
 
 def _is_of(rule: Rule, family: Family) -> bool:
+    templates = {*family.tensors, *family.extra_tensors}
     return all(
-        any(template + leaf in family.tensors for leaf in _LEAVES)
+        any(template + leaf in templates for leaf in _LEAVES)
         for template in rule.side(native=False)
     )
 

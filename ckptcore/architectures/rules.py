@@ -9,10 +9,10 @@ from ckptcore.architectures.sizes import Sizes
 from ckptcore.architectures.templates import holes
 from ckptcore.tensors.assembly import concatenate
 from ckptcore.tensors.boxes import chunk, with_item
-from ckptcore.tensors.cutting import narrow, transpose
+from ckptcore.tensors.cutting import narrow, transpose, unstack
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.transposing import inverse
-from ckptcore.tensors.views import Shuffle, reshape
+from ckptcore.tensors.views import reshape, shuffle
 
 Grid = list[list[Node]]  # per part, its tensor for each value of the extra index (or just one)
 
@@ -28,6 +28,7 @@ class Rule(Data):
     names, a rule renames. The steps from the whole to the parts are, in this order:
 
     Attributes:
+        pad: Drop the rows past this size. They are not added again.
         transpose: Exchange these two dims.
         interleave: On this dim, take the even places first and then the odd ones.
         dim: Cut this dim into the parts: evenly, or in the proportion of the sizes `shares`. With
@@ -40,6 +41,7 @@ class Rule(Data):
 
     native: str | tuple[str, ...]
     published: str | tuple[str, ...]
+    pad: str | None = None
     transpose: tuple[int, int] | None = None
     interleave: int | None = None
     dim: int = 0
@@ -65,7 +67,7 @@ class Rule(Data):
 
     @cached_property
     def only_renames(self) -> bool:
-        is_plain = not (self.transpose or any(self.rotary) or self.index)
+        is_plain = not (self.pad or self.transpose or any(self.rotary) or self.index)
         return is_plain and self.interleave is None and len(self._parts) == 1
 
     @property
@@ -77,6 +79,8 @@ class Rule(Data):
         dims = [self.dim, self.interleave or 0, *(self.transpose or ()), int(bool(self.index))]
         if not whole.numel or max(dims) >= len(whole.shape):
             raise Unfit(f"it is {list(whole.shape)}")
+        if self.pad:
+            whole = narrow(whole, 0, 0, min(sizes[self.pad], whole.shape[0]))
         if self.transpose:
             whole = transpose(whole, *self.transpose)
         if self.interleave is not None:
@@ -131,7 +135,7 @@ class Rule(Data):
     def _unstack(self, node: Node, sizes: Sizes) -> list[Node]:
         rows = node.shape[0]
         if not self.shards:
-            return [reshape(narrow(node, 0, i, 1), node.shape[1:]) for i in range(rows)]
+            return unstack(node)
         count = min(sizes[self.shards], rows) or 1
         pieces = (narrow(node, 0, *chunk(rows, count, i)) for i in range(count))
         return [piece for piece in pieces if piece.numel]
@@ -174,7 +178,4 @@ def _rotary(node: Node, heads: int, to_halves: bool) -> Node:
         raise Unfit(f"it is {list(node.shape)}, which is not {heads} heads")
     size = node.shape[0] // heads
     order = (*range(0, size, 2), *range(1, size, 2))
-    order = order if to_halves else inverse(order)
-    if isinstance(node, Shuffle) and node.order == inverse(order):
-        return node.inner
-    return Shuffle(node.dtype, node.shape, node, order)
+    return shuffle(node, order if to_halves else inverse(order))

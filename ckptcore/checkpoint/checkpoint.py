@@ -1,8 +1,8 @@
 """A checkpoint: names mapped to recipes, the values that are no tensors, and its side files."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptcore.containers.dcp_item import ArchivedValue
 from ckptcore.containers.pickle.records import Record
@@ -17,6 +17,21 @@ class NumberKey(str):
     """A dict's integer key in a path, where a plain integer means a list position."""
 
 
+class Selected(NamedTuple):
+    """A model, the stored names that it is made of, and the trainer's settings."""
+
+    stored_names: list[str]
+    tensors: dict[str, Node]
+    args: Any
+
+
+class OwnModel(NamedTuple):
+    """How a format that knows its model takes it from the stored tensors, and in which naming."""
+
+    naming: str
+    select: Callable[[Mapping[str, Node]], Selected]
+
+
 @dataclass
 class Checkpoint:
     format: str
@@ -29,6 +44,10 @@ class Checkpoint:
     unread: list[str] = field(default_factory=list)  # files and folders beside it with weights
     prefix: str = ""  # that selecting the model has taken off the names
     naming: str | None = None  # the trainer's naming that this format usually has
+    own_model: OwnModel | None = None  # until the model is selected
+    args: Any = None  # Megatron's, once it is
+    beside: list[str] = field(default_factory=list)  # more folders that may have side files
+    details: dict[str, int] = field(default_factory=dict)  # of the run, for `inspect`
     is_diff: bool = False
     replaces: bool = False  # given as a diff, it sets its tensors instead of adding to them
     shapes_inferred: bool = False  # so that a lost last rank looks like smaller tensors

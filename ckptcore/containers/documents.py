@@ -23,16 +23,21 @@ _BLANK = b" \t\r\n\0" + codecs.BOM_UTF8 + codecs.BOM_UTF16
 
 def read_json(entry: Entry) -> dict[str, Any]:
     """A JSON object that is part of a checkpoint."""
-    return _read_json(entry, dict)
+    return _read_own(entry, "json", dict)
 
 
 def read_json_list(entry: Entry) -> list[Any]:
-    return _read_json(entry, list)
+    return _read_own(entry, "json", list)
 
 
-def _read_json(entry: Entry, top: type[T]) -> T:
+def read_yaml(entry: Entry) -> dict[str, Any]:
+    """A YAML file that is part of a checkpoint. Its scalars stay text."""
+    return _read_own(entry, "yaml", dict)
+
+
+def _read_own(entry: Entry, kind: str, top: type[T]) -> T:
     try:
-        return _read(entry, "json", top)
+        return _read(entry, kind, top)
     except ValueError as error:
         raise SourceError(f"{entry.url} cannot be read: {error}") from error
 

@@ -10,7 +10,7 @@ import torch
 from safetensors import safe_open
 
 from ckptcore.architectures import meta_split
-from ckptcore.crosscheck import dcp, zero
+from ckptcore.crosscheck import dcp, megatron, zero
 from ckptcore.crosscheck.files import Fetchers, flat, load, numbered, ready
 
 
@@ -191,6 +191,7 @@ def _chunks(indices: torch.Tensor, count: int) -> list[torch.Tensor]:
 # Each takes the checkpoint's folder, and the files in it that belong to the checkpoint.
 LOADERS: dict[str, Callable[[Path, list[Path]], Fetchers]] = {
     "dcp": lambda folder, files: dcp.tensors(folder),
+    "megatron": lambda folder, files: megatron.tensors(folder),
     "deepspeed": lambda folder, files: zero.tensors(folder),
     "hf": _hf,
     "hf-ranks": _hf_ranks,

@@ -7,6 +7,7 @@ import torch
 
 from ckptcore.tensors.boxes import Box
 from ckptcore.tensors.compute import Compute, Product, Rescaled
+from ckptcore.tensors.deferred import Deferred
 from ckptcore.tensors.node import Fill, Node, Window, immutable
 from ckptcore.tensors.reader import Reader
 from ckptcore.tensors.scratch import Array
@@ -35,6 +36,7 @@ def _compute(node: Compute) -> torch.Tensor:
     working = torch.float64 if _dtype(node) == torch.float64 else torch.float32
     first, *rest = (work_out(term).to(working) * weight for weight, term in node.terms)
     total: torch.Tensor = sum(rest, first) / node.divisor
+    total = total + node.offset if node.offset else total
     return total.to(dtype=_dtype(node))
 
 
@@ -58,6 +60,7 @@ def _shuffle(node: Shuffle) -> torch.Tensor:
 MEANINGS: dict[type[Node], Callable[[Any], torch.Tensor]] = {
     Loaded: lambda node: node.fetch(),
     Compute: _compute,
+    Deferred: lambda node: work_out(node.inner),
     Fill: lambda node: torch.zeros(node.shape, dtype=_dtype(node)),
     Permute: lambda node: work_out(node.inner).permute(node.order),
     Product: lambda node: (work_out(node.left).double() @ work_out(node.right).double()).float(),

@@ -75,9 +75,8 @@ def _open(url: str, inputs: Inputs, copies: ExitStack) -> tuple[Checkpoint, Fetc
 
 
 def _compare(expected: Checkpoint, stored: Fetchers, job: Job) -> None:
-    renamed = target_of(job).stored_names(expected, job)
-    for name, node in expected.tensors.items():
-        fetch = stored.get(renamed.get(name, name))
+    for name, node in target_of(job).as_stored(expected, job).items():
+        fetch = stored.get(name)
         if fetch is None or not _equal(fetch(), work_out(node), node):
             raise VerificationError(f"Tensor {name} differs from the source as torch loads it.")
 

@@ -100,7 +100,17 @@ Texts = Annotated[tuple[str, ...], BeforeValidator(_several)]
 Urls = Annotated[tuple[Url, ...], BeforeValidator(_several)]
 DEFAULT_MEMORY = 256_000_000  # local disks use a small part of it
 
-_NEWER = ("names", "keep_dtype", "set", "base", "lora_alpha", "step", "average_last")
+_NEWER = (
+    "names",
+    "keep_dtype",
+    "set",
+    "base",
+    "lora_alpha",
+    "step",
+    "average_last",
+    "layer_keys",
+    "layer_spec",
+)
 
 Level = Literal["reload", "source", "model"]
 
@@ -110,7 +120,8 @@ class Options(Settings):
 
     to: Annotated[TargetName, BeforeValidator(_word)] = Field(
         "hf",
-        description="The format to write: Hugging Face, a PEFT adapter, DCP, Meta's, ColossalAI's.",
+        description="The format to write: Hugging Face, a PEFT adapter, DCP, Meta's, Megatron's or "
+        "ColossalAI's.",
     )
     select: str | None = Field(
         None,
@@ -172,10 +183,16 @@ class Options(Settings):
         tuple[Annotated[Url, _passing(split_weight)], ...], BeforeValidator(_several)
     ] = Field((), description="PATH[:WEIGHT] to average with the source, whose weight is 1.")
     ranks: int | None = Field(
-        None, ge=1, le=MAX_RANKS, description="How many ranks to write for (dcp, meta, colossal)."
+        None, ge=1, le=MAX_RANKS, description="How many ranks to write for (not for hf)."
     )
     sharding: Url | None = Field(
         None, description="A file of sharding specs by name pattern (dcp, colossal)."
+    )
+    layer_keys: Annotated[Literal["stacked", "per-layer"] | None, BeforeValidator(_word)] = Field(
+        None, description="For megatron: one key for all layers, or one each. By default as usual."
+    )
+    layer_spec: Annotated[Literal["te", "local"] | None, BeforeValidator(_word)] = Field(
+        None, description="For megatron: Transformer Engine's layers (default), or the local ones."
     )
     replicas: Annotated[Literal["compare", "first"], BeforeValidator(_word)] = Field(
         "compare", description="Refuse replicas that differ, or take the first rank's unchecked."

@@ -30,11 +30,12 @@ class TargetOptions(NamedTuple):
         return self.names not in ("published", "stored")
 
 
-TargetName = Literal["hf", "peft", "dcp", "meta", "colossal"]
+TargetName = Literal["hf", "peft", "dcp", "meta", "megatron", "colossal"]
 TARGETS: dict[TargetName, TargetOptions] = {
     "hf": TargetOptions("model", "published", ("file_map",), is_pretrained=True),
     "peft": TargetOptions("model", "published", (), read_as="hf"),
     "dcp": TargetOptions("all", "stored", ("ranks", "sharding"), needs_config=True),
     "meta": TargetOptions("model", "meta", ("ranks",)),
+    "megatron": TargetOptions("model", "megatron", ("ranks", "layer_keys", "layer_spec")),
     "colossal": TargetOptions("all", "stored", ("ranks", "sharding")),
 }

@@ -6,7 +6,17 @@ from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.checkpoint.find_model import is_training_state
 from ckptcore.containers import manifest
 from ckptcore.errors import IncompleteError, OptionError, SourceError, some
-from ckptcore.sources import colossal, dcp, deepspeed, dtensor, hf, hf_ranks, meta, torch_save
+from ckptcore.sources import (
+    colossal,
+    dcp,
+    deepspeed,
+    dtensor,
+    hf,
+    hf_ranks,
+    megatron,
+    meta,
+    torch_save,
+)
 from ckptcore.sources.source import Source
 from ckptcore.storage import urls
 from ckptcore.storage.folder import Folder, Inputs
@@ -18,7 +28,7 @@ MAX_DEPTH = 3  # how far below a given folder its one checkpoint may lie
 # last also takes a file that the user names, whatever it is called.
 SOURCES = {
     module.SOURCE.name: module.SOURCE
-    for module in (dcp, colossal, deepspeed, dtensor, hf_ranks, hf, meta, torch_save)
+    for module in (megatron, dcp, colossal, deepspeed, dtensor, hf_ranks, hf, meta, torch_save)
 }
 
 
@@ -33,10 +43,11 @@ def open_source(url: str, inputs: Inputs) -> Checkpoint:
 
 
 def _unread(folder: Folder) -> list[str]:
+    used = {*folder.inputs.used, *map(urls.parent, folder.inputs.used)}
     return [
         name
         for name, entry in folder.entries.items()
-        if entry.url not in folder.inputs.used
+        if entry.url not in used
         and (is_inner_folder(name) if entry.is_folder else _is_model_file(name))
     ]
 

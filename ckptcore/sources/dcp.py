@@ -1,6 +1,8 @@
 """PyTorch Distributed Checkpoint: `.metadata` says which box of which tensor lies where."""
 
 import re
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from math import prod
@@ -9,41 +11,59 @@ from typing import Any
 from ckptcore.checkpoint.checkpoint import Checkpoint, flat_name
 from ckptcore.containers import safetensors, torch_objects
 from ckptcore.containers.dcp_item import Archived, ArchivedValue
-from ckptcore.containers.pickle import unpickle
 from ckptcore.containers.pickle.records import Fields
 from ckptcore.errors import IncompleteError, SourceError, concerning, expect, parsing, some
+from ckptcore.sources import dcp_metadata
+from ckptcore.sources.dcp_metadata import is_optimizers
 from ckptcore.sources.source import Source, has_file
-from ckptcore.storage import read_bytes, urls
+from ckptcore.storage import urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder
 from ckptcore.tensors.assembly import assemble
 from ckptcore.tensors.boxes import Shape, as_shape
 from ckptcore.tensors.checksums import Blob
+from ckptcore.tensors.deferred import Deferred
 from ckptcore.tensors.dtypes import DType
 from ckptcore.tensors.node import Fill, Node
 from ckptcore.tensors.stored import Stored
 from ckptcore.tensors.views import Tile
+from ckptcore.util.gc_pause import without_gc
+from ckptcore.util.sizes import MiB
 
 NAME = "dcp"
-MAX_CHUNKS = 16_000_000  # 16,384 ranks with a thousand tensors each
+MAX_CHUNKS = 64_000_000  # that are used: 16,384 ranks with four thousand tensors each
 
 _DATA = re.compile(r"__([0-9]{1,6})_[0-9]+\.distcp")
 _RANK_METADATA = re.compile(r"__([0-9]{1,6})\.metadata")
 _ZSTD = "stream.zstd/1"
-_COMPACT = {
-    "ChunkStorageMetadata": ("offsets", "sizes"),
-    "MetadataIndex": ("fqn", "offset"),
-    "_StorageInfo": ("relative_path", "offset", "length", "transform_descriptors"),
-}
+_SMALL = 4 * MiB  # of metadata, which is not worth putting off
 
 
 def describe(folder: Folder) -> Checkpoint:
-    scan = _Scan(folder, Checkpoint(NAME, folder.url))
-    for name in _metadata_files(folder):
-        entry = folder.file(name)
-        with parsing(entry.url):
-            scan.add(_unpickle(entry))
-    checkpoint = scan.finish()
+    """Of much metadata, the optimizer's part is read in a second pass, if it is ever used."""
+    entries = [folder.file(name) for name in _metadata_files(folder)]
+    lock = threading.Lock()
+
+    def scanned(is_unwanted: Callable[[Any], bool] | None) -> Checkpoint:
+        scan = _Scan(folder, Checkpoint(NAME, folder.url), is_unwanted, look_up)
+        for entry in entries:
+            with parsing(entry.url):
+                scan.add(dcp_metadata.load(entry, is_unwanted))
+        return scan.finish()
+
+    @cache
+    def the_rest() -> dict[str, Node]:
+        with without_gc():
+            return scanned(lambda name: not is_optimizers(name)).tensors
+
+    def look_up(name: str) -> Node:
+        with lock:
+            return the_rest()[name]
+
+    is_large = sum(entry.size for entry in entries) > _SMALL
+    checkpoint = scanned(is_optimizers if is_large else None)
+    for match in folder.matches(_DATA) if is_large else ():  # some may have only the optimizer
+        checkpoint.ranks[folder.file(match[0]).url] = int(match[1])
     checkpoint.warnings += _about_newer_files(folder)
     return checkpoint
 
@@ -77,11 +97,6 @@ def _metadata_files(folder: Folder) -> list[str]:
     return [by_rank[rank] for rank in sorted(by_rank)]
 
 
-def _unpickle(entry: Entry) -> dict[str, Any]:
-    data = read_bytes(entry.url, unpickle.MAX_PICKLE) or b""
-    return dict(unpickle.loads(data, {("torch", "Size"): as_shape}, compact=_COMPACT).fields)
-
-
 @dataclass
 class _Tensor:
     dtype: DType
@@ -92,8 +107,15 @@ class _Tensor:
 class _Scan:
     """Gathers the metadata of one save, which is one file or one per rank."""
 
-    def __init__(self, folder: Folder, checkpoint: Checkpoint) -> None:
-        self._folder, self._checkpoint = folder, checkpoint
+    def __init__(
+        self,
+        folder: Folder,
+        checkpoint: Checkpoint,
+        is_unwanted: Callable[[Any], bool] | None,
+        look_up: Callable[[str], Node],
+    ) -> None:
+        self._folder, self._checkpoint, self._look_up = folder, checkpoint, look_up
+        self._is_unwanted = is_unwanted or (lambda name: False)
         self._tensors: dict[str, _Tensor] = {}
         self._chunks = 0
         self._file = cache(self._open)
@@ -102,7 +124,8 @@ class _Scan:
     def add(self, metadata: dict[str, Any]) -> None:
         places = expect(metadata["storage_data"], dict)
         items = metadata["state_dict_metadata"]
-        self._chunks += sum(len(item.fields.get("chunks", ())) for item in items.values())
+        wanted = (item for name, item in items.items() if not self._is_unwanted(name))
+        self._chunks += sum(len(item.fields.get("chunks", ())) for item in wanted)
         if self._chunks > MAX_CHUNKS:
             raise SourceError(f"{self._folder.url} is past the limit of {MAX_CHUNKS:,} chunks.")
         for name in list(items):
@@ -123,6 +146,8 @@ class _Scan:
             with concerning(f"Tensor {name} in {self._folder.url}"):
                 if 0 in tensor.shape:
                     node: Node = Fill(tensor.dtype, tensor.shape)
+                elif self._is_unwanted(name):
+                    node = Deferred(tensor.dtype, tensor.shape, name, self._look_up)
                 else:
                     node = assemble(tensor.shape, tensor.pieces)
             self._checkpoint.tensors[name] = node
@@ -141,6 +166,8 @@ class _Scan:
         tensor = self._tensors.setdefault(name, _Tensor(dtype, as_shape(fields["size"])))
         if (tensor.dtype, tensor.shape) != (dtype, fields["size"]):
             raise SourceError("the ranks' metadata disagree on its shape or dtype.")
+        if self._is_unwanted(name):
+            return
         if not set(map(type, chunks := tuple(fields["chunks"]))) <= {Fields}:
             raise TypeError("a chunk is no ChunkStorageMetadata")
         for start, shape, numel in _boxes(chunks):

@@ -16,6 +16,7 @@ from ckptcore.storage.folder import Inputs
 from ckptcore.targets.placement import place
 from ckptcore.targets.target import Target
 from ckptcore.tensors.cutting import cut
+from ckptcore.tensors.node import Node
 
 _DIST_META = Global("colossalai.utils.checkpoint_io.meta", "ParamDistMeta")
 
@@ -47,13 +48,13 @@ def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[Fi
     ]
 
 
-def _stored_names(checkpoint: Checkpoint, options: Options) -> dict[str, str]:
-    """What the weights and the optimizer's slots are called once they are in this format."""
+def _as_stored(checkpoint: Checkpoint, options: Options) -> dict[str, Node]:
+    """The weights and the optimizer's slots under the names that they have in this format."""
     state = _State(checkpoint, whole=options.selection == "all")
     names = {name: f"model.{param}" for param, name in state.params.items()}
     for param, slots in state.slots.items():
         names |= {name: f"optimizer.state.{param}.{slot}" for slot, name in slots.items()}
-    return names
+    return {names.get(name, name): node for name, node in checkpoint.tensors.items()}
 
 
 def _described(shards: list[Shard], warnings: list[str]) -> Iterator[tuple[Shard, Record]]:
@@ -167,4 +168,4 @@ class _State:
         return TensorBytes(flat_name(path), cut(node, shard.region), shard.region)
 
 
-TARGET = Target(lay_out, stored_names=_stored_names)
+TARGET = Target(lay_out, as_stored=_as_stored)

@@ -27,17 +27,17 @@ def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[Fi
     rows = ChunkSpec(dim=0)  # FSDP's cut
     ranks, shards = place(checkpoint, options, inputs, natural=lambda name: rows)
     if not checkpoint.folders:
-        return _one_folder(checkpoint, ranks, shards)
+        return one_folder(checkpoint, ranks, shards)
     layouts = []
     for folder in dict.fromkeys(checkpoint.folders.values()):
         names = (*checkpoint.tensors, *checkpoint.values)
         own = checkpoint.renamed({n: n for n in names if checkpoint.folder_of(n) == folder})
-        inside = _one_folder(own, ranks, shards) if own.tensors or own.values else []
+        inside = one_folder(own, ranks, shards) if own.tensors or own.values else []
         layouts += [replace(file, name=f"{folder}/{file.name}") for file in inside]
     return layouts
 
 
-def _one_folder(
+def one_folder(
     checkpoint: Checkpoint, ranks: int, shards: Mapping[str, list[Shard]]
 ) -> list[FileLayout]:
     files = _Files(ranks)

@@ -7,6 +7,7 @@ from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers.layout import FileLayout, Role
 from ckptcore.job.options import Options
 from ckptcore.storage.folder import Inputs
+from ckptcore.tensors.node import Node
 
 
 @dataclass(frozen=True)
@@ -17,10 +18,10 @@ class Target:
         lay_out: The files that hold a checkpoint's tensors and values, without its side files.
         config_role: `MARKER` if it is config.json that makes the folder loadable.
         reads_once: Whether no two of its files need the same rows of the source.
-        stored_names: The names that the format's reader gives the tensors, where they differ.
+        as_stored: The tensors as the format's reader gives them.
     """
 
     lay_out: Callable[[Checkpoint, Options, Inputs], list[FileLayout]]
     config_role: Role = Role.SIDE
     reads_once: bool = False
-    stored_names: Callable[[Checkpoint, Options], dict[str, str]] = lambda checkpoint, options: {}
+    as_stored: Callable[[Checkpoint, Options], dict[str, Node]] = lambda model, _: model.tensors

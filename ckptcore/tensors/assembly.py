@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from ckptcore.errors import IncompleteError, SourceError, some
 from ckptcore.tensors.boxes import Box, Region, Shape, first_miscovered, with_item
+from ckptcore.tensors.deferred import Deferred
 from ckptcore.tensors.node import Fill, Node
 from ckptcore.tensors.stored import Leaf, files_of
 from ckptcore.tensors.views import Replicated, Reshape, Tile, Tiled, reshape
@@ -72,6 +73,8 @@ def parts(node: Node, origin: Shape | None = None) -> Iterator[tuple[Region, Lea
         case Replicated():
             for copy in (node.inner, *node.copies):
                 yield from parts(copy, origin)
+        case Deferred():
+            yield from parts(node.inner, origin)
         case Reshape():
             for (box, _), leaf in parts(node.inner):
                 yield Region(Box(origin, node.shape), (box.start[0], box.stop[0])), leaf

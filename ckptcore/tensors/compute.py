@@ -18,10 +18,14 @@ Term = tuple[float, Node]
 
 @immutable
 class Compute(Node):
-    """The weighted sum of `terms` over `divisor`, rounded to `dtype`. One term makes a cast."""
+    """The weighted sum of `terms` over `divisor`, plus `offset`, rounded to `dtype`.
+
+    One term makes a cast.
+    """
 
     terms: tuple[Term, ...]
     divisor: float = 1.0
+    offset: float = 0.0
 
     @property
     def children(self) -> tuple[Node, ...]:
@@ -43,12 +47,12 @@ class Compute(Node):
         return replace(self, dtype=dtype)
 
     def _fields(self) -> tuple[Any, ...]:
-        return [(weight, term.encode()) for weight, term in self.terms], self.divisor
+        return [(weight, term.encode()) for weight, term in self.terms], self.divisor, self.offset
 
     @staticmethod
     def decode_fields(fields: list[Any], decode: Decode) -> tuple[Any, ...]:
-        terms, divisor = fields
-        return tuple((weight, decode(term)) for weight, term in terms), divisor
+        terms, *numbers = fields
+        return tuple((weight, decode(term)) for weight, term in terms), *numbers
 
     def _sum(self, box: Box, total: Array, reader: Reader) -> None:
         (weight, node), *others = self.terms
@@ -63,6 +67,8 @@ class Compute(Node):
                 total += term
         if self.divisor != 1:
             total /= self.divisor
+        if self.offset:
+            total += self.offset
 
 
 @immutable

@@ -1,5 +1,8 @@
 """Parts of recipes, and recipes with their dims exchanged."""
 
+from collections.abc import Sequence
+
+from ckptcore.tensors.assembly import concatenate
 from ckptcore.tensors.boxes import Box, Region, with_item
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.views import Permute, reshape
@@ -26,3 +29,11 @@ def cut(node: Node, region: Region) -> Node:
 
 def flat_range(node: Node, start: int, stop: int) -> Node:
     return reshape(node, (node.numel,)).crop(Box.span(start, stop))
+
+
+def stack(nodes: Sequence[Node]) -> Node:
+    return concatenate([reshape(node, (1, *node.shape)) for node in nodes])
+
+
+def unstack(node: Node) -> list[Node]:
+    return [reshape(narrow(node, 0, i, 1), node.shape[1:]) for i in range(node.shape[0])]

@@ -133,7 +133,9 @@ class Reshape(View):
 
     def read(self, box: Box, out: Array, reader: Reader) -> None:
         start, stop = covering_range(self.shape, box)
-        if stop - start == box.numel and out.flags.c_contiguous:
+        if inner := self._inner_box(box):
+            self.inner.read(inner, out.reshape(inner.shape), reader)  # a view, since no dim moves
+        elif stop - start == box.numel and out.flags.c_contiguous:
             self._read_range(start, stop, out.reshape(-1), reader)
         elif (stop - start) * out.itemsize <= reader.slab:
             with scratch((stop - start,), out.dtype) as flat:
@@ -152,11 +154,24 @@ class Reshape(View):
             done += box.numel
 
     def extents(self, box: Box) -> Iterator[Extent]:
-        for part in range_boxes(self.inner.shape, *covering_range(self.shape, box)):
+        inner = self._inner_box(box)
+        parts = range_boxes(self.inner.shape, *covering_range(self.shape, box))
+        for part in [inner] if inner else parts:
             yield from self.inner.extents(part)
 
+    def _inner_box(self, box: Box) -> Box | None:
+        """If the two shapes differ only in leading dims of 1, as after stacking or indexing."""
+        extra = len(self.shape) - len(self.inner.shape)
+        if extra > 0 and self.shape[extra:] == self.inner.shape:
+            return Box(box.start[extra:], box.shape[extra:])
+        if extra < 0 and self.inner.shape[-extra:] == self.shape:
+            return Box((0,) * -extra + box.start, (1,) * -extra + box.shape)
+        return None
+
     def _crop(self, box: Box) -> Node:
-        """Keep the inner rows that the box's own rows reach."""
+        """Keep the inner rows that the box's own rows reach, or just the box if it is one there."""
+        if inner := self._inner_box(box):
+            return reshape(self.inner.crop(inner), box.shape)
         rows = Box.whole(self.shape).along(0, box.start[0], box.shape[0])
         start, stop = covering_range(self.shape, rows)
         width = prod(self.inner.shape[1:])
@@ -228,3 +243,9 @@ class Shuffle(View):
 
     def _fields(self) -> tuple[Any, ...]:
         return self.inner.encode(), self.order
+
+
+def shuffle(node: Node, order: tuple[int, ...]) -> Node:
+    if isinstance(node, Shuffle) and node.order == inverse(order):
+        return node.inner
+    return Shuffle(node.dtype, node.shape, node, order)

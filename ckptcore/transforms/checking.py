@@ -47,10 +47,8 @@ def about_placeholders(model: Checkpoint) -> list[str]:
 
 def checked(model: Model, source: Checkpoint, written: Tensors, job: Job) -> Checked:
     """`model` is `source` before any filter or rename. Raises if its family's file refuses it."""
-    architecture, is_lenient = (
-        model.architecture,
-        job.select == "all" or keeps_its_names(model, job),
-    )
+    architecture = model.architecture
+    is_lenient = job.select == "all" or (keeps_its_names(model, job) and not source.args)
     if not (architecture.name or architecture.family):
         return Checked(Verdict(loads=_without_class(model, job), warnings=_why_not(model, job)))
     if not is_lenient:

@@ -41,9 +41,12 @@ class JobInputs(NamedTuple):
     def model(self, url: str, selection: str, like: Checkpoint) -> Checkpoint:
         """Another checkpoint of the model `like`, with any adapter of its own merged."""
         checkpoint, folders = self.open(url)
-        model = self.merged_or_adapter(
-            replace(select(checkpoint, selection), config=like.config), folders
-        )
+        if like.own_model:  # of which all is exported, as it is stored
+            checkpoint = replace(checkpoint, own_model=None)
+        model = replace(select(checkpoint, selection), config=like.config)
+        if model.args and model.config:
+            model = with_config(model, settings=self.job.set)
+        model = self.merged_or_adapter(model, folders)
         if model.adapter:
             raise OptionError(f"{url} is an adapter alone. Pass --base to merge it first.")
         return model
@@ -69,7 +72,7 @@ class JobInputs(NamedTuple):
         if base:
             adapter, warnings = peft.taken_apart(saved(base), model.url), base.warnings
             model = replace(model, tensors=base.tensors, naming=base.naming, params=base.params)
-            model = replace(model, warnings=[*model.warnings, *warnings])
+            model = replace(model, args=base.args, warnings=[*model.warnings, *warnings])
         else:
             model = replace(model, tensors=adapter.others | _new(adapter))
             adapter = replace(adapter, others={})

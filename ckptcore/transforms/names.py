@@ -42,7 +42,9 @@ def keeps_its_names(model: Model, job: Job) -> bool:
 
 def _respelled(model: Model) -> dict[str, Node]:
     assert model.naming
-    rules = model.naming.any_family
+    # Where one name means several things, only the family's rules can say which.
+    rules = model.naming.any_family if model.naming.marks else model.trainer
+    assert rules
     return {rules.respelled(model.prefix.apply(n)): node for n, node in model.tensors.items()}
 
 
@@ -69,6 +71,7 @@ def _for_trainer(
         for name in published
         if name not in (architecture.shapes or ()) and name not in trainer.unplaced
         if model.is_no_weight(name) or is_extra_layer(architecture, name)
+        if not (naming.has_extra_layers and trainer.covers(name, native=False))
     ]
     for name in left_out:
         del published[name]
@@ -100,6 +103,8 @@ def _whole(translation: Translation, before: Tensors, url: str) -> dict[str, Nod
 
 def final_names(model: Model, tensors: Tensors, job: Job) -> tuple[dict[str, Node], list[Tie]]:
     """`tensors` are what is left of `model`, which has the first names. Also returns its ties."""
+    if model.naming and model.naming.stores_ties_once:
+        return _stored_once(replace(model, tensors=tensors))
     if job.naming not in ("published", "live"):
         return with_stored_head(tensors, model.architecture.config, job)
     now = replace(model, tensors=tensors)
@@ -110,6 +115,14 @@ def final_names(model: Model, tensors: Tensors, job: Job) -> tuple[dict[str, Nod
         saved = now.filled(saved)  # a source may have kept the head's name, and not the embedding's
     unsaved = set(architecture.entry.unsaved)
     return now.stored_once({name: node for name, node in saved.items() if name not in unsaved})
+
+
+def _stored_once(model: Model) -> tuple[dict[str, Node], list[Tie]]:
+    """For a model in a trainer's names."""
+    _, ties = model.stored_once(model.published.tensors)
+    origins = model.published.origins() if ties else {}
+    copies = {name for tie in ties for name in origins[tie.copy]}
+    return {name: node for name, node in model.tensors.items() if name not in copies}, ties
 
 
 def _live(model: Model, job: Job) -> dict[str, Node]:

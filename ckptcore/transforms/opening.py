@@ -1,11 +1,14 @@
 """A source together with the config and tokenizer around it, and the model that it holds."""
 
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from ckptcore import sources
 from ckptcore.architectures import hf_config, meta_params
+from ckptcore.architectures.megatron import to_config
 from ckptcore.architectures.model import Model, model_of, naming_of
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers.documents import read_json
@@ -20,6 +23,10 @@ def open_selected(url: str, selection: str, assets: str | None = None) -> Checkp
     """A selection of a checkpoint with its config, and no other transform."""
     checkpoint, folders = open_with_assets(url, assets)
     state = select(checkpoint, selection)
+    if state.args and not state.config:  # its names need none, and the caller may have one
+        with suppress(OptionError):
+            return with_config(state, folders)
+        return state
     return state if selection == "all" else with_config(state, folders)
 
 
@@ -35,11 +42,12 @@ def folders_around(source: Checkpoint, given: str, inputs: Inputs) -> list[Folde
     found = [source.url, urls.join(source.url, "huggingface"), sources.outer_folder(source.url)]
     while found[-1].startswith(urls.join(given, "")) and found[-1] != given:
         found.append(urls.parent(found[-1]))
+    found += source.beside
     return [Folder(url, inputs) for url in dict.fromkeys(found) if inputs.allows(url)]
 
 
 def given_assets(assets: str | None, inputs: Inputs) -> list[Folder]:
-    folders = [Folder(urls.or_hub(assets), inputs)] if assets else []
+    folders = [Folder(urls.or_hub(os.fspath(assets)), inputs)] if assets else []
     if folders and not folders[0].entries:
         raise OptionError(f"--assets {assets} is no folder and no model of the Hub, or is empty.")
     return folders
@@ -50,8 +58,11 @@ def with_config(
 ) -> Checkpoint:
     """With its config as the later steps expect it, and with the `settings` of --set.
 
-    Without a config.json, one is made of a params.json: the checkpoint's own, or one in `folders`.
+    Without a config.json, one is made of Megatron's arguments, or of a params.json: the
+    checkpoint's own, or one in `folders`.
     """
+    if model.args:
+        return _with_args(model, settings)
     if not model.config and not model.params and naming_of(model.tensors, None, model.naming)[0]:
         model = replace(model, params=_params_in(folders))
     if not model.config and model.params:
@@ -65,6 +76,29 @@ def with_config(
         return overridden(model, settings)
     model = overridden(model, settings)
     return replace(model, config=model.config and hf_config.for_export(model.config, ()))
+
+
+def _with_args(model: Checkpoint, settings: Sequence[str]) -> Checkpoint:
+    run = to_config.Trained(model.url, model.tensors, model.args)
+    chosen, notes, warnings = hf_config.overridden({}, settings), [], []
+    if not model.config:
+        model = replace(model, config=to_config.made(run, chosen))
+        notes.append("Config: made from Megatron's arguments")
+        warnings.append("Megatron does not record token ids: give eos_token_id with --set.")
+    config = hf_config.for_export(overridden(model, settings).config or {}, ())
+    warnings = [w for w in warnings if "eos_token_id" not in config]
+    warnings += to_config.check(run, config, chosen)
+    if not model.args.num_layers:
+        warnings.append(
+            f"{model.url} does not have the run's settings, so config.json is not held against "
+            "them, and neither rotary_interleaved nor zero-centred norms would be noticed."
+        )
+    return replace(
+        model,
+        config=to_config.with_extra_layers(run, config),
+        notes=[*model.notes, *notes],
+        warnings=list(dict.fromkeys([*model.warnings, *warnings])),
+    )
 
 
 def _params_in(folders: Sequence[Folder]) -> dict[str, Any] | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ckptcore.architectures.architecture import identify
-from ckptcore.checkpoint.checkpoint import Checkpoint, flat_name
+from ckptcore.checkpoint.checkpoint import Checkpoint, OwnModel, flat_name
 from ckptcore.checkpoint.find_model import model_names
 from ckptcore.containers.pickle.records import Record
 from ckptcore.containers.torch_objects import holds_tensors
@@ -21,6 +21,8 @@ def select(checkpoint: Checkpoint, selection: str) -> Checkpoint:
         warnings = [*checkpoint.warnings, *checkpoint.state_warnings]
         notes = [*checkpoint.notes, "Selected everything."]
         return replace(checkpoint, notes=notes, warnings=warnings)
+    if checkpoint.own_model and selection == "model":
+        return _own_model(checkpoint, checkpoint.own_model)
     prefix, names = own_names(checkpoint, selection)
     dicts = {checkpoint.path(name)[:-1] for name in names}
     for name, value in checkpoint.values.items():
@@ -35,6 +37,15 @@ def select(checkpoint: Checkpoint, selection: str) -> Checkpoint:
     return replace(
         checkpoint.renamed(names), paths={}, prefix=prefix, notes=[*checkpoint.notes, *notes]
     )
+
+
+def _own_model(checkpoint: Checkpoint, own: OwnModel) -> Checkpoint:
+    taken, tensors, args = own.select(checkpoint.tensors)
+    if not tensors:
+        raise SourceError(f"{checkpoint.url} holds no model weights.")
+    notes = [*checkpoint.notes, f"Selected {len(taken)} tensors", *_left(checkpoint, taken)]
+    model = replace(checkpoint, tensors=tensors, values={}, paths={}, notes=notes)
+    return replace(model, naming=own.naming, args=args, own_model=None)
 
 
 def own_names(checkpoint: Checkpoint, selection: str) -> tuple[str, dict[str, str]]:

@@ -14,6 +14,7 @@ from ckptcore.checkpoint.find_model import is_training_state
 from ckptcore.containers import manifest
 from ckptcore.errors import IncompleteError, storage_faults
 from ckptcore.job.options import Job
+from ckptcore.sources.runs import step_of
 from ckptcore.stages.plan import lay_out_export
 from ckptcore.storage import store, urls
 from ckptcore.storage.base import Entry
@@ -93,8 +94,8 @@ def _checkpoints_in(folder: Folder, site: Site) -> list[Found]:
         return []  # the outer folder is a checkpoint itself, and stands for this one
     if source.is_loose and any(map(_is_checkpoint, folder.subfolders())):
         return []
-    # Where a "latest" file chooses among inner folders, each is a step with a name of its own.
-    named = outer.url if is_inner and not source.latest else folder.url
+    # An inner folder that is a step has a name of its own.
+    named = outer.url if is_inner and step_of(urls.name(folder.url)) is None else folder.url
     name = named.removeprefix(site.sources).strip("/")
     if source.separate_files and (files := source.separate_files(folder)):
         return [Found(urls.join(folder.url, file), f"{name}/{file}") for file in files]

@@ -123,7 +123,7 @@ def chunk_bomb(folder):
     save_dcp(weights(count=1), folder)
     metadata = pickle.loads((folder / ".metadata").read_bytes())
     (item,) = metadata.state_dict_metadata.values()
-    item.chunks = item.chunks * 20_000
+    item.chunks = item.chunks * 80_000
     metadata.state_dict_metadata = {f"t{number}": item for number in range(1000)}
     (folder / ".metadata").write_bytes(pickle.dumps(metadata))
 
@@ -151,7 +151,8 @@ def pickled(data):
     [
         (file("a.safetensors", (2**30).to_bytes(8, "little"), 2**31), "past the limit"),
         (file("a.safetensors", (10**5).to_bytes(8, "little") + b"[" * 10**5), "RecursionError"),
-        (file(".metadata", b"\x80\x04", 2**32), "past the limit"),
+        (file(".metadata", b"\x80\x04", 2**32), "cut short"),
+        (file(".metadata", b"\x80\x04", 2**36), "past the limit"),
         (file("model.safetensors.index.json", b"{", 2**30), "past the limit"),
         (pickled(b"\x80\x02" + b"]" * 10**5 + b"a" * (10**5 - 1) + b"."), "nested past the limit"),
         (pickled(b"\x80\x02]q\0h\0a."), "nested past the limit"),
@@ -161,7 +162,7 @@ def pickled(data):
         (pickled(b"\x80\x02Nr\xff\xff\xff\x7f"), "damaged"),
         (key_bomb, "key is nested"),
         (zstd_bomb, "inflates past its limit"),
-        (chunk_bomb, "past the limit of 16,000,000 chunks"),
+        (chunk_bomb, "past the limit of 64,000,000 chunks"),
     ],
 )
 def test_past_a_limit_comes_a_quick_refusal(tmp_path, out, write, words):

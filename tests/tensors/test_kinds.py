@@ -25,7 +25,7 @@ def test_every_kind_has_a_meaning_in_torch_and_a_place_in_the_plan():
     leaves = kinds(Leaf)  # torch's own loaders stand in for these
     concrete = kinds() - {View.__name__, Leaf.__name__}
     assert concrete - leaves == {kind.__name__ for kind in MEANINGS}
-    assert concrete - {Loaded.__name__, Replicated.__name__} == set(plan_codec._NODES)
+    assert concrete - {Loaded.__name__, Replicated.__name__, "Deferred"} == set(plan_codec._NODES)
 
 
 def test_a_sum_inside_a_concatenation_is_rounded_once():

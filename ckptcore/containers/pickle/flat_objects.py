@@ -7,6 +7,7 @@ would, and leaves to them every object that it is not sure of.
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
 from operator import itemgetter
 from typing import Any
@@ -22,10 +23,17 @@ _CALL = rb"%b\x85\x94R\x94" % _TUPLE  # of a class with one tuple, as for torch.
 _VALUE = rb"%b(?:%b|)|%b|N|\x8c.[^\x94]{0,255}+\x94" % (_GET, _CALL, _NUMBER)
 _FIELD = rb"(%b)(%b)" % (_GET, _VALUE)
 _OBJECT = rb"(%b)\)\x81\x94}\x94\(%b%b(?:%b|)ub" % (_GET, _FIELD, _FIELD, _FIELD)
+# A dict's entry: an object of a name, a number and a size, and one of a known text and two numbers.
+_START = rb"%b\)\x81\x94}\x94\(%b" % (_GET, _GET)
+_ENTRY = rb"%b(%b|\x8c.[^\x94]{0,255}+\x94)" % (_START, _GET)
+_ENTRY += rb"%b(?:%b|N)%b%b%bub" % (_GET, _NUMBER, _GET, _GET, _CALL)
+_ENTRY += rb"%b%b(?:%b%b){2}ub" % (_START, _GET, _GET, _NUMBER)
+_ENTRY_MEMOS = 7  # beside that of its name
 _LONGEST = 256  # bytes, of an object that is looked up whole
 _KEPT_VALUES = 2**18
 
 Make = Callable[[Any, tuple[Any, ...]], Any]
+Skips = Callable[[str], bool]
 _Object = tuple[Fields, int, int]  # with the length of its opcodes, and its entries in the memo
 _Pick = Callable[[tuple[Any, ...]], tuple[Any, ...]]  # the wanted fields, from the stored ones
 
@@ -90,8 +98,9 @@ class FlatObjects:
         fetched: set[int],
         compact: Mapping[str, tuple[str, ...]],
         call: Make,
+        skips: Skips | None = None,
     ) -> None:
-        self._data, self._compact = data, compact
+        self._data, self._compact, self._skips = data, compact, skips
         self._fetched = [*sorted(fetched), 2**62]
         self._values = _Values(memo, call)
         self._known: dict[bytes, _Object] = {}
@@ -99,7 +108,7 @@ class FlatObjects:
 
     def push_run(self, stack: list[Any], at: int, memoized: int) -> tuple[int, int]:
         """Push the objects from `at` on. Returns where they end, and the memo's length there."""
-        data, known = self._data, self._known
+        data, known, skips = self._data, self._known, self._skips
         limit = self._fetched[bisect_left(self._fetched, memoized)]
         try:
             while True:
@@ -108,10 +117,26 @@ class FlatObjects:
                 fields, length, entries = known.get(opcodes) or self._read(at, opcodes)
                 if memoized + entries > limit:
                     return at, memoized
+                if skips and entries > 4 and type(fields[0]) is str and skips(fields[0]):
+                    start, (at, memoized) = at, self._skip(at, memoized, limit, skips)
+                    if at > start:
+                        continue
                 stack.append(fields)
                 at, memoized = at + length, memoized + entries
         except _Unsure:
             return at, memoized
+
+    def _skip(self, at: int, memoized: int, limit: int, skips: Skips) -> tuple[int, int]:
+        """Pass over unwanted entries, with one match each."""
+        match, data, values = _compiled(_ENTRY).match, self._data, self._values
+        with suppress(_Unsure):
+            while found := match(data, at):
+                name, entries = values[found[1]]
+                after = memoized + _ENTRY_MEMOS + entries
+                if after > limit or type(name) is not str or not skips(name):
+                    break
+                at, memoized = found.end(), after
+        return at, memoized
 
     def _read(self, at: int, guess: bytes) -> _Object:
         if not (found := _compiled(_OBJECT).match(self._data, at)):

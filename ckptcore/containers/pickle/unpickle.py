@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from ckptcore.containers.pickle.flat_objects import FlatObjects
+from ckptcore.containers.pickle.flat_objects import FlatObjects, Skips
 from ckptcore.containers.pickle.plain_data import MAKERS, checked_keys, plain_dict
 from ckptcore.containers.pickle.records import Fields, Global, Record
 from ckptcore.errors import Unsupported
 from ckptcore.util.gc_pause import without_gc
 from ckptcore.util.sizes import GiB, MiB
 
-MAX_PICKLE = 2 * GiB  # DCP metadata for a million chunks is about 0.15 GB
+MAX_PICKLE = 2 * GiB  # of a torch.save archive
 
 Makers = Mapping[tuple[str, str], Callable[..., Any]]
 
@@ -60,15 +60,17 @@ def loads(
     makers: Makers,
     persistent: Callable[[Any], Any] | None = None,
     compact: Mapping[str, tuple[str, ...]] | None = None,
+    is_unwanted: Skips | None = None,
 ) -> Any:
     """The pickled value, with a `Global` or `Record` for whatever is not plain data.
 
     `makers` stand in for the callables they name. An object of a class in `compact` becomes the
-    `Fields` that are named there. Malformed input raises what `errors.parsing` catches.
+    `Fields` that are named there. A dict of such objects may lack the entries whose key's first
+    field `is_unwanted`. Malformed input raises what `errors.parsing` catches.
     """
     machine = _Machine(data, {**MAKERS, **makers}, persistent, compact or {})
     with without_gc():
-        return machine.run()
+        return machine.run(is_unwanted)
 
 
 def _fetched(data: bytes) -> set[int]:
@@ -99,12 +101,14 @@ class _Machine:
         self.memo: dict[int, Any] = {}
         self.wanted = _fetched(data)
 
-    def run(self) -> Any:
+    def run(self, is_unwanted: Skips | None) -> Any:
         """The opcodes that make up nearly all of a large pickle, commonest first and inline."""
         data, stack, marks, memo = self.data, self.stack, self.marks, self.memo
         push, pop, u32 = stack.append, stack.pop, _U32.unpack_from
         wanted, at, memoized = self.wanted, 0, 0
-        flat = self.compact and FlatObjects(data, memo, wanted, self.compact, self.make)
+        flat = self.compact and FlatObjects(
+            data, memo, wanted, self.compact, self.make, is_unwanted
+        )
         while True:
             op = data[at]
             at += 1
