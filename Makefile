@@ -17,7 +17,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	PYTHONPATH=.typing $(BIN)/lint-imports
 
-bench: .venv/.dev
+bench: .venv/.dev .venv/llmcompressor
 	$(BIN)/python -m benchmarks.run
 
 fuzz: .venv/.dev
@@ -27,6 +27,11 @@ fuzz: .venv/.dev
 catalogue: .venv/.dev
 	$(PIP) scipy
 	$(BIN)/python -m tools.catalogue
+
+# A peer whose pins are not ours.
+.venv/llmcompressor: | $(BIN)/python
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet llmcompressor==0.14.0.1 "$$(grep '^torch==' constraints.txt)"
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -18,6 +18,7 @@ from benchmarks.measure import cool, race, stopped, warm
 
 RESULTS = Path(__file__).with_name("results.json")
 CKPTFLOW = Path(sys.executable).with_name("ckptflow")
+LLMCOMPRESSOR = Path(sys.prefix, "llmcompressor/bin/python")
 DCP_PEERS = ("dcp.load + save_file", "torchtitan's route", "accelerate merge-weights")
 PEERS = {
     "dcp-train": DCP_PEERS[:2],  # accelerate fails on a checkpoint with an optimizer
@@ -27,6 +28,11 @@ PEERS = {
     "zero-3": ("zero_to_fp32",),
     "megatron-dense": ("dcp.load + split",),
     "megatron-moe": ("dcp.load + split",),
+}
+FP8_PEERS = {
+    "--quantize fp8-block": ("torch script, to blocks", "model_free_ptq, FP8_BLOCK"),
+    "--quantize fp8-channel": ("torch script, to rows", "model_free_ptq, FP8_DYNAMIC"),
+    "--dequantize": ("torch script, from blocks", "convert_checkpoint"),
 }
 
 
@@ -48,7 +54,8 @@ class Bench:
         return [CKPTFLOW, "convert", self.source(name), self.out, *cast, *options]
 
     def peer(self, peer, name):
-        return [sys.executable, "-m", "benchmarks.peers", peer, self.source(name), self.out]
+        python = LLMCOMPRESSOR if peer.startswith("model_free_ptq") else sys.executable
+        return [python, "-m", "benchmarks.peers", peer, self.source(name), self.out]
 
     def warm(self):
         for name in self.chosen(PEERS):
@@ -58,6 +65,13 @@ class Bench:
             # torchtitan's route begins with another peer's whole work, so it cannot be the fastest.
             yield name, self.race(commands, before=before, just_once=DCP_PEERS[1:2])
             cool(self.source(name))  # room for the next workload
+
+    def fp8(self):
+        for job in self.chosen(FP8_PEERS):
+            name = "llama-fp8" if job == "--dequantize" else "llama-bf16"
+            commands = {peer: self.peer(peer, name) for peer in FP8_PEERS[job]}
+            commands["ckptflow --direct"] = self.ours(name, "--direct", *job.split())
+            yield job, self.race(commands, before=partial(warm, self.source(name)))
 
     def reshard(self):
         jobs = {
@@ -177,7 +191,7 @@ class Bench:
             yield s3fs.S3FileSystem(key="KEY", secret="SECRET", **settings), environment
 
 
-GROUPS = ("warm", "reshard", "load", "flow", "stop", "bytes", "pieces", "s3", "far")
+GROUPS = ("warm", "fp8", "reshard", "load", "flow", "stop", "bytes", "pieces", "s3", "far")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

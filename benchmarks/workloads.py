@@ -13,7 +13,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors.torch import save_file
+from huggingface_hub import save_torch_state_dict
+from safetensors.torch import load_file, save_file
 from torch.distributed import tensor as dtensor
 from torch.distributed.checkpoint import metadata as meta
 from torch.distributed.checkpoint.filesystem import _StorageInfo
@@ -150,6 +151,27 @@ def small_tensors(folder):
     save_file(state, folder / "model.safetensors")
 
 
+def llama(folder):
+    torch.manual_seed(0)
+    state = {name: (torch.randn(shape) / 50).bfloat16() for name, shape in shapes(16).items()}
+    save_file(state, folder / "model.safetensors")
+    config(16).save_pretrained(folder)
+
+
+def llama_fp8(folder):
+    """In several files with an index, as releases are."""
+    from benchmarks.quantising import in_blocks
+
+    llama(folder)
+    state = in_blocks(load_file(folder / "model.safetensors"))
+    (folder / "model.safetensors").unlink()
+    save_torch_state_dict(state, folder, max_shard_size="600MB")
+    settings = {"quant_method": "fp8", "activation_scheme": "dynamic"}
+    plain = config(16).to_diff_dict()
+    plain["quantization_config"] = settings | {"weight_block_size": [128, 128]}
+    (folder / "config.json").write_text(json.dumps(plain))
+
+
 def on_ranks(function, *arguments):
     return lambda folder: ranks.run(function, RANKS, folder, *arguments)
 
@@ -174,6 +196,8 @@ WORKLOADS = {
     "100k-tensors": small_tensors,
     "megatron-dense": partial(megatron.stacked, experts=0),
     "megatron-moe": partial(megatron.stacked, experts=30),
+    "llama-bf16": llama,
+    "llama-fp8": llama_fp8,
     "deepseek-shape": megatron.deepseek,
 }
 

@@ -16,6 +16,9 @@ _PLACEHOLDERS = {
     "exclude": "GLOB",
     "rename": "REGEX=NEW",
     "dtype": "bf16|fp16|fp32",
+    "quantize": "fp8-block|fp8-channel",
+    "layer_keys": "stacked|per-layer",
+    "layer_spec": "te|local",
     "max_shard_size": "SIZE",
     "memory": "SIZE",
     "average": "PATH[:WEIGHT]",
@@ -60,6 +63,11 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     diff = command("diff", "Compare two checkpoints of any formats.", a="One.", b="The other.")
     diff.add_argument(
         "--select", default="model", metavar="model|all|PREFIX", help="As in convert."
+    )
+    diff.add_argument(
+        "--dequantize",
+        action="store_true",
+        help="Compare plain weights, even if both are quantised.",
     )
     clean = command(
         "clean",

@@ -85,7 +85,7 @@ def _verify(args: Namespace) -> None:
 def _diff(args: Namespace) -> int:
     from ckptcore.api.diff import compare
 
-    comparison = compare(args.a, args.b, args.select)
+    comparison = compare(args.a, args.b, args.select, args.dequantize)
     _emit(args, comparison, output.comparison)
     return 0 if comparison["equal"] else 1
 

@@ -62,6 +62,8 @@ def summary(result: "Result") -> Iterator[str]:
     saved = {"replicas": result.savings.replica_bytes, "tied weights": result.savings.tied_bytes}
     if parts := [f"{format_size(size)} of {what}" for what, size in saved.items() if size]:
         yield f"Dedup saved {' and '.join(parts)}"
+    if result.quantization:
+        yield f"Quantising cost a {result.quantization}"
     if result.kept:
         yield f"Resumed: kept {result.kept} of {_count(files, 'file')} from an earlier run"
     seconds = sum(result.seconds.values())

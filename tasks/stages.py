@@ -16,6 +16,7 @@ from ckptcore.stages import publish as publishing
 from ckptcore.stages import verify as verifying
 from ckptcore.stages import write as writing
 from ckptcore.stages.pipeline import Stages
+from ckptcore.stages.rounding import Rounding
 from ckptcore.workspace.plan_store import Workspace
 from ckptflow.tasks.reporting.logs import forward_logs
 
@@ -46,9 +47,9 @@ def write(workspace: Workspace, file: str) -> writing.Written:
 
 
 @task(task_run_name="consolidate", cache_policy=NO_CACHE, persist_result=False)
-def consolidate(workspace: Workspace, verdict: Verdict | None) -> None:
+def consolidate(workspace: Workspace, verdict: Verdict | None) -> Rounding | None:
     """Add the index, config, tokenizer and manifest."""
-    consolidating.consolidate(workspace, verdict)
+    return consolidating.consolidate(workspace, verdict)
 
 
 @task(task_run_name="verify {file}", cache_policy=NO_CACHE, persist_result=False)

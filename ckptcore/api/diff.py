@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ckptcore.architectures import quantisation
 from ckptcore.architectures.model import Model, comparable
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.checkpoint.find_model import natural_key
@@ -19,10 +20,14 @@ from ckptcore.sources import open_source
 from ckptcore.storage import urls
 from ckptcore.storage.folder import Inputs
 from ckptcore.tensors.boxes import Box, slab_boxes
+from ckptcore.tensors.compute import can_compute, cast
+from ckptcore.tensors.dequantised import is_dequantised
+from ckptcore.tensors.dtypes import F4_PAIR
 from ckptcore.tensors.floats import widen
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.reader import Extent, Reader
 from ckptcore.tensors.scratch import Array
+from ckptcore.transforms.dequantise import dequantise, dequantise_if_able
 from ckptcore.transforms.inputs import JobInputs
 from ckptcore.transforms.lora.adapter import is_lora
 from ckptcore.transforms.opening import as_model, folders_around, open_selected
@@ -30,15 +35,26 @@ from ckptcore.transforms.opening import as_model, folders_around, open_selected
 _STEP = 2**18  # elements at a time: a few float64 arrays of them stay in the cache
 
 
-def compare(first: str, second: str, selection: str = "model") -> dict[str, Any]:
-    """Names on one side only, and for each tensor that differs, how."""
+def compare(
+    first: str, second: str, selection: str = "model", dequantize: bool = False
+) -> dict[str, Any]:
+    """Names on one side only, and for each tensor that differs, how.
+
+    A quantised model is dequantised if the other is plain, and with `dequantize` in any case.
+    """
     remote = any(urls.protocol(urls.normalize(url)) for url in (first, second))
     with storage_faults(), WorkerPool(remote=remote) as pool:
         models = [open_selected(url, selection) for url in (first, second)]
+        if dequantize:
+            models = [dequantise(model) for model in models]
+        elif sum(bool(quantisation.marks(model.tensors)) for model in models) == 1:
+            models = [dequantise_if_able(model) for model in models]
         if selection != "all" and sum(is_lora(model.tensors) for model in models) == 1:
             models = [_as_exported(m, url) for m, url in zip(models, (first, second), strict=True)]
         a, b = _aligned(models[0], models[1], selection)
         shared = sorted(a.keys() & b.keys(), key=natural_key)
+        for name in shared:
+            a[name], b[name] = _rounded_like(a[name], b[name]), _rounded_like(b[name], a[name])
         gaps = _largest_gaps({n: (a[n], b[n]) for n in shared if a[n].shape == b[n].shape}, pool)
     different = {
         name: {
@@ -62,6 +78,13 @@ def compare(first: str, second: str, selection: str = "model") -> dict[str, Any]
         "only_in_b": only_b,
         "different": different,
     }
+
+
+def _rounded_like(node: Node, other: Node) -> Node:
+    """A dequantised weight has no dtype of its own, so it takes that of a plain one."""
+    if node.dtype is other.dtype or not can_compute(other):
+        return node
+    return cast(node, other.dtype) if is_dequantised(node) else node
 
 
 def _as_exported(model: Checkpoint, url: str) -> Checkpoint:
@@ -143,5 +166,5 @@ def _numbers(raw: Array, node: Node) -> Array:
         widen(raw, node.dtype, numbers)
         return numbers
     # Wide enough to subtract any two 64-bit integers exactly, where the platform has it.
-    typed = raw.view(node.dtype.name)
+    typed = raw if node.dtype is F4_PAIR else raw.view(node.dtype.name)
     return typed if "complex" in node.dtype.name else typed.astype(np.longdouble)

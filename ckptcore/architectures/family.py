@@ -27,6 +27,7 @@ class Tensor(Data):
         when: It exists only if this size is not 0; with `unless`, only if that one is.
         layers: It exists only in the layers with experts, or in those without.
         heads: It exists only in the classes whose names end so.
+        fp8: It may be quantised, if all in its layer are that have this word. vLLM joins those.
     """
 
     shape: str
@@ -34,6 +35,7 @@ class Tensor(Data):
     unless: str | None = None
     layers: Literal["dense", "sparse"] | None = None
     heads: Several = ()
+    fp8: str | None = None
 
 
 TensorTable = dict[

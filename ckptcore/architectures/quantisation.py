@@ -79,6 +79,14 @@ def parted_from_scales(before: Mapping[str, Node], after: Mapping[str, Node]) ->
     return [name for name in matrices if len(coded.get(name, ())) < least]
 
 
+def lack_scales(tensors: Mapping[str, Node]) -> list[str]:
+    """The matrices of codes that have nothing beside them."""
+    coded = quantised(tensors)
+    return [
+        n for n, t in tensors.items() if _is_coded(n, t) and len(t.shape) > 1 and not coded.get(n)
+    ]
+
+
 def plain_shapes(tensors: Mapping[str, Node]) -> tuple[dict[str, Shape], list[str]]:
     """Shapes as if the model were plain, and the names of those that packing has changed."""
     coded = quantised(tensors)
@@ -91,13 +99,22 @@ def plain_shapes(tensors: Mapping[str, Node]) -> tuple[dict[str, Shape], list[st
     return shapes, [_plain_name(name) for name in coded if not tensors[name].dtype.floating]
 
 
+def marks(tensors: Mapping[str, Node]) -> list[str]:
+    """The names that show a model to be quantised."""
+    return [*quantised(tensors), *filter(_SURE_SCALE.fullmatch, tensors)]
+
+
+def settings(config: Config) -> Config:
+    found = (lookup(config, key) for key in (KEY, *_OTHER_KEYS))
+    return next((each for each in found if isinstance(each, dict) and each), {})
+
+
 def method(config: Config) -> str | None:
     """What the config says that the weights are quantised with: "" if it names no method."""
-    for key in (KEY, *_OTHER_KEYS):
-        if isinstance(settings := lookup(config, key), dict) and settings:
-            is_bnb = settings.get("load_in_4bit") or settings.get("load_in_8bit")
-            return "bitsandbytes" if is_bnb else str(settings.get("quant_method") or "").lower()
-    return None
+    if not (stated := settings(config)):
+        return None
+    is_bnb = stated.get("load_in_4bit") or stated.get("load_in_8bit")
+    return "bitsandbytes" if is_bnb else str(stated.get("quant_method") or "").lower()
 
 
 def is_left_over(config: Config, tensors: Mapping[str, Node]) -> bool:
@@ -111,10 +128,9 @@ def check(config: Config, has_file: bool, tensors: Mapping[str, Node], url: str)
     """Refuse weights that would load as other numbers than they stand for."""
     stated, coded = method(config), quantised(tensors)
     if stated is None and not has_file:
-        scales = (n for n in tensors if _SURE_SCALE.fullmatch(n))
-        if marks := [*coded, *scales]:
+        if found := marks(tensors):
             raise SourceError(
-                f"{url} has quantised weights or their scales ({some(marks, 3)}), but config.json "
+                f"{url} has quantised weights or their scales ({some(found, 3)}), but config.json "
                 f"has no {KEY}, so they would load as plain numbers. Give the quantised model's "
                 "own config with --assets."
             )
@@ -138,9 +154,7 @@ def _refuse_lost_scales(
     coded: dict[str, list[str]], parts: tuple[str, ...], tensors: Mapping[str, Node], url: str
 ) -> None:
     """Under a quantised config, every fp8 matrix has a scale, and like weights have like parts."""
-    bare = [
-        n for n, t in tensors.items() if _is_coded(n, t) and len(t.shape) > 1 and not coded.get(n)
-    ]
+    bare = lack_scales(tensors)
     kinds: dict[str, set[int]] = {}
     for name, rest in coded.items():
         kinds.setdefault(skeleton(name), set()).add(sum("scale" in each for each in rest))

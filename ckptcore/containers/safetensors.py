@@ -2,7 +2,8 @@
 
 import json
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from math import gcd
 from typing import Any, NamedTuple
 
 from ckptcore.containers.documents import unique
@@ -12,8 +13,9 @@ from ckptcore.storage import store
 from ckptcore.storage.base import Entry
 from ckptcore.tensors.boxes import as_shape
 from ckptcore.tensors.checksums import Blob
-from ckptcore.tensors.dtypes import BY_CODE
+from ckptcore.tensors.dtypes import BY_CODE, F4_PAIR, DType
 from ckptcore.tensors.node import Node
+from ckptcore.tensors.quantised import Quantised, Scales
 from ckptcore.tensors.stored import Stored
 
 MAX_HEADER = 100_000_000  # the official library's limit
@@ -64,22 +66,45 @@ def _tensor(name: str, info: dict[str, Any], url: str, base: int) -> Stored:
         raise SourceError(f"Tensor {name} in {url} has the unsupported dtype {info['dtype']}.")
     start, stop = as_shape(info["data_offsets"])
     blob = Blob(url, base + start, stop - start)
-    tensor = Stored.dense(BY_CODE[info["dtype"]], as_shape(info["shape"]), blob)
+    dtype, shape = BY_CODE[info["dtype"]], as_shape(info["shape"])
+    if dtype is F4_PAIR:
+        if shape[-1] % 2:
+            raise ValueError(f"tensor {name} has rows that end in the middle of a byte")
+        shape = *shape[:-1], shape[-1] // 2
+    tensor = Stored.dense(dtype, shape, blob)
     if tensor.nbytes != blob.size:
         raise ValueError(f"tensor {name} has {blob.size} bytes, which do not fit its shape")
     return tensor
 
 
+def header_shape(dtype: DType, shape: Sequence[int]) -> list[int]:
+    """The format counts 4-bit numbers, where torch counts their pairs."""
+    return [*shape[:-1], 2 * shape[-1]] if dtype is F4_PAIR else list(shape)
+
+
+def _place(node: Node) -> tuple[int, bool]:
+    """Wide dtypes come first, which aligns every tensor without the gaps that the format bans.
+
+    Codes count as wide as they can, so that their scales, which fall out of them, come later.
+    """
+    if isinstance(node, Quantised):
+        return -gcd(node.nbytes, 4), False
+    return -node.dtype.size, isinstance(node, Scales)
+
+
 def save(tensors: Mapping[str, Node]) -> list[Section]:
-    """Wide dtypes come first, which aligns every tensor without the gaps that the format bans."""
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.size)
+    ordered = sorted(tensors.items(), key=lambda item: _place(item[1]))
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, node in ordered:
         if node.dtype.code is None or name in header:
             raise OptionError(f"safetensors cannot hold {name} ({node.dtype}); --to dcp can.")
         span = [offset, offset + node.nbytes]
-        header[name] = {"dtype": node.dtype.code, "shape": node.shape, "data_offsets": span}
+        header[name] = {
+            "dtype": node.dtype.code,
+            "shape": header_shape(node.dtype, node.shape),
+            "data_offsets": span,
+        }
         offset = span[1]
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)

@@ -21,6 +21,7 @@ from ckptcore.job.options import Job, checkpoints_read
 from ckptcore.storage.folder import Inputs
 from ckptcore.targets import target_of
 from ckptcore.tensors.compute import Compute, Product
+from ckptcore.tensors.dequantised import Scaled
 from ckptcore.tensors.node import Node
 from ckptcore.transforms.apply import apply_transforms
 
@@ -85,9 +86,11 @@ def _equal(actual: torch.Tensor, expected: torch.Tensor, node: Node) -> bool:
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return False
     kinds = {type(each) for each in node.walk()}
-    if Compute not in kinds:
+    if not kinds & {Compute, Scaled}:
         a, b = (t.contiguous().reshape(-1).view(torch.uint8) for t in (actual, expected))
         return torch.equal(a, b)
     # Arithmetic does not keep a NaN's bits, and a matrix product may differ in its last one.
     tolerance = torch.finfo(actual.dtype).eps if Product in kinds else 0
+    if actual.element_size() == 1:  # torch has no arithmetic on fp8
+        actual, expected = actual.float(), expected.float()
     return torch.allclose(actual, expected, rtol=tolerance, atol=tolerance * 1e-3, equal_nan=True)

@@ -22,6 +22,7 @@ from ckptcore.storage import store
 from ckptcore.storage.base import Sink
 from ckptcore.tensors.boxes import Box, range_boxes
 from ckptcore.tensors.checksums import Unsettled, check_rest, pooled
+from ckptcore.tensors.fp8 import Squares
 from ckptcore.tensors.reader import Extent, Reader
 from ckptcore.tensors.scratch import Array, scratch
 from ckptcore.tensors.views import reshape
@@ -36,6 +37,7 @@ Look = Callable[[TensorBytes, Array], None]
 class Streamed(NamedTuple):
     record: FileRecord
     unsettled: list[Unsettled]  # the source's CRCs that `settle` still has to check
+    squares: dict[str, Squares]  # of each tensor that was quantised
 
 
 def stream(
@@ -65,7 +67,7 @@ def stream(
         pool.advance(slab.size)
 
     pool.each(move, cut_slabs(sections, pool.slab), _extents)
-    return Streamed(hasher.record(), reader.crc_tracker.unsettled())
+    return Streamed(hasher.record(), reader.crc_tracker.unsettled(), reader.squares)
 
 
 def settle(accounts: Iterable[Unsettled], pool: WorkerPool) -> None:

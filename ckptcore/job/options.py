@@ -110,6 +110,8 @@ _NEWER = (
     "average_last",
     "layer_keys",
     "layer_spec",
+    "dequantize",
+    "quantize",
 )
 
 Level = Literal["reload", "source", "model"]
@@ -147,7 +149,13 @@ class Options(Settings):
         None, description="Cast floating weights to this. By default nothing is cast."
     )
     keep_dtype: Texts = Field(
-        (), description="Do not cast the names that match one of these globs."
+        (), description="Do not cast or quantise the names that match one of these globs."
+    )
+    dequantize: bool = Field(
+        False, description="Turn fp8, int4 and MXFP4 weights into bf16, or into dtype."
+    )
+    quantize: Annotated[Literal["fp8-block", "fp8-channel"] | None, BeforeValidator(_word)] = Field(
+        None, description="Write linear layers in fp8, with a scale per 128 x 128 block or per row."
     )
     split_experts: bool = Field(
         False, description="Write fused mixture-of-experts weights as one tensor per expert."
@@ -235,8 +243,10 @@ class Options(Settings):
             raise ValueError("--base merges the adapter, and --to peft keeps it apart")
         if self.average_last and (self.lora or self.diff):
             raise ValueError("--lora and --diff would change only the last of --average-last")
-        if self.keep_dtype and not self.dtype:
-            raise ValueError("--keep-dtype needs --dtype")
+        if self.keep_dtype and not (self.dtype or self.quantize):
+            raise ValueError("--keep-dtype needs --dtype or --quantize")
+        if self.quantize and (self.naming != "published" or self.selection == "all"):
+            raise ValueError("--quantize needs the model alone, under its published names")
         if self.split_experts and self.naming not in ("published", "stored"):
             raise ValueError(f"--split-experts does not go with the {self.naming} names")
         if self.reference_logits and self.verify != "model":

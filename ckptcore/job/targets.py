@@ -32,7 +32,7 @@ class TargetOptions(NamedTuple):
 
 TargetName = Literal["hf", "peft", "dcp", "meta", "megatron", "colossal"]
 TARGETS: dict[TargetName, TargetOptions] = {
-    "hf": TargetOptions("model", "published", ("file_map",), is_pretrained=True),
+    "hf": TargetOptions("model", "published", ("file_map", "quantize"), is_pretrained=True),
     "peft": TargetOptions("model", "published", (), read_as="hf"),
     "dcp": TargetOptions("all", "stored", ("ranks", "sharding"), needs_config=True),
     "meta": TargetOptions("model", "meta", ("ranks",)),

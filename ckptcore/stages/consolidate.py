@@ -5,6 +5,7 @@ from ckptcore.containers import manifest
 from ckptcore.containers.layout import RawBytes, Role
 from ckptcore.engine.stream import settle, stream
 from ckptcore.errors import StorageError, redact
+from ckptcore.stages.rounding import Rounding, rounding_of
 from ckptcore.stages.write import write
 from ckptcore.storage import urls
 from ckptcore.version import VERSION
@@ -12,7 +13,7 @@ from ckptcore.workspace.plan_store import Plan, Receipt, Workspace
 from ckptcore.workspace.run import pool_for
 
 
-def consolidate(workspace: Workspace, verdict: Verdict | None) -> None:
+def consolidate(workspace: Workspace, verdict: Verdict | None) -> Rounding | None:
     with pool_for(workspace) as pool:
         plan = workspace.plan()
         for file in plan.summary.files:
@@ -25,6 +26,7 @@ def consolidate(workspace: Workspace, verdict: Verdict | None) -> None:
         url = urls.join(workspace.export, manifest.NAME)
         with pool.create(url, len(data), scratch=workspace.drafts) as sink:
             stream([RawBytes(data)], pool, sink)
+    return rounding_of(receipts.values())
 
 
 def _receipt(workspace: Workspace, file: str) -> Receipt:

@@ -16,6 +16,7 @@ from ckptcore.stages.dedup import Savings, dedup
 from ckptcore.stages.plan import PlanReceipt, plan
 from ckptcore.stages.publish import publish
 from ckptcore.stages.result import Result
+from ckptcore.stages.rounding import Rounding
 from ckptcore.stages.verify import verify, verify_file, verify_published
 from ckptcore.stages.write import Written, write
 from ckptcore.workspace.plan_store import Workspace
@@ -31,7 +32,7 @@ class Stages(NamedTuple):
     check: Callable[[Workspace], Verdict | None] = check
     dedup: Callable[[Workspace], Savings] = dedup
     write: Callable[[Workspace, str], Written] = write
-    consolidate: Callable[[Workspace, Verdict | None], None] = consolidate
+    consolidate: Callable[[Workspace, Verdict | None], Rounding | None] = consolidate
     verify_file: Callable[[Workspace, str], list[str]] = verify_file
     verify: Callable[[Workspace, list[str]], None] = verify
     verify_published: Callable[[Workspace], None] = verify_published
@@ -59,13 +60,13 @@ def run_stages(run: Run, stages: Stages, per_file: PerFile) -> Result:
         with run.timed("check"):
             verdict = checking.result()
     with run.timed("consolidate"):
-        stages.consolidate(workspace, verdict)
+        rounding = stages.consolidate(workspace, verdict)
     with run.timed("verify", size):
         not_finite = per_file(stages.verify_file, planned)
         stages.verify(workspace, [name for names in not_finite for name in names])
     with run.timed("publish"):
         stages.publish(workspace)
-    return Result.of(run, planned, verdict, savings, written)
+    return Result.of(run, planned, verdict, savings, written, rounding)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from pydantic import Field
 from ckptcore.architectures.fit import Verdict
 from ckptcore.stages.dedup import Savings
 from ckptcore.stages.plan import PlanReceipt
+from ckptcore.stages.rounding import Rounding
 from ckptcore.stages.write import Written
 from ckptcore.workspace.plan_store import Summary
 from ckptcore.workspace.run import Run
@@ -26,6 +27,7 @@ class Result(Summary):
     verified: str | None = None  # the level
     kept: int = 0  # weight files that an earlier run had finished
     savings: Savings = Field(default_factory=Savings)
+    quantization: Rounding | None = None  # if this run quantised
     seconds: dict[str, float] = Field({}, description="By stage.")
     contents: dict[str, dict[str, Any]] = Field({}, description="If dry, each dtype and shape.")
 
@@ -36,6 +38,7 @@ class Result(Summary):
         verdict: Verdict | None = None,
         savings: Savings | None = None,
         written: Sequence[Written] = (),
+        rounding: Rounding | None = None,
     ) -> "Result":
         return Result(
             **dict(planned.summary.with_verdict(verdict)),
@@ -43,6 +46,7 @@ class Result(Summary):
             verified=run.job.verify,
             kept=sum(file.kept for file in written),
             savings=savings or Savings(),
+            quantization=rounding,
             seconds=run.seconds,
         )
 

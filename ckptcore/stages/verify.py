@@ -7,6 +7,7 @@ from ckptcore import sources
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import manifest
 from ckptcore.containers.manifest import FileRecord, Manifest, region_of
+from ckptcore.containers.safetensors import header_shape
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.readback import read_back
 from ckptcore.errors import OptionError, SourceError, StorageError, VerificationError, some
@@ -18,6 +19,7 @@ from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.tensors.assembly import parts
 from ckptcore.tensors.boxes import Region, Shape, range_boxes
+from ckptcore.tensors.dtypes import BY_NAME
 from ckptcore.tensors.reader import Reader
 from ckptcore.workspace.plan_store import Workspace
 from ckptcore.workspace.run import pool_for
@@ -114,7 +116,9 @@ def _open_officially(path: str, record: FileRecord) -> None:
             shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise VerificationError(f"The safetensors library cannot open {path}: {error}") from error
-    if shapes != {piece["name"]: piece["shape"] for piece in record["tensors"]}:
+    if shapes != {
+        p["name"]: header_shape(BY_NAME[p["dtype"]], p["shape"]) for p in record["tensors"]
+    }:
         raise VerificationError(f"The safetensors library finds other tensors in {path}.")
 
 

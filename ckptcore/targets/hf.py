@@ -13,6 +13,7 @@ from ckptcore.job.options import Options
 from ckptcore.storage.folder import Inputs
 from ckptcore.targets.target import Target
 from ckptcore.tensors.node import Node
+from ckptcore.tensors.quantised import Scales
 
 Tensors = dict[str, Node]
 
@@ -45,13 +46,23 @@ def _by_size(tensors: Tensors, limit: int) -> list[Tensors]:
     """A tensor is never cut, so one above the limit has a file of its own."""
     groups: list[Tensors] = [{}]
     size = 0
-    for name, node in tensors.items():
-        if groups[-1] and size + node.nbytes > limit:
+    for unit in _units(tensors).values():
+        needed = sum(node.nbytes for node in unit.values())
+        if groups[-1] and size + needed > limit:
             groups.append({})
             size = 0
-        groups[-1][name] = node
-        size += node.nbytes
+        groups[-1] |= unit
+        size += needed
     return groups
+
+
+def _units(tensors: Tensors) -> dict[str, Tensors]:
+    """Each tensor, with the scales that quantising it gives: one file makes both in one pass."""
+    units: dict[str, Tensors] = {}
+    for name, node in tensors.items():
+        owner = name.rpartition("_scale")[0] if isinstance(node, Scales) else name
+        units.setdefault(owner, {})[name] = node
+    return units
 
 
 def _numbered(groups: list[Tensors]) -> dict[str, Tensors]:
@@ -65,13 +76,14 @@ def _by_map(tensors: Tensors, document: dict[str, Any], url: str) -> dict[str, T
     places = document.get("weight_map", document)
     if not isinstance(places, dict):
         raise OptionError(f"The weight_map in {url} must map tensor names to files.")
-    if unplaced := [name for name in tensors if name not in places]:
+    units = _units(tensors)
+    if unplaced := [name for name in units if name not in places]:
         raise OptionError(f"{url} has no file for {some(unplaced)}. Add them to it.")
     groups: dict[str, Tensors] = {}
-    for name, node in tensors.items():
+    for name, unit in units.items():
         if type(places[name]) not in (int, str) or str(places[name]).startswith("-"):
             raise OptionError(f"{url} gives {name} the file {places[name]!r}: no number or name.")
-        groups.setdefault(str(places[name]).strip().lstrip("0"), {})[name] = node
+        groups.setdefault(str(places[name]).strip().lstrip("0"), {}).update(unit)
     return _numbered([groups[place] for place in sorted(groups, key=natural_key)])
 
 

@@ -12,7 +12,8 @@ class DType:
 
     @property
     def floating(self) -> bool:
-        return "float" in self.name
+        """Whether an element is one floating number."""
+        return "float" in self.name and self is not F4_PAIR
 
     @property
     def carrier(self) -> str:
@@ -28,6 +29,9 @@ F32 = DType("float32", 4, "F32", "FloatStorage")
 F16 = DType("float16", 2, "F16", "HalfStorage")
 BF16 = DType("bfloat16", 2, "BF16", "BFloat16Storage")
 U8 = DType("uint8", 1, "U8", "ByteStorage")
+E4M3 = DType("float8_e4m3fn", 1, "F8_E4M3")
+E8M0 = DType("float8_e8m0fnu", 1, "F8_E8M0")
+F4_PAIR = DType("float4_e2m1fn_x2", 1, "F4")
 
 _ALL = (
     F64,
@@ -35,11 +39,12 @@ _ALL = (
     F16,
     BF16,
     U8,
-    DType("float8_e4m3fn", 1, "F8_E4M3"),
+    E4M3,
+    E8M0,
+    F4_PAIR,
     DType("float8_e5m2", 1, "F8_E5M2"),
     DType("float8_e4m3fnuz", 1, "F8_E4M3FNUZ"),
     DType("float8_e5m2fnuz", 1, "F8_E5M2FNUZ"),
-    DType("float8_e8m0fnu", 1, "F8_E8M0"),
     DType("int64", 8, "I64", "LongStorage"),
     DType("int32", 4, "I32", "IntStorage"),
     DType("int16", 2, "I16", "ShortStorage"),

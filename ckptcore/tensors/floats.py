@@ -30,7 +30,7 @@ def widen(raw: Array, dtype: DType, out: Array) -> None:
     elif dtype is BF16:
         out[...] = (raw.astype(np.uint32) << 16).view(np.float32)
     elif dtype.size == 1:
-        out[...] = _float8_table(dtype.name)[raw]
+        out[...] = float8_table(dtype.name)[raw]
     else:
         numbers = raw.view(f"<f{dtype.size}")
         if dtype.size > out.itemsize:
@@ -57,7 +57,7 @@ def narrow(numbers: Array, dtype: DType, out: Array) -> None:
 
 def all_finite(raw: Array, dtype: DType) -> bool:
     if dtype.size == 1:
-        return bool(np.isfinite(_float8_table(dtype.name))[raw].all())
+        return bool(np.isfinite(float8_table(dtype.name))[raw].all())
     exponent = {BF16: 0x7F80, F16: 0x7C00, F32: 0x7F80 << 16}.get(dtype, 0x7FF << 52)
     with scratch(raw.shape, raw.dtype) as masked:
         return bool(np.bitwise_and(raw, exponent, out=masked).max() != exponent)
@@ -78,7 +78,7 @@ def _refuse_overflow(numbers: Array, dtype: DType) -> bool:
 
 
 @cache
-def _float8_table(name: str) -> Array:
+def float8_table(name: str) -> Array:
     """The value of each of the 256 bit patterns."""
     bits = np.arange(256)
     if name == "float8_e8m0fnu":

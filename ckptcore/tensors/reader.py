@@ -11,6 +11,8 @@ from ckptcore.errors import Stopped
 from ckptcore.storage import store
 from ckptcore.storage.base import File
 from ckptcore.tensors.checksums import CrcTracker
+from ckptcore.tensors.fp8 import Squares
+from ckptcore.tensors.scratch import Array
 from ckptcore.tensors.transposing import Budget, Transposer
 from ckptcore.util.sizes import KiB, MiB
 
@@ -76,6 +78,8 @@ class Reader:
         self.slab, self._skip = slab, skip
         self.crc_tracker = CrcTracker()
         self.transposer = Transposer(slab, budget or Budget())
+        self.maxima: dict[Hashable, dict[int, Array]] = {}  # by weight and strip, for its scales
+        self.squares: dict[str, Squares] = {}  # of each tensor that was quantised
         self._stop = stop or threading.Event()
         self._open = lru_cache(_OPEN_FILES)(lambda url: store(url).open(url, once))
         self._pieces: dict[bool, dict[Hashable, _Opened]] = {False: {}, True: {}}
@@ -89,6 +93,10 @@ class Reader:
     @tensor.setter
     def tensor(self, name: str) -> None:
         _thread.tensor = name
+
+    def add_squares(self, squares: Squares) -> None:
+        with self._lock:
+            self.squares[self.tensor] = squares.plus(self.squares.get(self.tensor, Squares()))
 
     def skips(self, file: File, gap: int) -> bool:
         return gap >= (FAR_GAP if file.is_remote else self._skip)

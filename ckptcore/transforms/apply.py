@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ckptcore import sources
-from ckptcore.architectures import hf_config
+from ckptcore.architectures import hf_config, quantisation
 from ckptcore.architectures.fit import Verdict
 from ckptcore.architectures.model import Model
 from ckptcore.architectures.naming import namings
@@ -21,12 +21,14 @@ from ckptcore.transforms import names
 from ckptcore.transforms.assets import left_behind, refuse_stale_layers, with_assets
 from ckptcore.transforms.cast import cast_all
 from ckptcore.transforms.checking import Checked, about_placeholders, checked
+from ckptcore.transforms.dequantise import without_quantisation
 from ckptcore.transforms.experts import split_experts
 from ckptcore.transforms.following import following_weights, refuse_open_untying
 from ckptcore.transforms.inputs import JobInputs, Open
 from ckptcore.transforms.merging import merged
 from ckptcore.transforms.nesting import Nest
 from ckptcore.transforms.opening import as_model, given_assets, overridden, with_config
+from ckptcore.transforms.quantise import quantised
 from ckptcore.transforms.select import all_match, can_rename, filter_names, rename, select
 from ckptcore.transforms.step_folder import with_trainer_state
 
@@ -61,6 +63,8 @@ def apply_transforms(
     before, after = (reading.open(url).folders if url else [] for url in (job.lora, job.base))
     folders = [*given, *before, *own, *after]
     state, steps = with_assets(source, folders), _Steps(job, source, folders, reading)
+    if job.dequantize and quantisation.is_left_over(state.config or {}, state.tensors):
+        state = without_quantisation(state)
     if job.selection == "all":
         result = steps.state(select(with_trainer_state(state, own, reading), "all"))
     else:
@@ -69,7 +73,8 @@ def apply_transforms(
     refuse_stale_layers(result.export, is_merged=bool(job.average or job.diff))
     left = [] if source.file else left_behind([*given, *own], result.export)
     export = _noted(result.export, f"Left behind: {some(left)}") if left else result.export
-    return _finished(result._replace(export=export), job)
+    result = _finished(result._replace(export=export), job)
+    return result._replace(export=quantised(result.export, job)) if job.quantize else result
 
 
 class _Steps(NamedTuple):
@@ -82,7 +87,12 @@ class _Steps(NamedTuple):
         """The export of an adapter alone."""
         job = self.job
         needs_model = (job.diff, job.lora, job.average, job.set, job.split_experts, job.file_map)
-        if any(needs_model) or job.verify == "model" or job.to not in ("hf", "peft"):
+        if (
+            any(needs_model)
+            or job.quantize
+            or job.verify == "model"
+            or job.to not in ("hf", "peft")
+        ):
             raise OptionError(f"{adapter.notes[-1]}, which these options need.")
         return Transformed(self.source, _edited(adapter, job, None, ""), Checked())
 

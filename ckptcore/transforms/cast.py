@@ -35,7 +35,7 @@ def cast_all(
     aliases = (
         _aliases(model, prefix) if model and (patterns or job.keep_dtype or model.naming) else {}
     )
-    spared = _spared(state, job.keep_dtype, aliases)
+    spared = _spared(state.tensors, job.keep_dtype, aliases)
     chosen = [
         name
         for name, node in state.tensors.items()
@@ -48,7 +48,8 @@ def cast_all(
         scales = quantisation.quantised(unfiltered).get(coded[0], [])
         raise OptionError(
             f"{some(dict.fromkeys([coded[0], *scales, *coded]), 3)} are quantised weights or their "
-            "scales, and a bare cast would give wrong weights. Export them without --dtype."
+            "scales, and a bare cast would give wrong weights. Add --dequantize, or export them "
+            "without --dtype."
         )
     tensors = state.tensors | {name: cast(state.tensors[name], dtype) for name in chosen}
     notes = (
@@ -71,14 +72,17 @@ def _aliases(model: Model, prefix: str) -> Aliases:
     return aliases
 
 
-def _spared(state: Checkpoint, globs: Sequence[str], aliases: Aliases) -> set[str]:
+def spared_by(globs: Sequence[str], model: Model) -> set[str]:
+    """The tensors that --keep-dtype names, by any of their names."""
+    return _spared(model.tensors, globs, _aliases(model, "")) if globs else set()
+
+
+def _spared(tensors: Tensors, globs: Sequence[str], aliases: Aliases) -> set[str]:
     spared: set[str] = set()
     for glob in globs:
-        found = {
-            n for n in state.tensors if any(matches(a, glob) for a in (n, *aliases.get(n, ())))
-        }
+        found = {n for n in tensors if any(matches(a, glob) for a in (n, *aliases.get(n, ())))}
         if not found:
-            like = some(state.tensors, 3)
+            like = some(tensors, 3)
             raise OptionError(f"--keep-dtype {glob} matches nothing. Names are like {like}.")
         spared |= found
     return spared

@@ -8,6 +8,7 @@ from ckptcore.architectures.architecture import body_for, classifier_for, identi
 from ckptcore.architectures.sizes import Config
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.errors import OptionError
+from ckptcore.transforms.dequantise import without_quantisation
 from ckptcore.transforms.opening import as_model
 
 
@@ -32,9 +33,8 @@ def _unquantised(checkpoint: Checkpoint) -> Checkpoint:
     config = checkpoint.config or {}
     if not quantisation.is_left_over(config, checkpoint.tensors):
         return checkpoint
-    assets = {n: entry for n, entry in checkpoint.assets.items() if n not in quantisation.FILES}
-    note = f"{quantisation.KEY} is left out, since these weights are not quantised"
-    return _noted(replace(checkpoint, assets=assets), hf_config.without_quantisation(config), note)
+    note = f"Config: {quantisation.KEY} is left out, since these weights are not quantised"
+    return replace(without_quantisation(checkpoint), notes=[*checkpoint.notes, note])
 
 
 def _with_model_type(checkpoint: Checkpoint) -> Checkpoint:

@@ -12,11 +12,12 @@ from ckptcore.job.options import Job
 from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.tensors.node import Node
 from ckptcore.transforms.assets import with_assets
+from ckptcore.transforms.dequantise import dequantise
 from ckptcore.transforms.lora import adapter as peft
 from ckptcore.transforms.lora import settings as lora_settings
 from ckptcore.transforms.lora.adapter import Adapter
 from ckptcore.transforms.lora.merge import with_adapter
-from ckptcore.transforms.opening import folders_around, with_config
+from ckptcore.transforms.opening import folders_around, given_assets, with_config
 from ckptcore.transforms.select import select
 
 Open = Callable[[str, Inputs], Checkpoint]
@@ -36,7 +37,12 @@ class JobInputs(NamedTuple):
 
     def open(self, url: str) -> Opened:
         checkpoint = self.open_source(url, self.inputs)
-        return Opened(checkpoint, folders_around(checkpoint, url, self.inputs))
+        folders = folders_around(checkpoint, url, self.inputs)
+        if self.job.dequantize:
+            given = given_assets(self.job.assets, self.inputs)
+            configs = (with_assets(checkpoint, each).config for each in (folders, given))
+            checkpoint = dequantise(checkpoint, *configs)
+        return Opened(checkpoint, folders)
 
     def model(self, url: str, selection: str, like: Checkpoint) -> Checkpoint:
         """Another checkpoint of the model `like`, with any adapter of its own merged."""

@@ -71,5 +71,5 @@ def refuse_quantised(names: list[str], tensors: Tensors, url: str) -> None:
     if found := quantisation.among(names, tensors):
         raise SourceError(
             f"{some(found, 3)} in {url} are quantised weights or their scales, and arithmetic on "
-            "them would give wrong weights. Merge the unquantised model."
+            "them would give wrong weights. Add --dequantize."
         )

@@ -89,7 +89,7 @@ def _refuse_quantised(names: list[str], url: str) -> None:
     if names:
         raise OptionError(
             f"{some(names, 2)} in {url} are quantised, and these names would rearrange them "
-            "without their scales."
+            "without their scales. Add --dequantize."
         )
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from ckptcore.architectures import quantisation
 from ckptcore.architectures.architecture import identify
 from ckptcore.checkpoint.checkpoint import Checkpoint, OwnModel, flat_name
 from ckptcore.checkpoint.find_model import model_names
@@ -99,7 +100,17 @@ def rename(checkpoint: Checkpoint, rules: Sequence[str]) -> Checkpoint:
         names = {old: pattern.sub(new, name) for old, name in names.items()}
     if nameless := [old for old, name in names.items() if not name]:
         raise OptionError(f"--rename leaves {some(nameless)} without a name.")
-    return checkpoint.renamed(names) if rules else checkpoint
+    if not rules:
+        return checkpoint
+    renamed = checkpoint.renamed(names)
+    after = quantisation.quantised(renamed.tensors)
+    for weight, parts in quantisation.quantised(checkpoint.tensors).items():
+        if lost := [part for part in parts if names[part] not in after.get(names[weight], ())]:
+            raise OptionError(
+                f"--rename parts the quantised {weight} from {some(lost)}. Rename their module, "
+                "or add --dequantize."
+            )
+    return renamed
 
 
 def all_match(checkpoint: Checkpoint, globs: Sequence[str]) -> bool:

@@ -14,6 +14,7 @@ from ckptcore.job.options import Job
 from ckptcore.storage import read_bytes, read_lines, store, urls
 from ckptcore.storage.base import Entry, Store
 from ckptcore.tensors.checksums import Blob, Stretch, Unsettled
+from ckptcore.tensors.fp8 import Squares
 from ckptcore.workspace import plan_codec
 
 
@@ -97,6 +98,7 @@ def changed_during_run(url: str, how: str = "changed") -> IncompleteError:
 class Receipt(NamedTuple):
     record: FileRecord
     unsettled: list[Unsettled]
+    squares: dict[str, Squares]
     fingerprint: str
 
 
@@ -170,10 +172,11 @@ class Workspace(Model):
 
     def receipt(self, file: str) -> Receipt | None:
         try:
-            record, accounts, fingerprint = json.loads(read_bytes(self._receipt(file)) or b"")
+            record, accounts, sums, fingerprint = json.loads(read_bytes(self._receipt(file)) or b"")
         except ValueError:  # there is none, or a power cut tore it
             return None
-        return Receipt(record, [_account(*fields) for fields in accounts], fingerprint)
+        squares = {name: Squares(*pair) for name, pair in sums.items()}
+        return Receipt(record, [_account(*fields) for fields in accounts], squares, fingerprint)
 
     def leave_receipt(self, file: str, receipt: Receipt) -> None:
         store(self.folder).write_bytes(self._receipt(file), plan_codec.line(receipt))

@@ -14,6 +14,7 @@ from prefect.artifacts import (
 )
 
 from ckptcore.stages.result import Result
+from ckptcore.stages.rounding import Rounding
 from ckptcore.text import one_line
 from ckptcore.util.periodic import every
 from ckptcore.util.sizes import format_size
@@ -88,10 +89,17 @@ def report(result: Result) -> None:
         f"{title}: {result.tensors} tensors, {format_size(result.size)}, verified",
         f"# {title} and verified",
         table(("What", "Result"), facts),
+        *([_errors(result.quantization)] if result.quantization else []),
         f"![Source ranks and output files](data:image/svg+xml;base64,{svg})",
         table(("Stage", "Time", "Rate"), stages),
         table(("File", "Size", "Tensors"), files),
     )
+
+
+def _errors(rounding: Rounding) -> str:
+    rows = [(literal(name, True), f"{error:.2%}") for name, error in rounding.worst.items()]
+    overall = f"All {rounding.tensors} tensors", f"{rounding.relative_error:.2%}"
+    return table(("Quantised, with the worst", "Relative error"), [overall, *rows])
 
 
 def report_failure(source: str, cause: str) -> None:
