@@ -11,7 +11,7 @@ from ckptcore.errors import CkptError, OptionError, VerificationError, some
 from ckptcore.storage import read_bytes
 
 # Of the largest logit. A reference in 16 bits has about two digits; a wrong layout has none.
-_TOLERANCE = {"exact": 1e-4, "16 bits": 5e-2}
+_TOLERANCE = {"exact": 1e-4, "16 bits": 5e-2, "8 bits": 0.25}
 
 
 def run_model(folder: str, reference_url: str | None) -> str:
@@ -75,9 +75,10 @@ def _load(folder: Path) -> Any:
 def _compare(logits: torch.Tensor, wanted: torch.Tensor, folder: Path) -> str:
     if logits.shape != wanted.shape:
         raise VerificationError(f"The logits are {list(logits.shape)}, not {list(wanted.shape)}.")
-    stored = json.loads((folder / "config.json").read_bytes()).get("dtype")
-    exact = stored == "float32" and wanted.element_size() >= 4
-    allowed = _TOLERANCE["exact" if exact else "16 bits"] * max(1.0, wanted.abs().max().item())
+    config = json.loads((folder / "config.json").read_bytes())
+    exact = config.get("dtype") == "float32" and wanted.element_size() >= 4
+    kind = "8 bits" if config.get("quantization_config") else "exact" if exact else "16 bits"
+    allowed = _TOLERANCE[kind] * max(1.0, wanted.abs().max().item())
     gap = (logits - wanted.float()).abs().max().item()
     if not gap <= allowed:
         raise VerificationError(

@@ -26,7 +26,8 @@ _FLOAT8 = {
 def widen(raw: Array, dtype: DType, out: Array) -> None:
     """Set the float32 or float64 array `out` to the numbers that the bits `raw` stand for."""
     if dtype is BF16 and out.itemsize == 4:
-        np.left_shift(raw, 16, out=out.view(np.uint32), dtype=np.uint32)
+        np.copyto(bits := out.view(np.uint32), raw)
+        bits <<= 16
     elif dtype is BF16:
         out[...] = (raw.astype(np.uint32) << 16).view(np.float32)
     elif dtype.size == 1:

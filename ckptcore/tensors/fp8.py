@@ -17,9 +17,10 @@ Scheme = Literal["block", "channel"]
 
 BLOCK = 128
 _LARGEST = np.float32(448)
+_ROUNDS_DOWN = 460  # to 448, even by way of bf16
 _EPSILON = {BF16: 2.0**-7, F16: 2.0**-10, F32: 2.0**-23}  # the scale of a row of zeros
 _LEAST_NORMAL = (127 - 6) << 23  # as the bits of an fp32
-_STEP = 2**16  # elements at a time: three fp32 arrays of them stay in the CPU's cache
+_STEP = 2**17  # elements at a time: more leave the CPU's cache, and fewer fight over the GIL
 
 
 class Squares(NamedTuple):
@@ -53,8 +54,9 @@ def scales(maxima: Array, dtype: DType, scheme: Scheme) -> Array:
     """What the codes are to be multiplied by. `dtype` is the weight's."""
     if scheme == "block":
         return np.asarray(1 / _multipliers(maxima))
-    found = maxima / _LARGEST
-    _round(found, dtype)
+    found, bits = maxima / _LARGEST, np.empty(maxima.shape, dtype.carrier)
+    floats.narrow(found, dtype, bits)
+    floats.widen(bits, dtype, found)
     return np.where(found == 0, np.float32(_EPSILON[dtype]), found)
 
 
@@ -67,60 +69,74 @@ def quantise(
     raw: Array, dtype: DType, scheme: Scheme, maxima: Array, first: int, out: Array
 ) -> Squares:
     """Set `out` to the codes of rows of one strip, which begin at the column `first`."""
-    factors = back = scales(maxima, dtype, scheme)
+    if scheme == "block" and (first % BLOCK or raw.shape[1] % BLOCK):
+        return _in_whole_blocks(raw, dtype, maxima, first, out)
+    width = raw.shape[1]
     if scheme == "block":
-        columns = np.s_[:, first : first + raw.shape[1]]
-        factors, back = (each.repeat(BLOCK, 1)[columns] for each in (_multipliers(maxima), back))
-    is_tame, squares = np.isfinite(factors).all(), Squares()
-    factors, back = (np.broadcast_to(each, raw.shape) for each in (factors, back))
-    step = max(1, _STEP // raw.shape[1])
-    with scratch((3, step, raw.shape[1]), np.float32) as work, np.errstate(all="ignore"):
+        maxima = maxima[:, first // BLOCK : (first + width) // BLOCK]
+    found = scales(maxima, dtype, scheme)
+    operate, factors = np.divide, found
+    if scheme == "block":
+        operate, factors = np.multiply, _multipliers(maxima).repeat(BLOCK, 1)
+    factors = np.broadcast_to(factors, raw.shape)
+    sums = np.empty((2, len(raw), maxima.shape[1]), np.float32)
+    step = min(max(1, _STEP // width), len(raw))
+    with scratch((3, step, width), np.float32) as work, np.errstate(all="ignore"):
+        np.setbufsize(256)  # or numpy copies what it broadcasts; `errstate` puts it back
+        is_tame = (maxima / found < _ROUNDS_DOWN).all()  # unless a scale is next to 0
         for top in range(0, len(raw), step):
             rows = np.s_[top : top + step]
-            weights, scaled, spare = work[:, : len(raw[rows])]
-            floats.widen(raw[rows] & _without_sign(raw), dtype, weights)
-            if scheme == "block":
-                np.multiply(weights, factors[rows], out=scaled)
-            else:
-                np.minimum(np.divide(weights, factors[rows], out=scaled), _LARGEST, out=scaled)
-                _round(scaled, dtype)
-            if not is_tame:  # a block so near 0 that its multiplier overflows
-                np.minimum(np.nan_to_num(scaled, copy=False), _LARGEST, out=scaled)
-            _encode(scaled, spare, out[rows])
+            exact, rounded, spare = work[:, : len(raw[rows])]
+            floats.widen(raw[rows] & _without_sign(raw), dtype, exact)
+            operate(exact, factors[rows], out=exact)
+            numbers = exact if scheme == "block" else _rounded_quotients(exact, dtype, rounded)
+            if not is_tame:
+                numbers = np.minimum(np.nan_to_num(numbers), _LARGEST)
+            _encode(numbers, spare, rounded, out[rows])
             out[rows] |= (raw[rows] > _without_sign(raw)).view(np.uint8) * np.uint8(0x80)
-            scaled *= back[rows]
-            scaled -= weights
-            squares = squares.plus(Squares(_sum_of_squares(scaled), _sum_of_squares(weights)))
+            rounded -= exact
+            both = work[:2, : len(exact)].reshape(2, len(exact), maxima.shape[1], -1)
+            np.vecdot(both, both, out=sums[:, rows])
+        weight, error = (np.nan_to_num(sums) * np.square(found, dtype=np.float64)).sum((1, 2))
+    return Squares(float(error), float(weight))
+
+
+def _in_whole_blocks(raw: Array, dtype: DType, maxima: Array, first: int, out: Array) -> Squares:
+    """For columns that begin or end inside a block. The zeros around them change no sum."""
+    before = first % BLOCK
+    padded = np.pad(raw, ((0, 0), (before, -(first + raw.shape[1]) % BLOCK)))
+    codes = np.empty(padded.shape, np.uint8)
+    squares = quantise(padded, dtype, "block", maxima, first - before, codes)
+    out[...] = codes[:, before : before + raw.shape[1]]
     return squares
 
 
-def _encode(numbers: Array, spare: Array, out: Array) -> None:
-    """Round `numbers` from 0 to 448 to fp8's values in place, and set `out` to their codes.
+def _rounded_quotients(quotients: Array, dtype: DType, out: Array) -> Array:
+    """As if the division had been in `dtype`."""
+    if dtype is BF16:  # of which no quotient lies halfway between two values
+        bits = np.add(quotients.view(np.uint32), 0x8000, out=out.view(np.uint32))
+        bits &= 0xFFFF0000
+    else:
+        out[...] = quotients.astype(dtype.name)
+    return out
+
+
+def _encode(numbers: Array, spare: Array, rounded: Array, out: Array) -> None:
+    """Set `rounded` to fp8's values nearest to `numbers` from 0 to 448, and `out` to their codes.
 
     The CPU does the rounding: a number is added whose last bit is worth as much as the code's.
     """
     magic = spare.view(np.int32)
-    np.maximum(numbers.view(np.int32), _LEAST_NORMAL, out=magic)
+    least = np.full(numbers.shape[1], _LEAST_NORMAL, np.int32)  # faster than a scalar
+    np.maximum(numbers.view(np.int32), least, out=magic)
     magic >>= 23
     # Its exponent is 20 more than the number's, and its low byte is where those codes begin.
     magic *= (1 << 23) + 8
     magic += (20 << 23) - 8 * (_LEAST_NORMAL >> 23)
-    numbers += spare
-    np.copyto(out, numbers.view(np.int32), casting="unsafe")
-    numbers -= spare
-
-
-def _round(numbers: Array, dtype: DType) -> None:
-    """To the nearest value of `dtype`, in place."""
-    if dtype is not F32:
-        with scratch(numbers.shape, dtype.carrier) as bits:
-            floats.narrow(numbers, dtype, bits)
-            floats.widen(bits, dtype, numbers)
+    np.add(numbers, spare, out=rounded)
+    np.copyto(out, rounded.view(np.int32), casting="unsafe")
+    rounded -= spare
 
 
 def _without_sign(raw: Array) -> int:
     return (1 << 8 * raw.itemsize - 1) - 1
-
-
-def _sum_of_squares(numbers: Array) -> float:
-    return float(np.einsum("ij,ij->", numbers, numbers))

@@ -16,6 +16,8 @@ def apply_diff(base: Tensors, diff: Tensors, url: str, adds: bool) -> dict[str, 
         raise SourceError(
             f"{url} shares no name with its base: it has {some(diff, 2)}, not {some(base, 2)}."
         )
+    if adds:
+        refuse_quantised(list(diff), base, "the source")
     result = dict(base)
     for name, node in diff.items():
         if name not in base:
@@ -33,7 +35,9 @@ def apply_diff(base: Tensors, diff: Tensors, url: str, adds: bool) -> dict[str, 
 
 def average(main: Tensors, others: Sequence[tuple[str, float, Tensors]]) -> dict[str, Node]:
     """The weighted mean, in which `main` weighs 1 and alone gives what is not floating."""
+    refuse_quantised(list(main), main, "the source")
     for url, _, other in others:
+        refuse_quantised(list(other), other, url)
         if odd := sorted(main.keys() ^ other.keys()):
             raise SourceError(
                 f"{url} cannot be averaged with the source: only one has {some(odd)}."

@@ -105,12 +105,22 @@ def rename(checkpoint: Checkpoint, rules: Sequence[str]) -> Checkpoint:
     renamed = checkpoint.renamed(names)
     after = quantisation.quantised(renamed.tensors)
     for weight, parts in quantisation.quantised(checkpoint.tensors).items():
-        if lost := [part for part in parts if names[part] not in after.get(names[weight], ())]:
+        beside = after.get(names[weight], ())
+        if lost := [
+            part
+            for part in parts
+            if names[part] not in beside
+            or _are_siblings(part, weight) > _are_siblings(names[part], names[weight])
+        ]:
             raise OptionError(
                 f"--rename parts the quantised {weight} from {some(lost)}. Rename their module, "
                 "or add --dequantize."
             )
     return renamed
+
+
+def _are_siblings(first: str, second: str) -> bool:
+    return first.rpartition(".")[0] == second.rpartition(".")[0]
 
 
 def all_match(checkpoint: Checkpoint, globs: Sequence[str]) -> bool:
