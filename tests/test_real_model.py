@@ -67,3 +67,13 @@ def test_the_hub_as_source_and_assets(cli, original, tmp_path, out):
     assert (
         digests(tmp_path / "again", "tokenizer.json") == digests(original, "tokenizer.json") != {}
     )
+
+
+@pytest.mark.parametrize("scheme", ["fp8-block", "fp8-channel"])
+def test_in_fp8_it_still_knows_the_answer(cli, original, out, scheme):
+    result = cli("convert", original, out, "--direct", "--quantize", scheme, "--json").json
+    assert "Paris" in answer(out)
+    if scheme == "fp8-block":  # its width of 576 is no whole number of blocks
+        assert "No weight was quantised" in result["warnings"][0]
+    else:
+        assert result["quantization"]["tensors"] == 210

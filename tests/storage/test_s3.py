@@ -1,5 +1,6 @@
 """Against a real S3 server."""
 
+from tests.support.quantised import in_fp8, plain, wide
 import hashlib
 import itertools
 import json
@@ -234,6 +235,18 @@ def test_sigterm_is_obeyed_while_the_store_hangs(local, proxy, tmp_path):
             assert child.wait(50) == 128 + signal.SIGTERM  # before the client's own timeout
     finally:
         ended.set()
+
+
+@pytest.mark.parametrize("scheme", ["block", "channel"])
+def test_quantising_and_dequantising_fetch_their_source_once(cli, fs, proxy, tmp_path, out, scheme):
+    wide("llama", hidden_size=384, intermediate_size=5120).save_pretrained(tmp_path / "in")
+    options = ("--quantize", f"fp8-{scheme}"), ("--dequantize",)
+    for source, dest, option in zip((tmp_path / "in", out), (out, tmp_path / "back"), options, strict=True):
+        fs.put(str(source), prefix := f"bucket/{scheme}{option[0]}", recursive=True)
+        cli("convert", f"s3://{prefix}", dest, "--direct", *option)
+        reads = [size for method, path, size, _ in proxy.log if method == "GET" and prefix in path]
+        assert 1 <= sum(reads) / (source / "model.safetensors").stat().st_size < 1.2
+    assert_same(exported(tmp_path / "back"), plain(in_fp8(exported(tmp_path / "in"), scheme)))
 
 
 def test_column_shards_of_many_ranks_are_fetched_once(cli, fs, proxy, tmp_path, out):
