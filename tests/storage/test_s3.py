@@ -1,6 +1,5 @@
 """Against a real S3 server."""
 
-from tests.support.quantised import in_fp8, plain, wide
 import hashlib
 import itertools
 import json
@@ -17,6 +16,7 @@ import torch
 import ckptcore
 from ckptcore.workspace.run import Run
 from tests.support import ranks, training
+from tests.support.quantised import in_fp8, plain, wide
 from tests.support.servers import CKPTFLOW, process, wait_for
 from tests.support.tensors import assert_same, digests, exported, save_dcp, weights
 
@@ -241,7 +241,9 @@ def test_sigterm_is_obeyed_while_the_store_hangs(local, proxy, tmp_path):
 def test_quantising_and_dequantising_fetch_their_source_once(cli, fs, proxy, tmp_path, out, scheme):
     wide("llama", hidden_size=384, intermediate_size=5120).save_pretrained(tmp_path / "in")
     options = ("--quantize", f"fp8-{scheme}"), ("--dequantize",)
-    for source, dest, option in zip((tmp_path / "in", out), (out, tmp_path / "back"), options, strict=True):
+    for source, dest, option in zip(
+        (tmp_path / "in", out), (out, tmp_path / "back"), options, strict=True
+    ):
         fs.put(str(source), prefix := f"bucket/{scheme}{option[0]}", recursive=True)
         cli("convert", f"s3://{prefix}", dest, "--direct", *option)
         reads = [size for method, path, size, _ in proxy.log if method == "GET" and prefix in path]
