@@ -1,4 +1,4 @@
-"""`python -m benchmarks.fp8_logits MODEL` shows how each fp8 scheme changes a Hub model's logits."""
+"""`python -m benchmarks.fp8_logits MODEL` shows how fp8 changes a Hub model's logits."""
 
 import sys
 import tempfile
@@ -26,8 +26,9 @@ if __name__ == "__main__":
             result = ckptcore.convert({"source": source, "dest": f"{folder}/a", "quantize": scheme})
             got = logits(result.dest, ids)
         divergence = (want.softmax(1) * (want.log_softmax(1) - got.log_softmax(1))).sum(1).mean()
+        same = (got.argmax(1) == want.argmax(1)).float().mean()
         print(
             f"{scheme}: {result.quantization}; logits differ by {(got - want).abs().mean():.2f} on "
             f"average and {(got - want).abs().max():.1f} at most, of {want.abs().max():.0f}; "
-            f"KL {divergence:.4f}; same top token {(got.argmax(1) == want.argmax(1)).float().mean():.1%}"
+            f"KL {divergence:.4f}; same top token {same:.1%}"
         )

@@ -137,10 +137,10 @@ class Bench:
         servers.quiet_defaults()
         with tempfile.TemporaryDirectory() as home:
             os.environ["PREFECT_HOME"] = f"{home}/server"
-            with servers.own_server(servers.free_port()) as api:
+            with servers.own_server(port := servers.free_port()):
                 yield {
                     "embedded server": flow("PREFECT_API_URL=", f"PREFECT_HOME={home}/embedded"),
-                    "running server": flow(f"PREFECT_API_URL={api}"),
+                    "running server": flow(f"PREFECT_API_URL={servers.api_address(port)}"),
                     "ckptflow --direct": self.ours(name, "--direct"),
                 }
 

@@ -51,10 +51,22 @@ class VerificationError(CkptError):
     exit_code = 4
 
 
+class GateError(VerificationError):
+    """The user's own check has refused the export."""
+
+    def __init__(self, message: str, output: str = "") -> None:
+        super().__init__(message)
+        self.output = output
+
+
 class StorageError(CkptError):
     """Storage failed, or the destination is taken."""
 
     exit_code = 5
+
+
+class TakenError(StorageError):
+    """The destination holds something else than this job's export."""
 
 
 class BusyError(StorageError):

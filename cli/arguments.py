@@ -28,6 +28,7 @@ _PLACEHOLDERS = {
     "ranks": "N",
     "workers": "N",
     "dask": "ADDRESS",
+    "gate": "COMMAND",
 }
 _EXIT_CODES = (
     "Exit codes: 0 done; 1 diff found differences; 2 wrong options; 3 source damaged, incomplete "
@@ -79,6 +80,9 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     notify = command("notify", "Tell `serve` that a checkpoint is done.", source="A path or URL.")
     notify.add_argument("--name", help="The export's name. By default, the path under the root.")
     notify.add_argument("--config", metavar="FILE", help="Job options to send with the event.")
+    notify.add_argument(
+        "--wait", action="store_true", help="Follow the run, and end with the export's exit code."
+    )
     demo = command("demo", "Train a tiny model, and watch an event turn it into a verified export.")
     demo.add_argument("--folder", default="ckptflow-demo", help="Where it works (%(default)s).")
 
@@ -126,9 +130,20 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     add("--dest-root", required=True, metavar="B", help="Exports go to B/name.")
     add("--port", type=int, default=4200, help="Of the server it starts, if none is configured.")
     add("--config", metavar="FILE", help="The site's defaults for job options.")
-    add("--sweep", default="900", metavar="WHEN", help="Seconds, a cron line or `off` (900).")
-    add("--audit", default="0 3 * * 0", metavar="WHEN", help="Likewise (Sundays at 03:00 UTC).")
+    add("--sweep", metavar="WHEN", help="Seconds, a cron line or `off` (900).")
+    add("--audit", metavar="WHEN", help="Likewise (Sundays at 03:00 UTC).")
     add("--newest", action="store_true", help="Sweep only the newest checkpoint of each run.")
+    add("--only", action="append", metavar="GLOB", help="Sweep only these paths under A.")
+    add("--skip", action="append", metavar="GLOB", help="Do not sweep these paths under A.")
+    add("--refresh", action="store_true", help="Replace an export whose source has changed.")
+    add("--keep", type=int, metavar="N", help="Remove all but the newest N exports of each run.")
+    add("--gate", metavar="COMMAND", help=Options.model_fields["gate"].description)
+    add(
+        "--allow-hub",
+        action="append",
+        metavar="GLOB",
+        help="Hub ids that runs and events may name.",
+    )
     add("--wait", type=float, metavar="SECONDS", help="For an unfinished checkpoint (300).")
     add("--settle", type=float, metavar="SECONDS", help="For which files must be at rest (5).")
     add("--limit", type=int, default=2, metavar="N", help="Flow runs at a time (2).")

@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ckptcore.errors import OptionError, StorageError, redact
+from ckptcore.errors import CkptError, OptionError, redact
 from ckptcore.job.options import Job
 from ckptflow.cli import output
 
@@ -98,31 +98,54 @@ def _clean(args: Namespace) -> None:
 
 
 def _notify(args: Namespace) -> None:
-    from ckptflow.client import NotifyError, notify
-    from ckptflow.client.events import as_sent
+    from ckptflow.client import NotifyError
 
     try:
-        sent = notify(args.source, args.name, _options_file(args.config))
+        _send_and_follow(args)
     except NotifyError as error:
-        raise StorageError(str(error)) from error
-    delivered = {"status": "delivered", "event": sent, "source": redact(as_sent(args.source))}
-    _emit(args, delivered, output.delivery)
+        failure = CkptError(str(error))
+        failure.exit_code = error.exit_code
+        raise failure from error
+
+
+def _send_and_follow(args: Namespace) -> None:
+    from ckptflow.client.api import Api
+    from ckptflow.client.events import PATIENCE_SECONDS, TRAINING_FINISHED, payload_of, send
+    from ckptflow.client.following import Follower
+
+    payload, api = payload_of(args.source, args.name, _options_file(args.config)), Api()
+    follower = Follower(api, payload, PATIENCE_SECONDS) if args.wait else None
+    event = send(api, TRAINING_FINISHED, payload, PATIENCE_SECONDS)
+    sent = {"status": "delivered", "event": event, "source": redact(payload["source"])}
+    if follower is None:
+        _emit(args, sent, output.delivery)
+        return
+    output.say(f"Prefect flow run: {follower.link()}")
+    ending = follower.ending()
+    ended = sent | {"status": "exported", "run": follower.link()} | ending._asdict()
+    _emit(args, ended, lambda _: [str(ending)])
 
 
 def _serve(args: Namespace) -> None:
     from ckptflow.service.serve import serve
     from ckptflow.tasks.intake.site import Site
 
+    defaults = _options_file(args.config)
+    if args.gate is not None:
+        defaults = {k: v for k, v in defaults.items() if Job.key(k) != "gate"} | {"gate": args.gate}
     fields = {
+        name: getattr(args, name) for name in ("only", "skip", "refresh", "keep", "allow_hub")
+    }
+    fields |= {
         "source_root": args.source_root,
         "dest_root": args.dest_root,
-        "defaults": _options_file(args.config),
+        "defaults": defaults,
         "newest_only": args.newest,
         "wait_seconds": args.wait,
         "settle_seconds": args.settle,
     }
     site = Site.parse(fields, f"{args.config} or the flags" if args.config else "the flags")
-    serve(site, args.sweep, args.audit, args.port, args.limit)
+    serve(site, {"sweep": args.sweep, "audit": args.audit}, args.port, args.limit)
 
 
 def _demo(args: Namespace) -> None:

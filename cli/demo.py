@@ -1,25 +1,18 @@
 """`ckptflow demo`: train, send the event, watch the run, and compare the logits."""
 
-import json
 import os
 import shlex
 import shutil
 import sys
 import time
-import urllib.request
-from collections.abc import Callable
-from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeVar
 
 from ckptcore.errors import OptionError, StorageError, VerificationError
 from ckptflow.cli.output import show
-from ckptflow.client import notify
+from ckptflow.client import NotifyError, notify
 from ckptflow.service import servers
 from ckptflow.service.serve import READY
-
-T = TypeVar("T")
 
 _MARK = ".ckptflow-demo"
 _PATIENCE_SECONDS = 300
@@ -43,28 +36,24 @@ def demo(where: str) -> None:
     with servers.child(command, {**os.environ, "PREFECT_API_URL": ""}, log) as service:
         from ckptflow.cli.demo_training import train
 
-        def wait(look: Callable[[], T | None]) -> T:
-            deadline = time.monotonic() + _PATIENCE_SECONDS
-            while not (found := look()):
-                if service.poll() is not None or time.monotonic() > deadline:
-                    raise StorageError(f"The demo's service did not get there. See {log}.")
-                time.sleep(0.5)
-            return found
-
         train(checkpoint, logits)
-        wait(lambda: READY in log.read_text())
-        api = os.environ["PREFECT_API_URL"] = servers.api_address(port)
-        show([f"2. Sent training.finished for {checkpoint} (event {notify(checkpoint)})"])
-        run = wait(lambda: _ended_run(api))
-        show([f"3. The event started the run '{run['name']}', which is {run['state_name']}"])
-        if run["state_type"] != "COMPLETED":
-            raise VerificationError(f"The demo's run failed: {run['state']['message']}")
-        show([f"4. {_compare(models / 'tiny-llama' / 'step-20', logits)}"])
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while READY not in log.read_text():
+            if service.poll() is not None or time.monotonic() > deadline:
+                raise StorageError(f"The demo's service did not start. See {log}.")
+            time.sleep(0.5)
+        os.environ["PREFECT_API_URL"] = servers.api_address(port)
+        show([f"2. Sending training.finished for {checkpoint}, and following its run"])
+        try:
+            export = notify(checkpoint, wait=True)
+        except NotifyError as error:
+            raise VerificationError(f"The demo's run failed: {error}") from error
+        show([f"3. {_compare(Path(export), logits)}"])
     show(
         [
             "To see that run in the Prefect UI, start the service again and open the address:",
             f"   PREFECT_HOME={shlex.quote(home)} {shlex.join([sys.argv[0], *serve])}",
-            f"   http://{servers.HOST}:4200/v2/runs/flow-run/{run['id']}",
+            f"   http://{servers.HOST}:4200/v2/runs",
         ]
     )
 
@@ -77,15 +66,6 @@ def _fresh(folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _MARK).touch()
     return folder
-
-
-def _ended_run(api: str) -> dict[str, Any] | None:
-    ended = {"flow_runs": {"state": {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED"]}}}}
-    headers = {"Content-Type": "application/json"}
-    request = urllib.request.Request(f"{api}/flow_runs/filter", json.dumps(ended).encode(), headers)
-    with suppress(OSError), urllib.request.urlopen(request, timeout=30) as response:
-        return next(iter(json.load(response)), None)
-    return None  # the server is busy
 
 
 def _compare(export: Path, logits: Path) -> str:

@@ -7,7 +7,7 @@ import signal
 import sys
 from types import FrameType
 
-from ckptcore.errors import CkptError, storage_faults
+from ckptcore.errors import CkptError, GateError, storage_faults
 from ckptflow.cli import arguments
 
 
@@ -26,6 +26,8 @@ def main(argv: list[str]) -> int:
 
         with storage_faults():
             return commands.run(parsed)
+    except GateError as error:
+        return _fail(str(error), error.exit_code, argv, gate=error.output)
     except CkptError as error:
         return _fail(str(error), error.exit_code, argv)
     except KeyboardInterrupt as stop:
@@ -33,12 +35,15 @@ def main(argv: list[str]) -> int:
         return _fail("Stopped. The same command resumes, and keeps the finished files.", code, argv)
 
 
-def _fail(message: str, code: int, argv: list[str]) -> int:
+def _fail(message: str, code: int, argv: list[str], gate: str | None = None) -> int:
     from ckptflow.cli.output import say
 
+    for line in (gate or "").splitlines():
+        say(f"gate: {line}")
     say(f"Error: {message}" if code < 128 else message)
     if "--json" in argv:
-        print(json.dumps({"status": "failed", "error": message, "exit_code": code}))
+        about_gate = {} if gate is None else {"gate": gate}
+        print(json.dumps({"status": "failed", "error": message, "exit_code": code} | about_gate))
     return code
 
 
@@ -50,5 +55,8 @@ def run() -> None:
     signal.signal(signal.SIGTERM, _terminate)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` leaves it ignored
     code = main(sys.argv[1:])
+    if "prefect" in sys.modules:  # its own exit waits for a server that may be gone
+        sys.stdout.flush()
+        os._exit(code)
     gc.freeze()  # spares the interpreter's exit a walk over all of them
     sys.exit(code)

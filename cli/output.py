@@ -64,6 +64,9 @@ def summary(result: "Result") -> Iterator[str]:
         yield f"Dedup saved {' and '.join(parts)}"
     if result.quantization:
         yield f"Quantising cost a {result.quantization}"
+    if result.gate is not None:
+        yield from (f"gate: {line}" for line in result.gate.splitlines())
+        yield "The gate has passed it"
     if result.kept:
         yield f"Resumed: kept {result.kept} of {_count(files, 'file')} from an earlier run"
     seconds = sum(result.seconds.values())

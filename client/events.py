@@ -1,33 +1,19 @@
 """Sends `training.finished`. Prefect's own `emit_event` reports success when nothing arrived."""
 
-import base64
-import http.client
-import json
 import os
-import time
-import urllib.error
-import urllib.request
+import sys
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from ckptcore.errors import redact
-from ckptflow.client.settings import api_setting
+from ckptcore.job.paths import ONE_PATH, split_weight
+from ckptflow.client.api import Api, NotifyError
+from ckptflow.client.following import Follower
 
 TRAINING_FINISHED = "training.finished"
-_PASSING = (408, 429, 500, 502, 503, 504)
-
-
-class NotifyError(RuntimeError):
-    """The event did not arrive."""
-
-
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """A redirect would turn the POST into a GET, and take the credentials along."""
-
-    def redirect_request(self, *_: Any, **__: Any) -> None:
-        return None
+PATIENCE_SECONDS = 30
 
 
 def notify(
@@ -35,31 +21,58 @@ def notify(
     name: str | None = None,
     options: Mapping[str, Any] | None = None,
     *,
-    timeout: float = 30,
+    timeout: float = PATIENCE_SECONDS,
+    wait: bool = False,
 ) -> str:
     """Tell `ckptflow serve` that the checkpoint at `source` is finished. Returns the event's id.
 
     `name` is the export's, and `options` are job fields. It tries for `timeout` seconds, and
     raises `NotifyError` unless the Prefect server has accepted the event.
+
+    With `wait`, it follows the run, and returns the export's path or URL instead. If the export
+    fails, the error has the cause and the `exit_code`.
     """
-    payload: dict[str, Any] = {"source": as_sent(source)}
-    payload |= {key: value for key, value in (("name", name), ("options", options)) if value}
-    return send(TRAINING_FINISHED, payload, timeout)
+    api, payload = Api(), payload_of(source, name, options)
+    if not wait:
+        return send(api, TRAINING_FINISHED, payload, timeout)
+    follower = Follower(api, payload, timeout)
+    send(api, TRAINING_FINISHED, payload, timeout)
+    print(f"Prefect flow run: {follower.link()}", file=sys.stderr, flush=True)
+    ending = follower.ending()
+    print(ending, file=sys.stderr, flush=True)
+    return ending.dest
 
 
-def as_sent(source: str | os.PathLike[str]) -> str:
+def payload_of(
+    source: str | os.PathLike[str], name: str | None, options: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    sent = {key: _option_as_sent(key, value) for key, value in (options or {}).items()}
+    optional = {"name": name, "options": sent}
+    return {"source": _as_sent(source)} | {key: value for key, value in optional.items() if value}
+
+
+def _as_sent(source: str | os.PathLike[str]) -> str:
     """A path that exists here is made absolute. The service looks for any other under its root."""
     path = os.path.expanduser(source)
     return os.path.abspath(path) if os.path.exists(path) else path
 
 
-def send(event: str, payload: Mapping[str, Any], timeout: float) -> str:
-    api = api_setting("url")
-    if not api or not api.startswith(("http://", "https://")):
-        raise NotifyError(
-            "No Prefect server is configured. Set PREFECT_API_URL to what `ckptflow serve` "
-            "prints, such as http://127.0.0.1:4200/api."
-        )
+def _option_as_sent(key: str, value: Any) -> Any:
+    name = str(key).strip().lower().lstrip("-").replace("-", "_")
+    if name not in (*ONE_PATH, "diff", "average"):
+        return value
+    if isinstance(value, list | tuple):
+        return [_option_as_sent(key, each) for each in value]
+    if not isinstance(value, str | os.PathLike):
+        return value  # the run says what is wrong with it
+    text = path = os.fspath(value)
+    if name == "average":
+        with suppress(ValueError):
+            path = split_weight(text)[0]
+    return _as_sent(path) + text.removeprefix(path)
+
+
+def send(api: Api, event: str, payload: Mapping[str, Any], timeout: float) -> str:
     # One id for all tries, so that the server drops a repeat. A later call is a new event.
     identity = str(uuid.uuid4())
     body = {
@@ -69,39 +82,6 @@ def send(event: str, payload: Mapping[str, Any], timeout: float) -> str:
         "resource": {"prefect.resource.id": "ckptflow.trainer"},
         "payload": payload,
     }
-    data = json.dumps([body], default=str).encode()
-    request = urllib.request.Request(f"{api.rstrip('/')}/events", data, _headers())
-    deadline, pause = time.monotonic() + timeout, 0.25
-    while fault := _post(request):
-        if time.monotonic() + pause > deadline:
-            raise NotifyError(redact(f"The event did not reach {api} in {timeout:g} s: {fault}."))
-        time.sleep(pause)
-        pause = min(2 * pause, 5)
+    if api.call("/events", [body], timeout) is not None:
+        raise NotifyError(f"{api.url} is no Prefect server. Check PREFECT_API_URL.")
     return identity
-
-
-def _headers() -> dict[str, str]:
-    headers = {"Content-Type": "application/json"}
-    if auth := api_setting("auth_string"):
-        headers["Authorization"] = f"Basic {base64.b64encode(auth.encode()).decode()}"
-    elif key := api_setting("key"):
-        headers["Authorization"] = f"Bearer {key}"
-    return headers
-
-
-def _post(request: urllib.request.Request) -> str | None:
-    """None once the event has arrived, or else a fault that may pass."""
-    try:
-        with urllib.request.build_opener(_NoRedirects).open(request, timeout=10) as response:
-            status = response.status
-    except urllib.error.HTTPError as error:
-        status = error.code
-    except (OSError, http.client.HTTPException) as error:
-        return str(getattr(error, "reason", error))
-    if status == 204:
-        return None
-    if status in _PASSING:
-        return f"HTTP {status}"
-    secret = "PREFECT_API_AUTH_STRING or PREFECT_API_KEY"
-    check = secret if status in (401, 403) else "PREFECT_API_URL, which ends in /api"
-    raise NotifyError(redact(f"{request.full_url} answered HTTP {status}. Check {check}."))

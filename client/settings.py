@@ -11,19 +11,29 @@ def prefect_home() -> Path:
 
 
 def api_setting(name: str) -> str | None:
-    """`url`, `key` or `auth_string`, in Prefect's order of precedence."""
-    variable = f"PREFECT_API_{name.upper()}"
+    """Such as `url`, `key` or `auth_string`."""
+    return str(value) if (value := setting("api", name)) else None
+
+
+def setting(*path: str) -> Any:
+    """In Prefect's order of precedence. `path` is its place in prefect.toml."""
+    variable = "_".join(("prefect", *path)).upper()
     if variable in os.environ:
-        return os.environ[variable] or None
+        return os.environ[variable]
     profiles = _toml(os.environ.get("PREFECT_PROFILES_PATH") or prefect_home() / "profiles.toml")
     active = os.environ.get("PREFECT_PROFILE") or profiles.get("active")
-    value = (
+    return (
         _dotenv().get(variable)
-        or _toml("prefect.toml").get("api", {}).get(name)
-        or _toml("pyproject.toml").get("tool", {}).get("prefect", {}).get("api", {}).get(name)
-        or profiles.get("profiles", {}).get(active, {}).get(variable)
+        or _at(_toml("prefect.toml"), *path)
+        or _at(_toml("pyproject.toml"), "tool", "prefect", *path)
+        or _at(profiles, "profiles", active, variable)
     )
-    return str(value) if value else None
+
+
+def _at(table: Any, *keys: str | None) -> Any:
+    for key in keys:
+        table = table.get(key) if isinstance(table, dict) else None
+    return table
 
 
 def _toml(path: str | Path) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from prefect.cache_policies import NO_CACHE
 
 from ckptcore.api.convert import verify_export
 from ckptcore.errors import CkptError, VerificationError, some, storage_faults
+from ckptflow.tasks.intake.finding import exports_under
 from ckptflow.tasks.intake.site import Site
-from ckptflow.tasks.intake.watching import exports_under
 from ckptflow.tasks.reporting.logs import forward_logs
 from ckptflow.tasks.reporting.outcome import announce_failure
 from ckptflow.tasks.reporting.report import literal, post, table
@@ -22,7 +22,9 @@ def audit(site: Site) -> list[str]:
     """Verify each export under the destination root. Fails if any is damaged, after trying all."""
     forward_logs()
     with storage_faults():
-        names = {url: url.removeprefix(site.exports).strip("/") for url in exports_under(site)}
+        names = {
+            url: url.removeprefix(site.exports).strip("/") for url in exports_under(site.exports)
+        }
     faults = {}
     for url, name in names.items():
         try:

@@ -1,12 +1,12 @@
 """The flow `convert`: the stages of ckptcore, each as a task."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
 from prefect import flow, unmapped
-from prefect.context import FlowRunContext
+from prefect.context import FlowRunContext, TagsContext
 from prefect.futures import as_completed
 from prefect.runtime import flow_run
 from prefect.task_runners import ThreadPoolTaskRunner
@@ -18,9 +18,14 @@ from ckptcore.stages.plan import PlanReceipt
 from ckptcore.stages.result import Result
 from ckptcore.workspace.plan_store import Workspace
 from ckptcore.workspace.run import FILES_AT_ONCE, Run
+from ckptflow.client.labels import TAG
 from ckptflow.tasks import stages
-from ckptflow.tasks.reporting.outcome import announce, failures_announced, short_name
+from ckptflow.tasks.intake.keeping import keep_newest, note_as_ours
+from ckptflow.tasks.intake.site import Site
+from ckptflow.tasks.reporting.outbox import Outbox
+from ckptflow.tasks.reporting.outcome import completed, failures_announced, tell_caller
 from ckptflow.tasks.reporting.report import live_progress
+from ckptflow.tasks.runs import title
 
 T = TypeVar("T")
 
@@ -31,22 +36,40 @@ def thread_runner() -> Any:
 
 def _run_name() -> str:
     job = flow_run.parameters["job"]
-    return f"convert {short_name(job['source'] if isinstance(job, dict) else job.source)}"
+    return f"convert {title(job['source'] if isinstance(job, dict) else job.source)}"
 
 
 @flow(flow_run_name=_run_name, task_runner=thread_runner(), persist_result=False)
 def convert(job: Job) -> Result:
     """Convert one checkpoint, verify the result and publish it."""
     with failures_announced(job.source):
-        return export(job)
+        return completed(export(job, Outbox.at_home()))
 
 
-def export(job: Job) -> Result:
+def export_for_site(job: Job, site: Site) -> Result:
+    result = export(job, Outbox.of_site(site))
+    with suppress(OSError):  # then --keep leaves it alone
+        note_as_ours(site, job.dest)
+    keep_newest(site, [job.dest], spared=job.dest)
+    return result
+
+
+def export(job: Job, outbox: Outbox) -> Result:
     """The pipeline, as tasks of the flow that calls it."""
-    # Left in reverse: the writers are stopped before the runner waits for them.
-    with _task_runner(job) as runner, Run(job) as run, live_progress(run):
-        result = run_stages(run, stages.TASKS, partial(_per_file, run, runner))
-    announce(result)
+
+    def publish(workspace: Workspace) -> None:
+        outbox.hold(workspace)
+        stages.publish(workspace)
+
+    run, tasks = Run(job), stages.TASKS._replace(publish=publish)
+    # Prefect would ask its server about a task's tags before it starts each one.
+    untagged = TagsContext(current_tags=TagsContext.get().current_tags - {TAG})
+    with live_progress(run), untagged:
+        # Left in reverse: the writers are stopped before the runner waits for them.
+        with _task_runner(job) as runner, run:
+            result = run_stages(run, tasks, partial(_per_file, run, runner))
+        tell_caller(result)
+    outbox.announce(run.staging.dest, result)
     return result
 
 

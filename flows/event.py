@@ -1,29 +1,29 @@
 """The flow that a `training.finished` event starts."""
 
-import time
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from typing import cast
 
-from prefect import flow, get_run_logger
+from prefect import flow
 from prefect.runtime import flow_run
+from prefect.states import Scheduled
 
-from ckptcore.errors import BusyError, OptionError, storage_faults
+from ckptcore.errors import BusyError, storage_faults
 from ckptcore.stages.result import Result
-from ckptflow.flows.convert import export, thread_runner
-from ckptflow.tasks.intake.site import Payload, Site
-from ckptflow.tasks.intake.watching import wait_until_finished
-from ckptflow.tasks.reporting.outcome import failures_announced, short_name
+from ckptflow.flows.convert import export_for_site, thread_runner
+from ckptflow.tasks.intake.site import Site, source_in
+from ckptflow.tasks.intake.staleness import replacing_if_stale
+from ckptflow.tasks.intake.waiting import wait_for_job
+from ckptflow.tasks.reporting.advice import without_flags
+from ckptflow.tasks.reporting.outcome import completed, failures_announced
+from ckptflow.tasks.runs import title
 
-_BUSY_SECONDS = 3
-
-
-def _source_of(payload: str) -> str:
-    try:
-        return Payload.read(payload).source
-    except OptionError:
-        return "a malformed event"
+_AGAIN = timedelta(seconds=5)
 
 
 def _run_name() -> str:
-    return f"export {short_name(_source_of(flow_run.parameters['payload']))}"
+    root = dict(flow_run.parameters["site"]).get("source_root", "")
+    return f"export {title(source_in(flow_run.parameters['payload']), root)}"
 
 
 @flow(flow_run_name=_run_name, task_runner=thread_runner(), persist_result=False)
@@ -35,13 +35,11 @@ def on_training_finished(payload: str, site: Site) -> Result:
         site: The roots and the defaults, which no event can change.
     """
     # The payload is text because Prefect makes no run at all of parameters that it rejects.
-    with failures_announced(_source_of(payload)):
-        with storage_faults():
-            job = site.job(Payload.read(payload))
-        wait_until_finished(job, site)
-        while True:
-            try:
-                return export(job)
-            except BusyError as error:  # the same event twice: the second finds the export done
-                get_run_logger().info("%s", error)
-                time.sleep(_BUSY_SECONDS)
+    with without_flags(), failures_announced(source_in(payload)):
+        while job := wait_for_job(payload, site):
+            with storage_faults():
+                job = replacing_if_stale(site, job)
+            with suppress(BusyError):
+                return completed(export_for_site(job, site))
+    message = "It waits for its checkpoint, and has let other runs go first."
+    return cast(Result, Scheduled(scheduled_time=datetime.now(UTC) + _AGAIN, message=message))

@@ -1,105 +1,84 @@
 """The flow `sweep`: converts the finished checkpoints that no event has brought."""
 
-import re
-from collections.abc import Iterable
-from contextlib import suppress
+from collections import Counter
+from typing import cast
 
-from prefect import flow, get_run_logger
+from prefect import flow, get_run_logger, tags
+from prefect.runtime import flow_run
+from prefect.states import Completed
 
-from ckptcore.checkpoint.find_model import natural_key
-from ckptcore.containers import manifest
-from ckptcore.errors import CkptError, OptionError, SourceError, VerificationError, storage_faults
-from ckptcore.sources import SOURCES
-from ckptcore.storage import urls
+from ckptcore.errors import OptionError, storage_faults
+from ckptcore.job.options import Job
+from ckptcore.stages.result import Result
 from ckptcore.text import one_line
-from ckptcore.workspace.leftovers import is_taken
-from ckptflow.flows.convert import convert
-from ckptflow.tasks.intake.attempts import Attempts
-from ckptflow.tasks.intake.site import Payload, Site
-from ckptflow.tasks.intake.watching import (
-    Found,
-    checkpoints_under,
-    exports_under,
-    snapshot,
-    why_unfinished,
-)
+from ckptflow.client.labels import TAG
+from ckptflow.flows.convert import export_for_site, thread_runner
+from ckptflow.tasks.intake.site import Site
+from ckptflow.tasks.intake.sweeping import Outcome, Status, Sweep
+from ckptflow.tasks.reporting.advice import without_flags
+from ckptflow.tasks.reporting.logs import forward_logs
+from ckptflow.tasks.reporting.outbox import Outbox
+from ckptflow.tasks.reporting.outcome import completed, failures_announced
 from ckptflow.tasks.reporting.report import literal, post, table
+from ckptflow.tasks.runs import title
 
-_EXPORTED, _UNFINISHED = "exported earlier", "unfinished"
+# The first status that occurs names the sweep's state.
+_STATES = {
+    Status.FAILED: "CompletedWithFailures",
+    Status.GIVEN_UP: "CompletedWithFailures",
+    Status.STALE: "Stale",
+}
+_NO_NEWS = (Status.EXPORTED, Status.TOO_OLD)
 
 
 @flow(flow_run_name="sweep {site.source_root}", persist_result=False)
 def sweep(site: Site) -> dict[str, str]:
     """Convert each finished checkpoint under the source root that has no export."""
-    outcomes: dict[str, str] = {}
-    with storage_faults():
-        done, runs = _exported(site), _by_run(checkpoints_under(site))
-    for checkpoints in runs:
-        for found in checkpoints:
-            is_done = found.source in done or urls.join(site.exports, found.name) in done
-            outcomes[found.name] = _EXPORTED if is_done else _try(found, site)
-            if site.newest_only and not outcomes[found.name].startswith(_UNFINISHED):
-                break
-    news = {name: outcome for name, outcome in outcomes.items() if outcome != _EXPORTED}
-    for name, outcome in news.items():
-        get_run_logger().info("%s: %s", one_line(name), outcome)
-    rows = ((literal(name, True), literal(outcome, True)) for name, outcome in news.items())
-    summary = f"{len(outcomes)} checkpoints, of which {len(news)} had no export"
+    forward_logs()
+
+    def convert(source: str, job: Job | None, fault: str) -> BaseException | None:
+        with tags(TAG):
+            state = _convert(site, source, job, fault, return_state=True)
+        result = state.result(raise_on_failure=False)
+        return result if isinstance(result, BaseException) else None
+
+    with without_flags(), storage_faults():
+        Outbox.of_site(site).deliver_all()
+        outcomes = Sweep(site, convert).run()
+    _report(outcomes)
+    texts = {name: str(outcome) for name, outcome in outcomes.items()}
+    statuses = {outcome.status for outcome in outcomes.values()}
+    if name := next((name for status, name in _STATES.items() if status in statuses), None):
+        return cast(dict[str, str], Completed(name=name, message=_summary(outcomes), data=texts))
+    return texts
+
+
+def _run_name() -> str:
+    given = flow_run.parameters
+    return f"convert {title(given['source'], given['site'].sources)}"
+
+
+@flow(name="convert", flow_run_name=_run_name, task_runner=thread_runner(), persist_result=False)
+def _convert(site: Site, source: str, job: Job | None, fault: str) -> Result:
+    """One checkpoint's run. If it has no job, `fault` says why."""
+    with failures_announced(source):
+        if job is None:
+            raise OptionError(fault)
+        return completed(export_for_site(job, site))
+
+
+def _summary(outcomes: dict[str, Outcome]) -> str:
+    counts = Counter(outcome.status for outcome in outcomes.values())
+    parts = ", ".join(f"{counts[status]} {status}" for status in Status if counts[status])
+    return f"{len(outcomes)} checkpoints: {parts}" if outcomes else "No checkpoints"
+
+
+def _report(outcomes: dict[str, Outcome]) -> None:
+    worst_first = sorted(outcomes.items(), key=lambda item: list(Status).index(item[1].status))
+    news = [(name, outcome) for name, outcome in worst_first if outcome.status not in _NO_NEWS]
+    for name, outcome in news:
+        has_own_run = outcome.status in (Status.FAILED, Status.GIVEN_UP)  # which logged the cause
+        get_run_logger().info("%s: %s", one_line(name), outcome.status if has_own_run else outcome)
+    rows = ((literal(name, True), literal(outcome, True)) for name, outcome in news)
+    summary = _summary(outcomes)
     post("sweep-report", summary, f"# {summary}", table(("Checkpoint", "Outcome"), rows))
-    return outcomes
-
-
-def _exported(site: Site) -> set[str]:
-    """The exports' folders and their sources: an event may have given one another name."""
-    done = set(folders := exports_under(site))
-    for folder in folders:
-        with suppress(VerificationError, PermissionError):  # the audit's business
-            if found := manifest.read(folder):
-                done.add(found["job"]["source"])
-                source = SOURCES.get(found["source"]["format"])
-                if source and not source.separate_files:  # whose folder may hold many
-                    done.add(found["source"]["url"])
-    return done
-
-
-def _by_run(checkpoints: Iterable[Found]) -> list[list[Found]]:
-    """A run is a folder of checkpoints. Newest first: by their numbers, or else by time."""
-    runs: dict[str, list[Found]] = {}
-    for found in checkpoints:
-        runs.setdefault(found.name.rpartition("/")[0], []).append(found)
-    for members in runs.values():
-        if len({re.sub("[0-9]+", "0", found.name) for found in members}) == 1:
-            members.sort(key=lambda found: natural_key(found.name), reverse=True)
-        else:
-            members.sort(key=_saved_at, reverse=True)
-    return list(runs.values())
-
-
-def _saved_at(found: Found) -> float:
-    with suppress(PermissionError):  # its own turn reports that
-        return max((entry.modified for entry in snapshot(found.source)), default=0)
-    return 0
-
-
-def _try(found: Found, site: Site) -> str:
-    """Whatever happens to one checkpoint, the sweep goes on."""
-    try:
-        with storage_faults():
-            job = site.job(Payload(source=found.source, name=found.name))
-            attempts = Attempts(site, job)
-            if attempts.used_up:
-                return "given up until its files change"
-            if reason := why_unfinished(job, site.settle_seconds):
-                return f"{_UNFINISHED}: {reason}"
-            if is_taken(job.dest):
-                return "being exported by another run"
-            attempts.count()
-            error = convert(job, return_state=True).result(raise_on_failure=False)
-            if not isinstance(error, BaseException):
-                attempts.forget()
-                return "published"
-            if isinstance(error, OptionError | SourceError | VerificationError):
-                attempts.count(final=True)
-            return f"failed: {error}"
-    except CkptError as error:
-        return f"failed: {error}"

@@ -1,9 +1,13 @@
-"""The deployments that `serve` registers. deployments/prefect.yaml has the same for work pools."""
+"""Registers the deployments of prefect.yaml for `serve`, which runs them without a work pool."""
 
 import time
 from datetime import timedelta
-from typing import Any
+from importlib.resources import files
+from pkgutil import resolve_name
+from typing import Any, cast
+from uuid import UUID
 
+import yaml
 from prefect import get_client
 from prefect.client.schemas.objects import ConcurrencyLimitConfig
 from prefect.deployments.runner import RunnerDeployment
@@ -14,20 +18,40 @@ from prefect.schedules import Cron, Interval, Schedule
 from prefect.types.entrypoint import EntrypointType
 
 from ckptcore.errors import OptionError, StorageError
-from ckptflow.client.events import TRAINING_FINISHED, send
-from ckptflow.flows.audit import audit
-from ckptflow.flows.convert import convert
-from ckptflow.flows.event import on_training_finished
-from ckptflow.flows.sweep import sweep
-from ckptflow.service.watchdog import TAG
+from ckptflow.client.api import Api
+from ckptflow.client.events import send
 from ckptflow.tasks.intake.site import Site
 
-NAME = "ckptflow"
-_PAYLOAD = {"__prefect_kind": "jinja", "template": "{{ event.payload | tojson }}"}
 _PROBE = "ckptflow.probe"
 
 
-def schedule(text: str) -> Schedule | None:
+def deployments(site: Site, schedules: dict[str, str | None]) -> dict[str, RunnerDeployment]:
+    """By entry point. `schedules` has what the operator gave, by the name of the flow."""
+    defined = yaml.safe_load((files(__package__) / "prefect.yaml").read_bytes())["deployments"]
+    return {each["entrypoint"]: _deployment(each, site, schedules) for each in defined}
+
+
+def _deployment(
+    defined: dict[str, Any], site: Site, schedules: dict[str, str | None]
+) -> RunnerDeployment:
+    flow = resolve_name(defined["entrypoint"])
+    (default,) = defined.get("schedules", [{}])
+    when = schedules.get(flow.name) or str(default.get("interval") or default.get("cron") or "off")
+    limit = defined.get("concurrency_limit")
+    return RunnerDeployment.from_flow(
+        flow,
+        defined["name"],
+        tags=defined["tags"],
+        parameters={"site": site.model_dump(mode="json")} if "parameters" in defined else None,
+        triggers=[DeploymentEventTrigger(**each) for each in defined.get("triggers", ())],
+        schedule=_schedule(when),
+        concurrency_limit=limit and ConcurrencyLimitConfig(**limit),
+        # The default is a path from the working folder, which breaks an installed wheel.
+        entrypoint_type=EntrypointType.MODULE_PATH,
+    )
+
+
+def _schedule(text: str) -> Schedule | None:
     """Seconds, a cron line in UTC, or `off`."""
     try:
         if text.strip().lower() == "off":
@@ -41,29 +65,16 @@ def schedule(text: str) -> Schedule | None:
     raise OptionError(f"{text!r} is no schedule. Give seconds, a cron line of five fields, or off.")
 
 
-def deployments(
-    site: Site, sweeps: Schedule | None, audits: Schedule | None
-) -> list[RunnerDeployment]:
-    # By module: the default is a path from the working folder, which breaks an installed wheel.
-    common: dict[str, Any] = {"tags": [TAG], "entrypoint_type": EntrypointType.MODULE_PATH}
-    on_site = {**common, "parameters": {"site": site.model_dump(mode="json")}}
-    # A sweep that is still busy makes the next one needless.
-    one_at_a_time = ConcurrencyLimitConfig.model_validate(
-        {"limit": 1, "collision_strategy": "CANCEL_NEW"}
-    )
-    alone = {**on_site, "concurrency_limit": one_at_a_time}
-    trigger = DeploymentEventTrigger(expect={TRAINING_FINISHED}, parameters={"payload": _PAYLOAD})
-    return [
-        RunnerDeployment.from_flow(convert, NAME, **common),
-        RunnerDeployment.from_flow(on_training_finished, NAME, triggers=[trigger], **on_site),
-        RunnerDeployment.from_flow(sweep, NAME, schedule=sweeps, **alone),
-        RunnerDeployment.from_flow(audit, NAME, schedule=audits, **alone),
-    ]
+def register(wanted: dict[str, RunnerDeployment]) -> dict[UUID, str]:
+    """Returns each one's entry point by its id, once the server acts on events."""
+    ids = {cast(UUID, deployment.apply()): entry for entry, deployment in wanted.items()}
+    _wait_until_heard()
+    return ids
 
 
-def wait_until_heard(seconds: float = 60) -> None:
+def _wait_until_heard(seconds: float = 60) -> None:
     """A server loads new automations a little later. Once a newer one fires, ours is loaded."""
-    trigger = EventTrigger(expect={_PROBE})
+    trigger, api = EventTrigger(expect={_PROBE}), Api()
     probe = AutomationCore(name=_PROBE, trigger=trigger, actions=[DoNothing()])
     with get_client(sync_client=True) as client:
         identity = client.create_automation(probe)
@@ -72,11 +83,9 @@ def wait_until_heard(seconds: float = 60) -> None:
         try:
             deadline = time.monotonic() + seconds
             while time.monotonic() < deadline:
-                send(_PROBE, {}, timeout=seconds)
+                send(api, _PROBE, {}, timeout=seconds)
                 time.sleep(0.5)
-                if client.request("POST", "/events/filter", json={"filter": fired}).json()[
-                    "events"
-                ]:
+                if api.call("/events/filter", {"filter": fired}, seconds)["events"]:
                     return
         finally:
             client.delete_automation(identity)

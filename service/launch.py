@@ -1,16 +1,24 @@
 """`ckptflow convert` without --direct: the flow, on the configured server or an embedded one."""
 
 import os
-from collections.abc import Callable
-from contextlib import suppress
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from ckptcore import sources
-from ckptcore.errors import StorageError, redact
+from ckptcore.errors import CkptError, StorageError
 from ckptcore.job.options import Job
 from ckptcore.stages.result import Result
 from ckptcore.storage.folder import Inputs
+from ckptcore.util.periodic import every
+from ckptcore.workspace.run import Run
+from ckptflow.client.api import Api, NotifyError
+from ckptflow.client.labels import TAG
 from ckptflow.client.settings import api_setting
 from ckptflow.service import servers
+
+_OUTAGE_SECONDS = 15
 
 
 def convert_through_prefect(job: Job, say: Callable[[str], None]) -> Result:
@@ -18,61 +26,97 @@ def convert_through_prefect(job: Job, say: Callable[[str], None]) -> Result:
     servers.quiet_defaults()
     # The command reports for itself. The run's log in Prefect still gets everything.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
-    if api := api_setting("url"):
-        return _run_flow(job, say, api)
+    if api_setting("url"):
+        return _run_flow(job, say, is_embedded=False)
     sources.locate(job.source, Inputs(job.within))  # a mistyped path need not wait for a server
     say("Starting an embedded Prefect server. --direct skips this.")
     with servers.embedded_server():
-        try:
-            return _run_flow(job, say, None)
-        finally:
-            _flush()
+        return _run_flow(job, say, is_embedded=True)
 
 
-def _run_flow(job: Job, say: Callable[[str], None], api: str | None) -> Result:
+def _run_flow(job: Job, say: Callable[[str], None], is_embedded: bool) -> Result:
     with servers.importing():
         from prefect import tags
-        from prefect.exceptions import PrefectHTTPStatusError, TerminationSignal
+        from prefect.context import SyncClientContext
+        from prefect.exceptions import Abort, PrefectHTTPStatusError, TerminationSignal
 
         from ckptflow.flows.convert import convert
         from ckptflow.service import watchdog
+        from ckptflow.tasks.reporting.outcome import outcomes
 
-    if api:
-        check_reachable(api)
-        with suppress(PrefectHTTPStatusError):  # this user may not be allowed automations
-            watchdog.watch_heartbeats()
-    watchdog.crash_dead_runs()
+    known: list[Result | BaseException] = []
+    outcomes.set(known)
     try:
-        with tags(watchdog.TAG):
+        with server_faults(), _patience(job), SyncClientContext.get_or_create(), tags(TAG):
+            if not is_embedded:
+                check_reachable()
+                with suppress(PrefectHTTPStatusError):  # this user may not be allowed automations
+                    watchdog.watch_heartbeats(watchdog.heartbeat_patience(), may_shorten=False)
+            watchdog.end_dead_runs()
             state = convert(job, return_state=True)
-    except TerminationSignal as signal:
-        raise KeyboardInterrupt from signal
-    where = f"{ui_address(api)}/runs/flow-run/" if api else ""
-    say(f"Prefect flow run: {where}{state.state_details.flow_run_id}")
-    return state.result()
+            run = state.state_details.flow_run_id
+            say(f"Prefect flow run: {run if is_embedded else Api().link(run)}")
+            return state.result()
+    except TerminationSignal as stop:
+        raise KeyboardInterrupt from stop
+    except (Abort, CkptError) as fault:
+        outcome = known[0] if known else fault
+        if isinstance(outcome, Result):  # the export is there, whatever Prefect has made of it
+            say(f"Warning: Prefect may not show how this run ended. {fault}")
+            return outcome
+        raise (StorageError(str(outcome)) if isinstance(outcome, Abort) else outcome) from None
+    finally:
+        flush()
 
 
-def check_reachable(api: str) -> None:
-    from prefect import get_client
+@contextmanager
+def _patience(job: Job) -> Iterator[None]:
+    """Interrupts what waits for a server that is gone. An export that is under way goes on."""
+    from prefect.exceptions import Abort
+
+    api, heard = Api(), time.monotonic()
+
+    def look() -> None:
+        nonlocal heard
+        if Run.on(job.dest) or api.answers():
+            heard = time.monotonic()
+        elif time.monotonic() - heard > _OUTAGE_SECONDS and not Run.on(job.dest):
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    def abort(number: int, frame: object) -> None:
+        raise Abort(f"The Prefect server at {api.url} has not answered for {_OUTAGE_SECONDS} s.")
+
+    signal.signal(signal.SIGUSR1, abort)
+    try:
+        with every(2, look):
+            yield
+    finally:
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+
+
+@contextmanager
+def server_faults() -> Iterator[None]:
+    import httpx
 
     try:
-        with get_client(sync_client=True) as client:
-            client.read_flows(limit=1)  # the health check would pass without credentials
-    except Exception as error:
+        yield
+    except NotifyError as error:
+        raise StorageError(str(error)) from error
+    except httpx.HTTPError as error:
+        cause = (str(error) or repr(error)).splitlines()[0]
         raise StorageError(
-            f"The Prefect server at {api} cannot be used: {str(error).splitlines()[0]}. Check "
+            f"The Prefect server at {api_setting('url')} cannot be used: {cause}. Check "
             "PREFECT_API_URL and its credentials. `convert --direct` needs no server."
         ) from error
 
 
-def ui_address(api: str) -> str:
-    from prefect.settings import get_current_settings
+def check_reachable() -> None:
+    """The health check would pass without credentials."""
+    Api().call("/flows/filter", {"limit": 1}, patience=3)
 
-    return redact(str(get_current_settings().ui_url or api.removesuffix("/api")).rstrip("/"))
 
-
-def _flush() -> None:
-    """Prefect sends logs and events in the background, and the server is about to go."""
+def flush() -> None:
+    """Prefect sends logs and events in the background, and at exit would wait for ever."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 

@@ -1,46 +1,76 @@
 """`ckptflow serve`: a server if none is configured, the deployments, and a runner for them."""
 
-import asyncio
+import multiprocessing.forkserver
 import os
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from typing import Any
+from uuid import UUID
 
 from ckptcore.errors import OptionError, redact
+from ckptcore.stages.gate import require_program
 from ckptcore.storage import urls
+from ckptflow.client.api import Api
 from ckptflow.client.settings import api_setting
 from ckptflow.service import servers
-from ckptflow.service.launch import check_reachable, ui_address
+from ckptflow.service.launch import check_reachable, server_faults
 from ckptflow.tasks.intake.site import Site
 
 READY = "Listening for training.finished"
 
 
-def serve(site: Site, sweep: str, audit: str, port: int, limit: int) -> None:
-    """Runs until Ctrl-C or SIGTERM, and then stops all that it started."""
+def serve(site: Site, schedules: dict[str, str | None], port: int, limit: int) -> None:
+    """Runs until Ctrl-C, SIGTERM or the end of its server, and then stops all that it started."""
     site = site.absolute()
     if urls.is_local(site.sources) and not os.path.isdir(site.sources):
         raise OptionError(f"The source root {site.sources} does not exist, or is not a folder.")
     if site.sources == site.exports or limit < 1:
         raise OptionError("The two roots must differ, and --limit must be at least 1.")
+    if site.defaults.gate:
+        require_program(site.defaults.gate)
     servers.quiet_defaults()
     configured = api_setting("url")
-    api = os.environ["PREFECT_API_URL"] = configured or servers.api_address(port)
+    os.environ["PREFECT_API_URL"] = configured or servers.api_address(port)
     with suppress(KeyboardInterrupt), ExitStack() as started:
-        from prefect.runner import Runner
+        with servers.importing():
+            from ckptflow.service import deployments, watchdog
 
-        from ckptflow.service import deployments, watchdog
-
-        wanted = deployments.deployments(site, *map(deployments.schedule, (sweep, audit)))
-        if not configured:
-            started.enter_context(servers.own_server(port))
-        check_reachable(api)
-        watchdog.crash_dead_runs()
-        watchdog.watch_heartbeats()
-        # Every second: by default an event would wait up to ten for the next poll.
-        runner = Runner(deployments.NAME, query_seconds=1, prefetch_seconds=1, limit=limit)
-        for deployment in wanted:
-            runner.add_deployment(deployment)
-        deployments.wait_until_heard()
+        wanted = deployments.deployments(site, schedules)
+        _start_forkserver()
+        server = None if configured else started.enter_context(servers.own_server(port))
+        with server_faults():
+            check_reachable()
+            watchdog.watch_heartbeats(watchdog.heartbeat_patience(), may_shorten=True)
+            entry_points = deployments.register(wanted)
         print(redact(f"{READY}: {site.sources} -> {site.exports}"))
-        print(f"For trainers: export PREFECT_API_URL={redact(api)}")
-        print(f"UI: {ui_address(api)}", flush=True)
-        asyncio.run(runner.start())
+        print(f"For trainers: export PREFECT_API_URL={redact(Api().url)}")
+        print(f"UI: {Api().ui}", flush=True)
+        _run(site, entry_points, limit, lambda: bool(server and server.poll() is not None))
+
+
+def _start_forkserver() -> None:
+    """Now, so that its imports are done by the first event."""
+    multiprocessing.set_forkserver_preload(["ckptflow.service.preload"])
+    os.environ["PYTHONSAFEPATH"] = "1"  # or it imports from the working folder
+    multiprocessing.forkserver.ensure_running()
+    del os.environ["PYTHONSAFEPATH"]
+
+
+def _run(
+    site: Site, entry_points: dict[UUID, str], limit: int, has_server_ended: Callable[[], bool]
+) -> None:
+    from prefect.context import SyncClientContext
+    from prefect.settings import temporary_settings
+
+    from ckptflow.service.runner import Runner
+    from ckptflow.tasks.reporting.logs import forward_logs
+
+    forward_logs()
+    runner = Runner(site, entry_points, limit)
+    # The runner tries again by itself, and must notice a server that hangs.
+    impatient: Any = {"client.max_retries": 0, "api.request_timeout": 15}
+    with temporary_settings(impatient), SyncClientContext.get_or_create():
+        try:
+            runner.run(has_server_ended)
+        finally:
+            runner.stop()

@@ -15,10 +15,9 @@ from pathlib import Path
 
 from ckptcore.errors import OptionError, StorageError
 from ckptcore.util.gc_pause import without_gc
-from ckptflow.client.settings import api_setting, prefect_home
+from ckptflow.client.settings import api_setting, prefect_home, setting
 
 HOST = "127.0.0.1"
-HEARTBEAT_SECONDS = 30  # Prefect's least
 _START_SECONDS = 180  # a first start migrates the database, on a machine that may be busy
 
 _QUIET = {
@@ -26,7 +25,6 @@ _QUIET = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
-    "PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS),
 }
 # By default the server records tasks one by one, and falls minutes behind a thousand of them.
 _TUNED = {
@@ -44,6 +42,8 @@ def quiet_defaults() -> None:
     """Prefect reads its settings when it is imported, so this comes first."""
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
+    if not any(setting(section, "heartbeat_frequency") for section in ("flows", "runner")):
+        os.environ["PREFECT_FLOWS_HEARTBEAT_FREQUENCY"] = "30"  # Prefect's least
 
 
 @contextmanager
@@ -92,33 +92,34 @@ def embedded_server() -> Iterator[str]:
 
 
 @contextmanager
-def own_server(port: int) -> Iterator[str]:
-    """A full server with its UI, as a child process. Yields its API's address."""
-    try:
-        socket.create_server((HOST, port)).close()
-    except (OSError, OverflowError) as error:
-        raise OptionError(
-            f"Port {port} cannot be used ({error}). Choose another with --port, or join a Prefect "
-            "server there by setting PREFECT_API_URL."
-        ) from error
+def own_server(port: int) -> Iterator["subprocess.Popen[bytes]"]:
+    """A full server with its UI, as a child process."""
+    _require_free(port)
     api = api_address(port)
     environment = {**_TUNED, **os.environ, "PREFECT_API_URL": api}
     if auth := api_setting("auth_string"):
         environment.setdefault("PREFECT_SERVER_API_AUTH_STRING", auth)
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "uvicorn",
-        "--factory",
-        "prefect.server.api.server:create_app",
-    ]
-    command += ["--host", HOST, "--port", str(port), "--timeout-graceful-shutdown", "3"]
+    command = [sys.executable, "-P", "-m", "ckptflow.service.server_process", str(port)]
     prefect_home().mkdir(parents=True, exist_ok=True)
     log = prefect_home() / "ckptflow-server.log"
-    with child([*command, "--no-access-log"], environment, log) as process:
+    with child(command, environment, log) as process:
         _wait_for(lambda: _answers(api), lambda: process.poll() is None, f"Prefect (see {log})")
-        yield api
+        yield process
+
+
+def _require_free(port: int) -> None:
+    """The server of a `serve` that was just killed may still be ending."""
+    deadline = time.monotonic() + 5
+    while True:
+        try:
+            return socket.create_server((HOST, port)).close()
+        except (OSError, OverflowError) as error:
+            if time.monotonic() > deadline or isinstance(error, OverflowError):
+                raise OptionError(
+                    f"Port {port} cannot be used ({error}). Choose another with --port, or join a "
+                    "Prefect server there by setting PREFECT_API_URL."
+                ) from error
+        time.sleep(0.2)
 
 
 @contextmanager
@@ -130,7 +131,7 @@ def child(
         process = subprocess.Popen(
             command,
             env=environment,
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=file,
             stderr=file,
             start_new_session=True,

@@ -11,6 +11,7 @@ from ckptcore.job.options import Job
 from ckptcore.stages import check as checking
 from ckptcore.stages import consolidate as consolidating
 from ckptcore.stages import dedup as deduplicating
+from ckptcore.stages import gate as gating
 from ckptcore.stages import plan as planning
 from ckptcore.stages import publish as publishing
 from ckptcore.stages import verify as verifying
@@ -71,6 +72,12 @@ def verify_published(workspace: Workspace) -> None:
     verifying.verify_published(workspace)
 
 
+@task(task_run_name="gate", cache_policy=NO_CACHE, persist_result=False)
+def gate(workspace: Workspace, is_published: bool) -> str | None:
+    """Let the job's own command judge the export."""
+    return gating.gate(workspace, is_published)
+
+
 @task(task_run_name="publish", cache_policy=NO_CACHE, persist_result=False)
 def publish(workspace: Workspace) -> None:
     """Make the export visible, all at once."""
@@ -86,5 +93,6 @@ TASKS = Stages(
     verify_file=verify_file,
     verify=verify,
     verify_published=verify_published,
+    gate=gate,
     publish=publish,
 )

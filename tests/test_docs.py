@@ -24,6 +24,11 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
+def block_with(word, language="python"):
+    (found,) = [block for block in blocks("operations.md", language) if word in block]
+    return found
+
+
 def save_as_verl(rank, folder):
     model = training.sharded(training.llama())
     model.config.save_pretrained(folder / "huggingface")

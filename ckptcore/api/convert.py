@@ -7,10 +7,13 @@ from typing import Any, TypeVar
 
 from ckptcore.architectures.class_check import ask_transformers
 from ckptcore.checkpoint.find_model import natural_key
+from ckptcore.containers import manifest
 from ckptcore.containers.manifest import Manifest
 from ckptcore.engine.pool import WorkerPool
-from ckptcore.errors import OptionError, storage_faults
-from ckptcore.job.options import Job
+from ckptcore.engine.stream import stream
+from ckptcore.errors import OptionError, TakenError, storage_faults
+from ckptcore.job.options import Job, checkpoints_read
+from ckptcore.stages import repeat
 from ckptcore.stages.pipeline import Stages, run_stages
 from ckptcore.stages.plan import PlanReceipt, lay_out_export
 from ckptcore.stages.result import Result
@@ -44,6 +47,21 @@ def dry_run(job: Job) -> Result:
         for name in sorted(tensors, key=natural_key)
     }
     return Result(**dict(plan.summary.with_verdict(verdict)), status="planned", contents=contents)
+
+
+def is_current(job: Job) -> bool:
+    """Whether the job would give the export that its destination has. It writes nothing."""
+    try:
+        plan, _, files, is_published = lay_out_export(job.absolute())
+    except TakenError:
+        return False
+    if not plan.is_doubtful:
+        return is_published
+    remote = any(map(urls.protocol, checkpoints_read(plan.job)))
+    with storage_faults(), WorkerPool(job.workers, job.memory, remote) as pool:
+        found = manifest.require(plan.job.dest)
+        compared = (f for f in files if repeat.is_compared(f.name, found))
+        return all(stream(f.sections, pool).record == found["files"][f.name] for f in compared)
 
 
 def verify_export(url: str) -> Manifest:

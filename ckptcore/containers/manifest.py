@@ -46,6 +46,7 @@ class Manifest(TypedDict):
     source: dict[str, Any]
     job: dict[str, Any]
     model: NotRequired[ModelRecord]  # since 0.2.0
+    gate: NotRequired[str]  # a hash of the command that passed it
     files: dict[str, FileRecord]
 
 

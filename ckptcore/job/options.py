@@ -1,14 +1,15 @@
 """The job: one model for the flags, the job file, the event's options and the Prefect form."""
 
-import math
 import os
 import re
+import shlex
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ckptcore.job import overrides
+from ckptcore.job.paths import MAY_BE_HUB, ONE_PATH, split_weight
 from ckptcore.job.schema import Settings
 from ckptcore.job.sharding import MAX_RANKS
 from ckptcore.job.targets import TARGETS, TargetName, TargetOptions
@@ -52,6 +53,14 @@ def _url(value: Any) -> Any:
     return value
 
 
+def _command(value: Any) -> Any:
+    """A job file may give it as a list of words."""
+    value = shlex.join(map(str, value)) if isinstance(value, list | tuple) else value
+    if isinstance(value, str) and (not shlex.split(value) or "\0" in value):
+        raise ValueError("give a command")
+    return value
+
+
 def _several(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
 
@@ -72,18 +81,6 @@ def split_rename(text: str) -> tuple[re.Pattern[str], str]:
     except (re.error, IndexError, OverflowError, RecursionError) as error:
         raise ValueError(f"{text!r} is no valid REGEX=NEW: {error}") from None
     return compiled, new
-
-
-def split_weight(text: str) -> tuple[str, float]:
-    """`PATH[:WEIGHT]`. A path that itself ends in a colon and a number needs a final slash."""
-    path, _, tail = text.rpartition(":")
-    try:
-        weight = float(tail) if path else None
-    except ValueError:
-        weight = None
-    if weight is not None and not (math.isfinite(weight) and weight > 0):
-        raise ValueError(f"the weight in {text!r} must be above 0")
-    return (text, 1.0) if weight is None else (path, weight)
 
 
 def _passing(check: Callable[[str], object]) -> AfterValidator:
@@ -170,6 +167,9 @@ class Options(Settings):
     assets: Url | None = Field(
         None, description="A folder or Hub id with the config and tokenizer, if not at hand."
     )
+    run_folder: Url | None = Field(
+        None, description="The training run's folder: where to look last for config and tokenizer."
+    )
     set: Annotated[
         tuple[Annotated[str, _passing(overrides.split)], ...], BeforeValidator(overrides.as_texts)
     ] = Field((), description="KEY=VALUE to put in config.json, such as vocab_size=32001.")
@@ -214,6 +214,11 @@ class Options(Settings):
         None, description="For verify `model`: a safetensors file of `input_ids` and `logits`."
     )
     check_finite: bool = Field(False, description="Do not publish tensors with NaN or Inf.")
+    gate: Annotated[str | None, BeforeValidator(_command)] = Field(
+        None,
+        description="A command that gets the verified export as its last argument. Unless it "
+        "exits with 0, nothing is published.",
+    )
     within: Urls = Field(
         (), description="Read nothing outside these folders, also not through symlinks."
     )
@@ -267,16 +272,26 @@ class Options(Settings):
         names = None if self.names == "stored" and self.target.has_own_names else self.names
         return names or ("stored" if self.selection == "all" else self.target.names)
 
+    @property
+    def paths(self) -> list[str]:
+        """Every path that is read, but for the source."""
+        single = (getattr(self, name) for name in ONE_PATH)
+        return [*filter(None, single), *self.diff, *(split_weight(a)[0] for a in self.average)]
+
     def with_paths(self, change: Callable[[str], str]) -> Self:
         """A copy with `change` applied to every path that is read."""
         update: dict[str, Any] = {
-            name: change(path)
-            for name in ("file_map", "assets", "lora", "base", "sharding", "reference_logits")
-            if (path := getattr(self, name))
+            name: change(path) for name in ONE_PATH if (path := getattr(self, name))
         }
         update["diff"] = tuple(map(change, self.diff))
         update["average"] = tuple(f"{change(p)}:{w}" for p, w in map(split_weight, self.average))
         return self.model_copy(update=update)
+
+    def absolute(self) -> Self:
+        """The same options for a process that has another working folder."""
+        hub = {name: urls.or_hub(text) for name in MAY_BE_HUB if (text := getattr(self, name))}
+        within = tuple(map(urls.normalize, self.within))
+        return self.with_paths(urls.normalize).model_copy(update={**hub, "within": within})
 
 
 class _Ends(Settings):
@@ -287,19 +302,14 @@ class _Ends(Settings):
 class Job(Options, _Ends):
     """One conversion."""
 
-    def absolute(self) -> "Job":
-        """The same job for a process that has another working folder."""
+    def absolute(self) -> Self:
         ends = {"source": urls.normalize(self.source), "dest": urls.normalize(self.dest)}
-        within = tuple(map(urls.normalize, self.within))
-        hub = {
-            name: urls.or_hub(text) for name in ("assets", "base") if (text := getattr(self, name))
-        }
-        return self.with_paths(urls.normalize).model_copy(update={**ends, **hub, "within": within})
+        return super().absolute().model_copy(update=ends)
 
     def output_options(self) -> dict[str, Any]:
         """The fields that decide the bytes of the export, for a job whose paths are absolute."""
-        how = {"dest", "within", "workers", "memory", "dask", "overwrite"}
-        checks = {"verify", "reference_logits", "check_finite"}
+        how = {"dest", "run_folder", "within", "workers", "memory", "dask", "overwrite"}
+        checks = {"verify", "reference_logits", "check_finite", "gate"}
         # An export of a version that lacked a field is still this job's, if that is not used.
         unused = {name for name in _NEWER if not getattr(self, name)}
         fields = self.model_dump(mode="json", exclude=how | checks | unused)

@@ -5,6 +5,7 @@ from ckptcore.containers import manifest
 from ckptcore.containers.layout import RawBytes, Role
 from ckptcore.engine.stream import settle, stream
 from ckptcore.errors import StorageError, redact
+from ckptcore.stages import gate
 from ckptcore.stages.rounding import Rounding, rounding_of
 from ckptcore.stages.write import write
 from ckptcore.storage import urls
@@ -42,7 +43,7 @@ def _manifest(
     job, summary = plan.job, plan.summary.with_verdict(verdict)
     checks = {"verify": job.verify, "check_finite": job.check_finite}
     public = job.with_paths(redact).model_copy(update={"source": redact(job.source)})
-    return {
+    written: manifest.Manifest = {
         "format_version": manifest.FORMAT_VERSION,
         "ckptflow_version": VERSION,
         "fingerprint": plan.fingerprint,
@@ -56,3 +57,6 @@ def _manifest(
         },
         "files": {name: receipt.record for name, receipt in receipts.items()},
     }
+    if job.gate:
+        written["gate"] = gate.mark(job.gate)
+    return written

@@ -12,6 +12,7 @@ from ckptcore.errors import StorageError, redact, storage_faults
 from ckptcore.job.options import Job
 from ckptcore.sources.runs import with_steps_chosen
 from ckptcore.stages import repeat
+from ckptcore.stages.gate import require_program
 from ckptcore.storage import urls
 from ckptcore.storage.folder import Inputs
 from ckptcore.targets import target_of
@@ -44,25 +45,52 @@ class ExportLayout(NamedTuple):
     is_published: bool
 
 
+class _Draft(NamedTuple):
+    """All of a plan that does not depend on the destination, which is most of the work."""
+
+    job: Job  # with its steps chosen
+    inputs: Inputs
+    transformed: Transformed
+    files: list[FileLayout]
+
+
+_ahead: dict[Job, _Draft] = {}  # one at most, since it is large
+
+
+def plan_ahead(job: Job) -> None:
+    """Raises as planning would for this source. Otherwise the next plan of `job` uses the work."""
+    _ahead.clear()
+    with storage_faults(), without_gc():
+        _ahead[job.absolute()] = _draft(job.absolute())
+
+
+def _draft(job: Job) -> _Draft:
+    if job.gate:
+        require_program(job.gate)
+    inputs, job = Inputs(job.within), with_steps_chosen(job)
+    transformed = apply_transforms(job, inputs)
+    files = target_of(_as_written(job, transformed)).lay_out(transformed.export, job, inputs)
+    if job.reference_logits:
+        inputs.check(job.reference_logits)
+    return _Draft(job, inputs, transformed, files + _side_files(transformed, job))
+
+
+def _as_written(job: Job, transformed: Transformed) -> Job:
+    return job.model_copy(update={"to": "peft"}) if transformed.export.adapter else job
+
+
 def lay_out_export(job: Job, is_fresh: bool = False) -> ExportLayout:
     """Everything that can be decided and refused without writing. `job` has absolute paths.
 
     `is_fresh` says that the destination's export has only just been published, so that even
     `--overwrite` need not write it again.
     """
-    inputs = Inputs(job.within)
     with storage_faults(), without_gc():
-        job = with_steps_chosen(job)
-        transformed = apply_transforms(job, inputs)
-        written = job.model_copy(update={"to": "peft"}) if transformed.export.adapter else job
-        layouts = target_of(written).lay_out(transformed.export, job, inputs)
-        layouts += _side_files(transformed, job)
-        if job.reference_logits:
-            inputs.check(job.reference_logits)
+        job, inputs, transformed, layouts = _ahead.pop(job) if job in _ahead else _draft(job)
         used = sorted(inputs.used.values())
         fingerprint, found = fingerprints.strict(job, used), destination.export_at(job.dest)
         transformed.export.warnings += about_dropped(transformed.dropped or {})
-        summary = _summary(written, transformed, layouts)
+        summary = _summary(_as_written(job, transformed), transformed, layouts)
         is_published = is_doubtful = False
         if found and (is_fresh or not job.overwrite):
             is_published = repeat.is_of(job, used, found)

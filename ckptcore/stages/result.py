@@ -28,6 +28,7 @@ class Result(Summary):
     kept: int = 0  # weight files that an earlier run had finished
     savings: Savings = Field(default_factory=Savings)
     quantization: Rounding | None = None  # if this run quantised
+    gate: str | None = None  # the end of its output, if this run ran one
     seconds: dict[str, float] = Field({}, description="By stage.")
     contents: dict[str, dict[str, Any]] = Field({}, description="If dry, each dtype and shape.")
 
@@ -35,6 +36,7 @@ class Result(Summary):
     def of(
         run: Run,
         planned: PlanReceipt,
+        gate: str | None,
         verdict: Verdict | None = None,
         savings: Savings | None = None,
         written: Sequence[Written] = (),
@@ -47,6 +49,7 @@ class Result(Summary):
             kept=sum(file.kept for file in written),
             savings=savings or Savings(),
             quantization=rounding,
+            gate=gate,
             seconds=run.seconds,
         )
 

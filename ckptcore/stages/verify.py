@@ -10,7 +10,7 @@ from ckptcore.containers.manifest import FileRecord, Manifest, region_of
 from ckptcore.containers.safetensors import header_shape
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.readback import read_back
-from ckptcore.errors import OptionError, SourceError, StorageError, VerificationError, some
+from ckptcore.errors import OptionError, SourceError, TakenError, VerificationError, some
 from ckptcore.job.options import Job, Level
 from ckptcore.job.targets import TARGETS
 from ckptcore.stages import repeat
@@ -61,7 +61,7 @@ def _refuse_other_content(workspace: Workspace, pool: WorkerPool) -> None:
     found = manifest.require(workspace.dest)
     for file, record in found["files"].items():
         if repeat.is_compared(file, found) and not repeat.gives(workspace, file, record, pool):
-            raise StorageError(
+            raise TakenError(
                 f"{workspace.dest} already holds another export: its source has changed since. "
                 "Choose another destination, or pass --overwrite."
             )

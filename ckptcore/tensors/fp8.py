@@ -75,7 +75,8 @@ def quantise(
     if scheme == "block":
         maxima = maxima[:, first // BLOCK : (first + width) // BLOCK]
     found = scales(maxima, dtype, scheme)
-    operate, factors = np.divide, found
+    operate: np.ufunc = np.divide
+    factors = found
     if scheme == "block":
         operate, factors = np.multiply, _multipliers(maxima).repeat(BLOCK, 1)
     factors = np.broadcast_to(factors, raw.shape)

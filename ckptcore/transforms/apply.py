@@ -18,7 +18,7 @@ from ckptcore.job import overrides
 from ckptcore.job.options import Job
 from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.transforms import names
-from ckptcore.transforms.assets import left_behind, refuse_stale_layers, with_assets
+from ckptcore.transforms.assets import left_behind, refuse_stale_layers, shared_by_run, with_assets
 from ckptcore.transforms.cast import cast_all
 from ckptcore.transforms.checking import Checked, about_placeholders, checked
 from ckptcore.transforms.dequantise import without_quantisation
@@ -61,14 +61,15 @@ def apply_transforms(
         raise SourceError(f"The adapter {job.source} is empty: it has no tensors.")
     given = given_assets(job.assets, inputs)
     before, after = (reading.open(url).folders if url else [] for url in (job.lora, job.base))
-    folders = [*given, *before, *own, *after]
+    run = shared_by_run(job.run_folder, [*given, *before, *own], inputs)
+    folders = [*given, *before, *own, *run, *after]
     state, steps = with_assets(source, folders), _Steps(job, source, folders, reading)
     if job.dequantize and quantisation.is_left_over(state.config or {}, state.tensors):
         state = without_quantisation(state)
     if job.selection == "all":
         result = steps.state(select(with_trainer_state(state, own, reading), "all"))
     else:
-        model = reading.merged_or_adapter(select(state, job.selection), [*own, *given])
+        model = reading.merged_or_adapter(select(state, job.selection), [*own, *given, *run])
         result = steps.adapter(model) if model.adapter else steps.model(model)
     refuse_stale_layers(result.export, is_merged=bool(job.average or job.diff))
     left = [] if source.file else left_behind([*given, *own], result.export)

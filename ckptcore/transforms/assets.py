@@ -13,7 +13,7 @@ from ckptcore.containers.documents import read_json, read_json_list
 from ckptcore.errors import IncompleteError, SourceError, parsing, some
 from ckptcore.storage import read_bytes, store, urls
 from ckptcore.storage.base import Entry
-from ckptcore.storage.folder import Folder
+from ckptcore.storage.folder import Folder, Inputs
 
 _MODULES = "modules.json"  # sentence-transformers' list of what follows the model
 _TOKENIZER = re.compile(
@@ -27,7 +27,7 @@ _LAYERS = re.compile(r"modules\.json|config_sentence_transformers\.json|sentence
 
 # What is wanted, so that the model's weights are never copied; a folder is copied with all in it.
 # Each group comes from one place: half of one tokenizer and half of another would be neither.
-_GROUPS = (
+_OF_A_RUN = (  # what all steps of a run share
     re.compile(r"generation_config\.json"),
     _TOKENIZER,
     _TEMPLATES,
@@ -35,8 +35,11 @@ _GROUPS = (
         r"(video_)?(pre)?processor_config\.json|audio_tokenizer_config\.json|\w+_tokenizer"
         r"|spk_dict\.pt|speaker_embeddings(_path\.json)?"
     ),
-    re.compile(r"hf_quant_config\.json|quantize_config\.json"),
     re.compile(r"(configuration|modeling|tokenization|(image_)?processing)_\w+\.py"),
+)
+_GROUPS = (
+    *_OF_A_RUN,
+    re.compile(r"hf_quant_config\.json|quantize_config\.json"),
     _LAYERS,
     re.compile(r"(?i)(\w+[-_])?(licen[sc]e|notice|use_policy)([-_]\w+)?(\.(md|txt))?"),
 )
@@ -48,6 +51,26 @@ def is_asset(name: str) -> bool:
     """Whether a file of this relative name is one that an export would carry."""
     first = name.partition("/")[0]
     return name == "config.json" or any(group.fullmatch(first) for group in _GROUPS)
+
+
+def is_shared(name: str) -> bool:
+    """Whether a file of this name in a run's folder holds for each of its checkpoints."""
+    is_config = name in ("config.json", "adapter_config.json", "params.json")
+    return is_config or any(group.fullmatch(name) for group in _OF_A_RUN)
+
+
+def shared_by_run(url: str | None, nearer: Sequence[Folder], inputs: Inputs) -> list[Folder]:
+    """The run's folder with only what is shared, unless it is known to be another model's."""
+    if url is None or any(folder.url == url for folder in nearer):
+        return []
+    run = Folder(url, inputs)
+    run.entries = {name: entry for name, entry in run.entries.items() if is_shared(name)}
+    if own := next(filter(None, map(_model_config, nearer)), None):
+        # Only looked at: a config that is not used must not change the job's fingerprint.
+        theirs = _model_config(Folder(url, Inputs(inputs.roots))) or own
+        if any(own.get(key) != theirs.get(key) for key in ("model_type", "vocab_size")):
+            return []
+    return [run]
 
 
 def with_assets(checkpoint: Checkpoint, folders: Sequence[Folder]) -> Checkpoint:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ckptcore.architectures.model import Model, comparable
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.errors import SourceError, some
-from ckptcore.job.options import split_weight
+from ckptcore.job.paths import split_weight
 from ckptcore.tensors.node import Node
 from ckptcore.transforms import merge
 from ckptcore.transforms.inputs import JobInputs

@@ -7,7 +7,14 @@ from contextlib import suppress
 
 from ckptcore import sources
 from ckptcore.containers import manifest
-from ckptcore.errors import OptionError, SourceError, StorageError, VerificationError, some
+from ckptcore.errors import (
+    OptionError,
+    SourceError,
+    StorageError,
+    TakenError,
+    VerificationError,
+    some,
+)
 from ckptcore.job.options import Job, checkpoints_read
 from ckptcore.storage import urls
 from ckptcore.storage.base import Entry
@@ -41,7 +48,7 @@ def check_free(job: Job, weight_files: Iterable[str] = ()) -> dict[str, Entry]:
             raise StorageError(f"{dest} contains the source {url}. Choose another destination.")
     export = export_at(dest)
     if not job.overwrite:
-        raise StorageError(
+        raise TakenError(
             f"{dest} already holds {'another export' if export else 'files'}. Choose another "
             "destination, or pass --overwrite."
         )

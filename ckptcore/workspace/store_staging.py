@@ -68,6 +68,8 @@ class StoreStaging(Staging):
         if self.contents():
             self._probe(workspace)
             return workspace
+        if plan.job.gate:
+            return workspace  # it needs the whole export in one folder
         if not isinstance(self.store, ObjectStore):
             return workspace  # a stream may show under its name before it is whole
         if not any(file.role is Role.MARKER for file in files):

@@ -1,17 +1,15 @@
-"""A site's settings, and the fence that keeps an event's job between its two roots."""
+"""A site's settings, and what an event carries."""
 
 import json
 from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ckptcore.containers import manifest
 from ckptcore.errors import OptionError
-from ckptcore.job.options import Job, Options, Url
+from ckptcore.job.options import Options, Texts, Url
 from ckptcore.job.schema import Settings
-from ckptcore.storage import store, urls
-
-_SITE_ONLY = ("source", "dest", "overwrite", "within", "dask", "workers", "memory")
+from ckptcore.storage import urls
+from ckptflow.tasks.records import Records
 
 
 class Payload(Settings):
@@ -44,6 +42,11 @@ class Site(Settings):
         5, ge=0, description="How long a checkpoint's files must have been at rest."
     )
     newest_only: bool = Field(False, description="Sweep only the newest checkpoint of each run.")
+    only: Texts = Field((), description="Sweep only the paths that match one of these globs.")
+    skip: Texts = Field((), description="Do not sweep the paths that match one of these globs.")
+    refresh: bool = Field(False, description="Replace an export whose source has changed.")
+    keep: int | None = Field(None, ge=1, description="Keep only so many exports of each run.")
+    allow_hub: Texts = Field((), description="Globs of the Hub ids that may be assets or base.")
 
     @field_validator("defaults", mode="before")
     @classmethod
@@ -57,6 +60,8 @@ class Site(Settings):
     def _never_overwrite(self) -> Self:
         if self.defaults.overwrite:
             raise ValueError("overwrite cannot be a default: any event could replace any export")
+        if self.defaults.run_folder:
+            raise ValueError("run_folder cannot be a default: each checkpoint has its own")
         return self
 
     @property
@@ -69,64 +74,31 @@ class Site(Settings):
 
     def absolute(self) -> Self:
         roots = {"source_root": self.sources, "dest_root": self.exports}
-        return self.model_copy(
-            update={**roots, "defaults": self.defaults.with_paths(urls.normalize)}
-        )
+        return self.model_copy(update={**roots, "defaults": self.defaults.absolute()})
 
-    def job(self, payload: Payload) -> Job:
-        given = {self.key(key): value for key, value in payload.options.items()}
-        if forbidden := [key for key in _SITE_ONLY if given.get(key)]:
-            raise OptionError(
-                f"An event may not set {', '.join(forbidden)}: the site decides that."
-            )
-        given = {key: v for key, v in given.items() if key not in _SITE_ONLY and v is not None}
-        defaults = self.defaults.with_paths(urls.normalize)
-        both = Options.parse(defaults.model_dump() | given, "the event's options")
-        # Only the event's own paths are fenced; the site's defaults may lie anywhere.
-        fenced = Options.model_construct(**both.model_dump(include=set(given))).with_paths(
-            self._inside
+    def inside(self, path: str) -> str:
+        """Where a path really leads, which must be under the source root. It may be relative."""
+        url = urls.real(
+            urls.normalize(urls.join(self.sources, path) if is_relative(path) else path)
         )
-        source = self._inside(payload.source)
-        return Job.parse(
-            both.model_dump()
-            | fenced.model_dump(include=set(given))
-            | {"source": source, "dest": self._dest(payload.name, source), "within": self._roots()}
-        )
-
-    def _inside(self, path: str) -> str:
-        is_relative = not urls.protocol(path) and not path.startswith("/")
-        url = urls.real(urls.normalize(urls.join(self.sources, path) if is_relative else path))
         if not urls.contains(self.sources, url):
             raise OptionError(f"{path} is outside the source root {self.sources}.")
         return url
 
-    def _roots(self) -> list[str]:
-        """The source root, and what the site's own defaults name, wherever its symlinks lead."""
-        roots = [self.sources]
+    def name_of(self, source: str) -> str:
+        return source.removeprefix(self.sources).strip("/")
 
-        def trust(path: str) -> str:
-            url = urls.normalize(path)
-            roots.append(url)
-            if not urls.contains(self.sources, url):
-                roots.extend(urls.real(entry.url) for entry in store(url).entries(url).values())
-            return path
+    def records(self, kind: str) -> Records:
+        return Records(urls.join(self.exports, f".ckptflow-{kind}"))
 
-        self.defaults.with_paths(trust)
-        return roots
 
-    def _dest(self, name: str | None, source: str) -> str:
-        name = source.removeprefix(self.sources).strip("/") if name is None else name.rstrip("/")
-        parts = name.split("/")
-        if not urls.stays_inside(name) or any(part.startswith(".") for part in parts):
-            raise OptionError(
-                f"{name!r} cannot name an export. Give `name` as a relative path, of which no "
-                "part is empty or begins with a dot."
-            )
-        dest = urls.join(self.exports, name)
-        if urls.real(dest) != dest:
-            raise OptionError(f"{dest} leads through a symlink, so it is not written.")
-        for depth in range(1, len(parts)):
-            outer = urls.join(self.exports, *parts[:depth])
-            if store(outer).stat(urls.join(outer, manifest.NAME)):
-                raise OptionError(f"{name!r} would lie inside the export {outer}.")
-        return dest
+def is_relative(path: str) -> bool:
+    return not urls.protocol(path) and not path.startswith("/")
+
+
+def source_in(payload: str) -> str:
+    """For names and messages, even if the payload is wrong."""
+    try:
+        return Payload.read(payload).source
+    except OptionError:
+        return "a malformed event"

@@ -1,34 +1,44 @@
-"""Brings ckptcore's log lines into the log of the run that causes them."""
+"""Brings our log lines into the log of the run that causes them."""
 
 import logging
-from contextlib import suppress
+import re
 from functools import cache
 
 from prefect import get_run_logger
 from prefect.exceptions import MissingContextError
+from prefect.logging import get_logger
 
 from ckptcore.errors import CkptError
 from ckptcore.text import one_line
+from ckptflow.tasks.reporting.advice import worded
+
+_FLOWS = ("convert", "on-training-finished", "sweep", "audit")
+_FINISHED_AS_FAILED = re.compile(r"(Finished in state Failed)\(.*", re.DOTALL)
 
 
 class _ToRun(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        with suppress(MissingContextError):
-            get_run_logger().log(record.levelno, "%s", one_line(record.getMessage()))
+        text = one_line(worded(record.getMessage()))
+        try:
+            get_run_logger().log(record.levelno, "%s", text)
+        except MissingContextError:
+            get_logger("ckptflow").log(record.levelno, "%s", text)
 
 
-def _without_traceback(record: logging.LogRecord) -> bool:
-    """Our errors say all in their message. Prefect would add the stack, once for each level."""
-    if record.exc_info and isinstance(record.exc_info[1], CkptError | KeyboardInterrupt):
-        record.exc_info = None
-    return True
+def _once(record: logging.LogRecord) -> bool:
+    """We log a failure's cause ourselves. Prefect would repeat it twice for each level."""
+    if getattr(record, "flow_name", None) not in _FLOWS:
+        return True
+    if found := _FINISHED_AS_FAILED.match(record.getMessage()):
+        record.msg, record.args = found[1], ()
+    return not (record.exc_info and isinstance(record.exc_info[1], CkptError | KeyboardInterrupt))
 
 
 @cache
 def forward_logs() -> None:
-    logger = logging.getLogger("ckptcore")
-    logger.setLevel(logging.INFO)
-    logger.addHandler(_ToRun())
-    logger.propagate = False
-    for name in ("prefect.flow_runs", "prefect.task_runs", "prefect.engine"):
-        logging.getLogger(name).addFilter(_without_traceback)
+    for logger in map(logging.getLogger, ("ckptcore", "ckptflow")):
+        logger.setLevel(logging.INFO)
+        logger.addHandler(_ToRun())
+        logger.propagate = False
+    for name in ("prefect.flow_runs", "prefect.task_runs"):
+        logging.getLogger(name).addFilter(_once)

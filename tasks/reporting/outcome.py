@@ -1,73 +1,100 @@
-"""How every run ends: its cause or its report in the UI, and an event for whatever comes next."""
+"""How every run ends: its state, its report or cause in the UI, and the event of a failure."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, cast
+from uuid import UUID
 
 from prefect import get_client, get_run_logger
 from prefect.events import emit_event
+from prefect.exceptions import Abort
 from prefect.runtime import flow_run
+from prefect.states import Completed
 
-from ckptcore.errors import CkptError, redact
+from ckptcore.errors import CkptError, GateError, Stopped, redact
 from ckptcore.stages.result import Result
 from ckptcore.storage import urls
 from ckptcore.storage.lock import this_machine
+from ckptflow.client import labels
+from ckptflow.tasks.reporting.advice import worded
 from ckptflow.tasks.reporting.logs import forward_logs
 from ckptflow.tasks.reporting.report import report, report_failure
 
-PUBLISHED, FAILED = "checkpoint.published", "checkpoint.failed"
-MACHINE_LABEL, PID_LABEL = "ckptflow.machine", "ckptflow.pid"
+FAILED = "checkpoint.failed"
+
+# A caller that sets this learns the outcome even if the server is gone before the flow returns.
+outcomes: ContextVar[list[Result | BaseException]] = ContextVar("outcomes")
 
 
-def short_name(url: object) -> str:
-    """The last two parts of a path, such as `run-7/step-5000`."""
-    return "/".join(redact(str(url)).rstrip("/").split("/")[-2:])[:100]
+def tell_caller(outcome: Result | BaseException) -> None:
+    outcomes.get([]).append(outcome)
+
+
+def label(run: UUID, values: dict[str, Any]) -> None:
+    with get_client(sync_client=True) as client:
+        client.update_flow_run_labels(run, values)
+
+
+def label_as_ours(run: UUID) -> None:
+    """So that a later process can tell if this one has died."""
+    label(run, {labels.MACHINE: this_machine(), labels.PID: os.getpid()})
 
 
 @contextmanager
 def failures_announced(source: str) -> Iterator[None]:
     """Around the whole body of a flow that exports."""
     forward_logs()
-    with get_client(sync_client=True) as client:  # so that a later run can tell if this one died
-        labels: dict[str, Any] = {MACHINE_LABEL: this_machine(), PID_LABEL: os.getpid()}
-        client.update_flow_run_labels(flow_run.id, labels)
+    label_as_ours(flow_run.id)
     try:
         yield
+    except Abort:
+        raise  # whoever has stopped the run says what becomes of it
     except BaseException as error:
-        if isinstance(error, Exception):
-            cause = str(error) if isinstance(error, CkptError) else redact(repr(error))
-        else:
-            cause = "The run was stopped. Running it again resumes it."
-        announce_failure(source, cause, getattr(error, "exit_code", None))
-        report_failure(redact(source), cause)
+        tell_caller(error)
+        cause, code = _explained(error)
+        announce_failure(source, cause, code)
+        report_failure(
+            redact(source), cause, error.output if isinstance(error, GateError) else None
+        )
+        label(flow_run.id, {labels.EXIT_CODE: code or 1})
         raise
+
+
+def _explained(error: BaseException) -> tuple[str, int | None]:
+    if isinstance(error, CkptError):
+        error.args = (worded(str(error)),)  # for the run's state too
+        return str(error), error.exit_code
+    if isinstance(error, Exception):
+        return redact(repr(error)), None
+    return "The run was stopped. Running it again resumes it.", Stopped.exit_code
 
 
 def announce_failure(source: str, cause: str, exit_code: int | None) -> None:
     get_run_logger().error("%s", cause)
-    _emit(FAILED, source, {"source": redact(source), "error": cause, "exit_code": exit_code})
+    emit_failure(source, cause, exit_code)
 
 
-def announce(result: Result) -> None:
-    fields: tuple[str, ...] = (
-        "status",
-        "source",
-        "dest",
-        "format",
-        "to",
-        "tensors",
-        "size",
-        "verified",
-    )
-    fields += ("names", "checked", "loads")
-    _emit(PUBLISHED, result.dest, {field: getattr(result, field) for field in fields})
-    report(result)
+def emit_failure(source: str, cause: str, exit_code: int | None) -> None:
+    payload = {"source": redact(source), "error": cause, "exit_code": exit_code}
+    emit_event(FAILED, resource_of(source), payload=payload)
 
 
-def _emit(event: str, url: str, payload: dict[str, Any]) -> None:
-    resource = {
+def resource_of(url: str) -> dict[str, str]:
+    return {
         "prefect.resource.id": f"ckptflow.checkpoint.{redact(url)[:400]}",
         "prefect.resource.name": urls.name(redact(url))[:100] or "unknown",
     }
-    emit_event(event, resource, payload=payload)
+
+
+def completed(result: Result) -> Result:
+    """For a flow to return. Its caller gets `result`, whatever the state is called."""
+    warnings = list(map(worded, result.warnings))
+    report(result.model_copy(update={"warnings": warnings}))
+    label(flow_run.id, {labels.DEST: result.dest, labels.EXIT_CODE: 0})
+    if not warnings and result.loads is not False:
+        return result
+    name = "DoesNotLoad" if result.loads is False else "CompletedWithWarnings"
+    message = " ".join(warnings)[:2000] or result.about_model
+    return cast(Result, Completed(name=name, message=message, data=result))

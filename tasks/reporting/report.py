@@ -22,11 +22,13 @@ from ckptcore.workspace.run import Run
 from ckptflow.tasks.reporting.picture import ranks_to_files
 
 _MAX_ROWS = 64
+_PROGRESS_SECONDS = 2
 _SHARE = {
     "write": (2, 78),
     "check": (80, 0),
     "consolidate": (80, 0),
     "verify": (80, 19),
+    "gate": (99, 0),
     "publish": (99, 0),
 }
 _LEVELS = {
@@ -71,6 +73,7 @@ def report(result: Result) -> None:
         *([("Resumed", f"{result.kept} files kept from an earlier run")] if result.kept else []),
         ("Model", result.about_model),
         ("Verified", _LEVELS[str(result.verified)]),
+        *([("Gate", "passed")] if result.gate is not None else []),
     ]
     stages = [
         (
@@ -84,11 +87,14 @@ def report(result: Result) -> None:
         (literal(f.name, True), format_size(f.size), str(f.tensors or "")) for f in result.files
     ]
     title = "Published" if result.status == "published" else "Already exported"
+    caveat = ", with warnings" if result.warnings else ""
+    caveat = ", but it does not load" if result.loads is False else caveat
     post(
         "export-report",
-        f"{title}: {result.tensors} tensors, {format_size(result.size)}, verified",
-        f"# {title} and verified",
+        f"{title}: {result.tensors} tensors, {format_size(result.size)}, verified{caveat}",
+        f"# {title} and verified{caveat}",
         table(("What", "Result"), facts),
+        *_gate_output(result.gate),
         *([_errors(result.quantization)] if result.quantization else []),
         f"![Source ranks and output files](data:image/svg+xml;base64,{svg})",
         table(("Stage", "Time", "Rate"), stages),
@@ -102,14 +108,19 @@ def _errors(rounding: Rounding) -> str:
     return table(("Quantised, with the worst", "Relative error"), [overall, *rows])
 
 
-def report_failure(source: str, cause: str) -> None:
+def _gate_output(output: str | None) -> list[str]:
+    fence = "`" * max([2, *map(len, re.findall("`+", output or ""))]) + "`"
+    return ["## The gate's output", f"{fence}text\n{output}\n{fence}"] if output else []
+
+
+def report_failure(source: str, cause: str, gate_output: str | None) -> None:
     sections = ("# Failed", literal(cause), f"Source: {literal(source)}", "Nothing was published.")
-    post("export-failure", f"Failed: {literal(cause[:300])}", *sections)
+    post("export-failure", f"Failed: {literal(cause[:300])}", *sections, *_gate_output(gate_output))
 
 
 @contextmanager
 def live_progress(run: Run) -> Iterator[None]:
-    """A progress artifact that follows `run`, once a second."""
+    """A progress artifact that follows `run`."""
     artifact = cast(UUID, create_progress_artifact(0, key="export-progress", description="plan"))
 
     def update(percent: float, text: str) -> None:
@@ -122,6 +133,6 @@ def live_progress(run: Run) -> Iterator[None]:
         amount = f": {format_size(done)} of {format_size(total)}" if total else ""
         update(base + share * done / max(total, 1), stage + amount)
 
-    with every(1, follow):
+    with every(_PROGRESS_SECONDS, follow):
         yield
     update(100, "done")

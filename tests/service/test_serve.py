@@ -18,7 +18,7 @@ import pytest
 import torch
 
 from ckptflow.client import NotifyError, notify
-from ckptflow.service.servers import free_port
+from ckptflow.service.servers import free_port, own_server
 from tests.support import stalling, training
 from tests.support.servers import BIN, CKPTFLOW, Api, Proxy, is_listening, process, wait_for
 from tests.support.tensors import (
@@ -31,6 +31,7 @@ from tests.support.tensors import (
     under,
     weights,
 )
+from tests.test_docs import block_with
 
 ROOT = Path(__file__).parents[2]
 ODD = "layers.*.__x__.<unk>|`"
@@ -176,7 +177,7 @@ def test_a_schedule_fires_the_sweep_and_the_audit_finds_damage(cli, site):
         f"/deployments/{sweep}/schedules", [{"schedule": once, "parameters": {"site": other}}]
     )
     (run,) = site.api.ended("sweep ")
-    assert run["auto_scheduled"] and run["state_type"] == "COMPLETED"
+    assert run["auto_scheduled"] and run["state_name"] == "CompletedWithFailures"
     found = sorted(str(path.parent.relative_to(models)) for path in models.rglob("ckptflow.json"))
     assert found == ["a/step-10", "c/step-1"]
     cli("verify", models / "a/step-10")
@@ -196,6 +197,14 @@ def test_a_schedule_fires_the_sweep_and_the_audit_finds_damage(cli, site):
         audit["state_type"] == "FAILED"
         and "Damaged exports: c/step-1." in audit["state"]["message"]
     )
+
+
+def test_convert_as_a_subflow(configured, tmp_path, out):
+    training.llama().save_pretrained(tmp_path / "in")
+    call = f"\nprint(release({str(tmp_path / 'in')!r}, {str(out)!r}))"
+    (script := tmp_path / "release.py").write_text(block_with("def release") + call)
+    assert subprocess.check_output([sys.executable, script], text=True) == f"{out}\n"
+    assert {tensor.dtype for tensor in exported(out).values()} == {torch.bfloat16}
 
 
 @pytest.fixture(scope="module")
@@ -251,13 +260,14 @@ def test_sigterm_stops_a_flows_writers_and_a_killed_run_does_not_stay_running(
 def test_the_server_crashes_a_run_whose_heartbeat_stops(configured, site):
     script = """
 import os, time
+from datetime import timedelta
 from prefect import flow, tags
 from ckptflow.service import watchdog
 
 watchdog.AUTOMATION = "the same, but impatient"
-watchdog.watch_heartbeats(silence_seconds=10)
+watchdog.watch_heartbeats(timedelta(seconds=10), may_shorten=True)
 time.sleep(3)
-with tags(watchdog.TAG):
+with tags("ckptflow"):
     flow(lambda: (time.sleep(3), os._exit(0)), name="zombie", flow_run_name="zombie")()
 """
     subprocess.run([sys.executable, "-P", "-c", script], check=True)
@@ -310,43 +320,23 @@ def test_the_work_pool_deployments(cli, site, tmp_path, monkeypatch):
     api = Api(f"http://127.0.0.1:{port}/api")
     monkeypatch.setenv("PREFECT_HOME", str(site.folder / "home"))
     monkeypatch.setenv("PREFECT_API_URL", api.url)
-    roots = {
-        "CKPTFLOW_SOURCE_ROOT": str(tmp_path / "runs"),
-        "CKPTFLOW_DEST_ROOT": str(tmp_path / "models"),
-    }
-    from ckptflow.service.servers import own_server
+    script = block_with("prefect deploy", "sh").replace("/data", str(tmp_path))
+    *setup, worker = script.replace("start", "start --install-policy never").splitlines()
+    monkeypatch.setenv("PATH", f"{BIN}:{os.environ['PATH']}")
+    (tmp_path / "deployments").symlink_to(ROOT / "deployments")
 
-    worker = [
-        BIN / "prefect",
-        "worker",
-        "start",
-        "--pool",
-        "ckptflow",
-        "--type",
-        "process",
-        "--install-policy",
-        "never",
-    ]
-    with (
-        own_server(port),
-        process(worker, tmp_path / "log", cwd=tmp_path, PREFECT_WORKER_QUERY_SECONDS="1"),
-    ):
-        served = {d["entrypoint"].replace(":", "."): d for d in api.post("/deployments/filter", {})}
+    def deployed():
+        return {d["entrypoint"].replace(":", "."): d for d in api.post("/deployments/filter", {})}
+
+    with own_server(port):
+        served = deployed()
         for old in served.values():
             api.post(f"/deployments/{old['id']}", None, "DELETE")
-        wait_for(lambda: api.post("/work_pools/filter", {}))
-        deploy = [
-            BIN / "prefect",
-            "--no-prompt",
-            "deploy",
-            "--all",
-            "--prefect-file",
-            ROOT / "deployments/prefect.yaml",
-        ]
-        subprocess.run(deploy, check=True, cwd=tmp_path, env={**os.environ, **roots})
-        pooled = {d["entrypoint"].replace(":", "."): d for d in api.post("/deployments/filter", {})}
+        subprocess.run(["sh", "-ec", "\n".join(setup)], check=True, cwd=tmp_path, input=b"")
+        pooled = deployed()
         assert pooled.keys() == served.keys() and all(d["work_pool_name"] for d in pooled.values())
         save_dcp(weights(), tmp_path / "runs" / "pooled")
         notify(tmp_path / "runs" / "pooled", name="named", options={"dtype": "bf16"})
-        assert api.ended("runs/pooled")[0]["state_type"] == "COMPLETED"
+        with process(worker.split(), tmp_path / "log", cwd=tmp_path):
+            assert api.ended("runs/pooled")[0]["state_type"] == "COMPLETED"
     assert_same(exported(tmp_path / "models" / "named"), weights(dtype=torch.bfloat16))

@@ -1,0 +1,29 @@
+"""Removes a published export, and nothing else."""
+
+import os
+from contextlib import suppress
+
+from ckptcore.containers import manifest
+from ckptcore.errors import StorageError, some
+from ckptcore.storage import urls
+from ckptcore.workspace.destination import staging_of
+
+
+def remove_export(dest: str) -> None:
+    """Raises if a run is using it, or if it has any file that its manifest does not list."""
+    staging = staging_of(dest)
+    held = staging.claim()
+    try:
+        own, contents = manifest.require(dest)["files"], staging.contents()
+        if others := [name for name in contents if name not in own and name != manifest.NAME]:
+            raise StorageError(f"Beside its export, {dest} holds {some(others)}.")
+        # First what makes it load. Last the manifest, by which a later try can finish this.
+        order = sorted(contents, key=lambda n: (n == manifest.NAME, not n.endswith(".json")))
+        for name in order:
+            staging.store.remove(urls.join(dest, name))
+        if urls.is_local(dest):
+            for folder, _, _ in os.walk(dest, topdown=False):
+                with suppress(OSError):
+                    os.rmdir(folder)
+    finally:
+        staging.release(held)

@@ -1,0 +1,33 @@
+"""`python -m ckptflow.service.server_process PORT`: a Prefect server that ends with its parent."""
+
+import os
+import signal
+import sys
+import threading
+import time
+
+import uvicorn
+
+from ckptflow.service.servers import HOST
+
+_GRACE_SECONDS = 3
+
+
+def _end_with_parent() -> None:
+    """The parent holds the other end of standard input, and even `kill -9` closes that."""
+    os.read(sys.stdin.fileno(), 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(_GRACE_SECONDS)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    uvicorn.run(
+        "prefect.server.api.server:create_app",
+        factory=True,
+        host=HOST,
+        port=int(sys.argv[1]),
+        timeout_graceful_shutdown=_GRACE_SECONDS,
+        access_log=False,
+    )

@@ -1,0 +1,140 @@
+"""A checkpoint's job: the site's defaults, then its run's files, then its event's options.
+
+All but the defaults come from people who are not the operator, so they stay between the two roots.
+"""
+
+import re
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any, NamedTuple
+
+from ckptcore.containers.documents import read_typed
+from ckptcore.errors import OptionError
+from ckptcore.job.options import Job, Options
+from ckptcore.job.paths import MAY_BE_HUB
+from ckptcore.storage import store, urls
+from ckptcore.storage.base import Entry
+from ckptcore.storage.folder import Inputs
+from ckptflow.tasks.intake.naming import dest_for, with_final_model
+from ckptflow.tasks.intake.site import Payload, Site, is_relative
+from ckptflow.tasks.runs import folders_between, position
+
+RUN_FILES = ("ckptflow.yaml", "ckptflow.yml")
+SITE_ONLY = (
+    *("source", "dest", "overwrite", "within", "run_folder"),
+    *("gate", "dask", "workers", "memory"),
+)
+_OF_A_WHOLE_RUN = ("step", "average_last")
+_HUB_ID = re.compile(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*)", re.ASCII)
+
+
+class _Layer(NamedTuple):
+    origin: str  # for messages
+    folder: str  # where its relative paths begin
+    options: dict[str, Any]
+
+
+def job_for(site: Site, payload: Payload, default_name: str | None = None) -> Job:
+    source = site.inside(payload.source)
+    layers = [_run_layer(site, file) for file in run_files(site, source)]
+    layers.append(_layer("the event's options", site.sources, payload.options))
+    options, from_hub = _merged(site, layers)
+    dest = dest_for(site, source, payload.name, default_name)
+    if not (options["step"] or options["average_last"]):
+        source = with_final_model(source)
+    fields = options | sites_part(site, source) | {"source": source, "dest": dest}
+    return Job.parse(fields | {"within": [*fields["within"], *from_hub]})
+
+
+def sites_part(site: Site, source: str) -> dict[str, Any]:
+    """The fields that say how any job on `source` runs here."""
+    run, step = position(source, site.sources)
+    return site.defaults.model_dump(include=set(SITE_ONLY)) | {
+        "within": _roots(site),
+        "run_folder": run if step or run != site.sources else None,
+    }
+
+
+def is_allowed_on_hub(site: Site, text: str) -> bool:
+    found = _HUB_ID.fullmatch(text)
+    return bool(found and any(fnmatchcase(found[1], glob) for glob in site.allow_hub))
+
+
+def run_files(site: Site, source: str) -> list[Entry]:
+    """Those from the source root down to the source."""
+    folders = [site.sources, *folders_between(site.sources, source)]
+    found = (store(source).stat(urls.join(f, name)) for f in folders for name in RUN_FILES)
+    return list(filter(None, found))
+
+
+def _run_layer(site: Site, file: Entry) -> _Layer:
+    options = read_typed(file.url, Inputs((site.sources,)))
+    layer = _layer(file.url, urls.parent(file.url), options)
+    if picking := [key for key in _OF_A_WHOLE_RUN if key in layer.options]:
+        raise OptionError(
+            f"{file.url} holds for each checkpoint below it, so it cannot have {picking[0]}. Send "
+            "that in an event for the run's folder."
+        )
+    return layer
+
+
+def _layer(origin: str, folder: str, typed: dict[str, Any]) -> _Layer:
+    given = [(Options.key(key), value) for key, value in typed.items() if value is not None]
+    if forbidden := [key for key, value in given if key in SITE_ONLY and value]:
+        raise OptionError(
+            f"Wrong in {origin}: they may not set {', '.join(forbidden)}. The site decides that."
+        )
+    options = {key: value for key, value in given if key not in SITE_ONLY}
+    if twice := [key for key, value in given if options.get(key, value) != value]:
+        raise OptionError(f"Wrong in {origin}: {twice[0]} is given twice, with different values")
+    return _Layer(origin, folder, options)
+
+
+def _merged(site: Site, layers: list[_Layer]) -> tuple[dict[str, Any], list[str]]:
+    """The options with their paths fenced, and the models of the Hub that they may read."""
+    givers = {key: layer for layer in layers for key in layer.options}
+    typed = {key: layer.options[key] for key, layer in givers.items()}
+    origins = " or ".join(layer.origin for layer in layers if layer.options)
+    options = Options.parse(site.defaults.absolute().model_dump() | typed, origins).model_dump()
+    from_hub = []
+    for key, layer in givers.items():
+        if key in MAY_BE_HUB and (model := _on_hub(site, layer, options[key])):
+            options[key] = model
+            from_hub.append(model)
+        else:
+            alone = Options.model_construct(**{key: options[key]})
+            options[key] = getattr(alone.with_paths(partial(_fenced, site, layer)), key)
+    return options, from_hub
+
+
+def _fenced(site: Site, layer: _Layer, path: str) -> str:
+    """A relative path is looked for beside the file that has it, and then under the root."""
+    beside = urls.join(layer.folder, path)
+    is_beside = is_relative(path) and urls.contains(site.sources, beside) and _exists(beside)
+    return site.inside(beside if is_beside else path)
+
+
+def _on_hub(site: Site, layer: _Layer, text: str) -> str | None:
+    found = _HUB_ID.fullmatch(text)
+    if not found or (is_relative(text) and _exists(_fenced(site, layer, text))):
+        return None
+    if is_allowed_on_hub(site, text):
+        return f"hf://{found[1]}"
+    if is_relative(text) and _exists(_fenced(site, layer, urls.parent(text))):
+        return None  # a folder that may still come
+    raise OptionError(
+        f"Wrong in {layer.origin}: {text} is outside the source root. If it is a model of the Hub, "
+        f"the operator can allow it with `serve --allow-hub {found[1]}`."
+    )
+
+
+def _exists(url: str) -> bool:
+    return store(url).stat(urls.real(url)) is not None
+
+
+def _roots(site: Site) -> list[str]:
+    """The source root, and what the site's own defaults name, wherever its symlinks lead."""
+    named = site.defaults.absolute().paths
+    outside = (url for url in named if urls.is_local(url) and not urls.contains(site.sources, url))
+    inner = (entry.url for url in outside for entry in store(url).entries(url).values())
+    return [site.sources, *named, *map(urls.real, inner)]
