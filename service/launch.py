@@ -17,6 +17,7 @@ from ckptflow.client.api import Api, NotifyError
 from ckptflow.client.labels import TAG
 from ckptflow.client.settings import api_setting
 from ckptflow.service import servers
+from ckptflow.service.embedded import embedded_server
 
 _OUTAGE_SECONDS = 15
 
@@ -30,7 +31,7 @@ def convert_through_prefect(job: Job, say: Callable[[str], None]) -> Result:
         return _run_flow(job, say, is_embedded=False)
     sources.locate(job.source, Inputs(job.within))  # a mistyped path need not wait for a server
     say("Starting an embedded Prefect server. --direct skips this.")
-    with servers.embedded_server():
+    with embedded_server():
         return _run_flow(job, say, is_embedded=True)
 
 

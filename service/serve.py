@@ -31,6 +31,7 @@ def serve(site: Site, schedules: dict[str, str | None], port: int, limit: int) -
     servers.quiet_defaults()
     configured = api_setting("url")
     os.environ["PREFECT_API_URL"] = configured or servers.api_address(port)
+    os.environ["PREFECT_UI_URL"] = Api().ui  # for the links that Prefect logs
     with suppress(KeyboardInterrupt), ExitStack() as started:
         with servers.importing():
             from ckptflow.service import deployments, watchdog

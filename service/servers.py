@@ -1,12 +1,10 @@
 """Prefect servers of our own, on loopback, with telemetry off."""
 
-import fcntl
 import gc
 import os
 import socket
 import subprocess
 import sys
-import threading
 import time
 import urllib.request
 from collections.abc import Callable, Iterator
@@ -64,34 +62,6 @@ def free_port() -> int:
 
 
 @contextmanager
-def embedded_server() -> Iterator[str]:
-    """Prefect's temporary server, on a thread of this process. Yields its API's address.
-
-    Prefect would start it as a second process, which imports everything again and outlives a
-    `kill -9`. Call this before anything imports Prefect.
-    """
-    listener = socket.create_server((HOST, 0))
-    api = api_address(listener.getsockname()[1])
-    os.environ["PREFECT_API_URL"] = api
-    os.environ.setdefault("PREFECT_SERVER_REGISTER_BLOCKS_ON_START", "false")
-    with importing():
-        import uvicorn
-        from prefect.server.api.server import create_app
-
-        app = create_app(ephemeral=True)
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
-    thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-    with _one_start_at_a_time():
-        thread.start()
-        _wait_for(lambda: server.started, thread.is_alive, "The embedded Prefect server")
-    try:
-        yield api
-    finally:
-        server.should_exit = True
-        thread.join(10)
-
-
-@contextmanager
 def own_server(port: int) -> Iterator["subprocess.Popen[bytes]"]:
     """A full server with its UI, as a child process."""
     _require_free(port)
@@ -103,7 +73,9 @@ def own_server(port: int) -> Iterator["subprocess.Popen[bytes]"]:
     prefect_home().mkdir(parents=True, exist_ok=True)
     log = prefect_home() / "ckptflow-server.log"
     with child(command, environment, log) as process:
-        _wait_for(lambda: _answers(api), lambda: process.poll() is None, f"Prefect (see {log})")
+        wait_until_ready(
+            lambda: _answers(api), lambda: process.poll() is None, f"Prefect (see {log})"
+        )
         yield process
 
 
@@ -153,19 +125,9 @@ def _answers(api: str) -> bool:
     return False
 
 
-def _wait_for(is_ready: Callable[[], bool], is_alive: Callable[[], bool], what: str) -> None:
+def wait_until_ready(is_ready: Callable[[], bool], is_alive: Callable[[], bool], what: str) -> None:
     deadline = time.monotonic() + _START_SECONDS
     while not is_ready():
         if not is_alive() or time.monotonic() > deadline:
             raise StorageError(f"{what} did not start. `convert --direct` needs no server.")
         time.sleep(0.02)
-
-
-@contextmanager
-def _one_start_at_a_time() -> Iterator[None]:
-    """Two first starts would both migrate the one SQLite file."""
-    prefect_home().mkdir(parents=True, exist_ok=True)
-    with (prefect_home() / "ckptflow-start.lock").open("w") as file:
-        with suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield

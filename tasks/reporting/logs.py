@@ -29,6 +29,8 @@ def _once(record: logging.LogRecord) -> bool:
     """We log a failure's cause ourselves. Prefect would repeat it twice for each level."""
     if getattr(record, "flow_name", None) not in _FLOWS:
         return True
+    if record.getMessage() == "Finished in state Running()":  # of a run that `serve` has stopped
+        return False
     if found := _FINISHED_AS_FAILED.match(record.getMessage()):
         record.msg, record.args = found[1], ()
     return not (record.exc_info and isinstance(record.exc_info[1], CkptError | KeyboardInterrupt))

@@ -228,7 +228,7 @@ class _Relay(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(data[: len(data) // 2] if fault == "cut" else data)
 
-    do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = relay
+    do_GET = do_PUT = do_POST = do_PATCH = do_HEAD = do_DELETE = relay
 
     def log_message(self, *_):
         pass
