@@ -40,8 +40,8 @@ class Follower:
         return self._api.link(self._run)
 
     def ending(self) -> Ending:
-        """Raises unless the export is there. A crashed run is run again, so that is no end."""
-        pause = 0.5
+        """Raises unless the export is there."""
+        pause, alive = 0.5, time.monotonic()
         while True:
             run = self._api.call(f"/flow_runs/{self._run}", None, _OUTAGE_SECONDS)
             state, marks = run["state"], run["labels"]
@@ -52,6 +52,10 @@ class Follower:
             if state["type"] == "FAILED":
                 cause = _PREAMBLE.sub("", state["message"] or "The run has failed.")
                 raise NotifyError(cause, marks.get(labels.EXIT_CODE) or 1)
+            if state["type"] != "CRASHED":
+                alive = time.monotonic()
+            elif time.monotonic() - alive > _OUTAGE_SECONDS:  # `serve` would have run it again
+                raise NotifyError(f"The run has crashed: {state['message']}")
             time.sleep(pause)
             pause = min(1.1 * pause, _SLOWEST_POLL_SECONDS)
 

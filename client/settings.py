@@ -5,6 +5,8 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+EMBEDDED = "CKPTFLOW_EMBEDDED_SERVER"  # set while the API's address is that of one
+
 
 def prefect_home() -> Path:
     return Path(os.environ.get("PREFECT_HOME", "~/.prefect")).expanduser()

@@ -11,7 +11,7 @@ from prefect.futures import as_completed
 from prefect.runtime import flow_run
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from ckptcore.errors import OptionError, StorageError
+from ckptcore.errors import CkptError, OptionError, StorageError
 from ckptcore.job.options import Job
 from ckptcore.stages.pipeline import run_stages
 from ckptcore.stages.plan import PlanReceipt
@@ -20,7 +20,8 @@ from ckptcore.workspace.plan_store import Workspace
 from ckptcore.workspace.run import FILES_AT_ONCE, Run
 from ckptflow.client.labels import TAG
 from ckptflow.tasks import stages
-from ckptflow.tasks.intake.keeping import keep_newest, note_as_ours
+from ckptflow.tasks.intake.keeping import keep_newest
+from ckptflow.tasks.intake.ownership import note_as_ours
 from ckptflow.tasks.intake.site import Site
 from ckptflow.tasks.reporting.outbox import Outbox
 from ckptflow.tasks.reporting.outcome import completed, failures_announced, tell_caller
@@ -48,7 +49,7 @@ def convert(job: Job) -> Result:
 
 def export_for_site(job: Job, site: Site) -> Result:
     result = export(job, Outbox.of_site(site))
-    with suppress(OSError):  # then --keep leaves it alone
+    with suppress(OSError, CkptError):  # then --keep leaves it alone
         note_as_ours(site, job.dest)
     keep_newest(site, [job.dest], spared=job.dest)
     return result

@@ -13,6 +13,7 @@ from ckptcore.stages.result import Result
 from ckptcore.text import one_line
 from ckptflow.client.labels import TAG
 from ckptflow.flows.convert import export_for_site, thread_runner
+from ckptflow.tasks.intake.event_runs import events_of
 from ckptflow.tasks.intake.site import Site
 from ckptflow.tasks.intake.sweeping import Outcome, Status, Sweep
 from ckptflow.tasks.reporting.advice import without_flags
@@ -44,7 +45,7 @@ def sweep(site: Site) -> dict[str, str]:
 
     with without_flags(), storage_faults():
         Outbox.of_site(site).deliver_all()
-        outcomes = Sweep(site, convert).run()
+        outcomes = Sweep(site, convert, events_of(site)).run()
     _report(outcomes)
     texts = {name: str(outcome) for name, outcome in outcomes.items()}
     statuses = {outcome.status for outcome in outcomes.values()}

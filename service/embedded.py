@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from typing import Any
 
-from ckptflow.client.settings import prefect_home, setting
+from ckptflow.client.settings import EMBEDDED, prefect_home, setting
 from ckptflow.service.servers import HOST, api_address, importing, wait_until_ready
 
 # It only records: nobody watches it, and an automation's action would not get to run.
@@ -32,6 +32,7 @@ def embedded_server() -> Iterator[None]:
     """Call this before anything imports Prefect."""
     listener = socket.create_server((HOST, 0))
     os.environ["PREFECT_API_URL"] = api_address(listener.getsockname()[1])
+    os.environ[EMBEDDED] = "1"
     for name, value in _LEAN.items():
         os.environ.setdefault(name, value)
     with _migrating_once():

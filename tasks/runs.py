@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from ckptcore import sources
 from ckptcore.checkpoint.find_model import natural_key
 from ckptcore.errors import redact
+from ckptcore.sources.runs import HOLDERS, step_of
 from ckptcore.storage import urls
 
 
@@ -17,10 +18,13 @@ class _HasSource(Protocol):
 
 T = TypeVar("T", bound=_HasSource)
 
-HOLDERS = ("checkpoint", "checkpoints")  # in which a run may keep its steps
-# Stricter than `--step`, which is told where the run is: `sft-from-step500` or a job's number may
-# well be a run of its own.
-_STEP = re.compile(r"(model[-_])?((global[-_]?)?step|checkpoint|ckpt|iter|epoch)[-_=]?[0-9].*")
+UNNUMBERED = (*HOLDERS, "last", "latest", "best", "final")  # what else a run saves into
+# Stricter than `--step`, which is told where the run is: `sft-from-step500`, `step1_sft` or a job's
+# number may well be a run of its own.
+_STEP = re.compile(
+    r"(model[-_])?((global[-_]?)?step|checkpoint|ckpt|iter|epoch)[-_=]?[0-9]+"
+    r"([-_](step[-_]?|v)[0-9]+|-\w+=-?[0-9.]+)*(\.[a-z]+)?"
+)
 _LEVELS = 3  # as in global_step_20/actor/dist_ckpt
 
 
@@ -39,11 +43,24 @@ def is_step(url: str) -> bool:
 def position(url: str, root: str = "") -> Position:
     """Of a checkpoint or an export. The run is `root` at the highest."""
     below = folders_between(root, url)
-    step = next(filter(is_step, below[-_LEVELS:]), None)
+    step = _step_among(below[-_LEVELS:])
     run = urls.parent(step or sources.outer_folder(url))
     if urls.name(run) in HOLDERS:
         run = urls.parent(run)
     return Position(run if run in below else root, step)
+
+
+def _step_among(folders: list[str]) -> str | None:
+    """The innermost: a folder that holds other steps, or a `final`, is a run whatever its name."""
+    step = None
+    for folder in reversed(folders):
+        name = urls.name(folder)
+        if name in UNNUMBERED and name not in HOLDERS:
+            break
+        # DeepSpeed's global_step5 in Trainer's checkpoint-5 is one step.
+        if is_step(folder) and (not step or step_of(name) == step_of(urls.name(step))):
+            step = folder
+    return step
 
 
 def folders_between(root: str, url: str) -> list[str]:

@@ -54,7 +54,8 @@ def dequantised(tensors: Mapping[str, Node], config: Config, url: str) -> Stored
             f"{url} is quantised with {unknown}, which ckptflow cannot dequantise. It reads fp8, "
             "compressed-tensors' fp8 and packed int4, and gpt-oss's MXFP4."
         ) from None
-    rest = {n: t for n, t in rest.items() if not (_OF_ACTIVATIONS.search(n) or _OF_CACHE.search(n))}
+    layers = {name.removesuffix(".weight") for name in (*weights, *rest)}
+    rest = {name: node for name, node in rest.items() if not _scales_activations(name, layers)}
     stems = {name.removesuffix(".weight") for name in weights}
     beside = [n for n in rest if n.rpartition(".")[0] in stems and not n.endswith(".bias")]
     odd = *quantisation.marks(rest), *quantisation.lack_scales(rest)
@@ -65,6 +66,12 @@ def dequantised(tensors: Mapping[str, Node], config: Config, url: str) -> Stored
             "variant that is not read."
         )
     return rest | weights
+
+
+def _scales_activations(name: str, layers: set[str]) -> bool:
+    """Only beside a weight: a model's own parameter may have such a name too."""
+    found = _OF_ACTIVATIONS.search(name)
+    return bool((found and name[: found.start()] in layers) or _OF_CACHE.search(name))
 
 
 def _fp8(tensors: Stored, settings: Config) -> Weights:

@@ -9,6 +9,9 @@ from ckptcore.sources import SOURCES, torch_save
 from ckptcore.storage import urls
 from ckptcore.storage.folder import Folder, Inputs
 
+HOLDERS = ("checkpoint", "checkpoints")  # in which a run may keep its steps
+PICKING = ("step", "average_last")  # the options that make the source a whole run
+
 _STATE = "trainer_state.json"
 _STEP = re.compile(
     r".*?(?<![a-z])step[-_=]?([0-9]+).*|(?:checkpoint|ckpt|iter|epoch)?[-_=]?([0-9]+)(?:\.\w+)?"
@@ -40,9 +43,7 @@ def with_steps_chosen(job: Job) -> Job:
 
 
 def _steps(run: Folder) -> dict[int, list[str]]:
-    inner = (
-        each for each in run.subfolders() if urls.name(each.url) in ("checkpoint", "checkpoints")
-    )
+    inner = (each for each in run.subfolders() if urls.name(each.url) in HOLDERS)
     for folder in (run, *inner):
         steps: dict[int, list[str]] = {}
         for name, entry in folder.entries.items():

@@ -11,7 +11,7 @@ from ckptcore.errors import OptionError, SourceError
 from ckptcore.job.options import Job
 from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.tensors.node import Node
-from ckptcore.transforms.assets import with_assets
+from ckptcore.transforms.assets import shared_by_run, with_assets
 from ckptcore.transforms.dequantise import dequantise
 from ckptcore.transforms.lora import adapter as peft
 from ckptcore.transforms.lora import settings as lora_settings
@@ -40,7 +40,8 @@ class JobInputs(NamedTuple):
         folders = folders_around(checkpoint, url, self.inputs)
         if self.job.dequantize:
             given = given_assets(self.job.assets, self.inputs)
-            configs = (with_assets(checkpoint, each).config for each in (folders, given))
+            run = shared_by_run(self.job.run_folder, [*given, *folders], self.inputs)
+            configs = (with_assets(checkpoint, each).config for each in (folders, given, run))
             checkpoint = dequantise(checkpoint, *configs)
         return Opened(checkpoint, folders)
 

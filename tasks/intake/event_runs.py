@@ -1,14 +1,16 @@
 """What events have asked for, so that the sweep exports nothing without its name and options."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 from prefect import get_client
 from prefect.client.schemas.filters import FlowFilter
 from prefect.client.schemas.sorting import FlowRunSort
 
-from ckptcore import sources
 from ckptcore.errors import OptionError
+from ckptcore.sources.runs import PICKING
 from ckptflow.client import labels
 from ckptflow.tasks.intake.naming import with_final_model
 from ckptflow.tasks.intake.site import Payload, Site
@@ -19,21 +21,26 @@ class Asked(NamedTuple):
     has_ended: bool
 
 
-def asked_by_source(site: Site) -> dict[str, Asked]:
-    """The last event of each source, of the 200 newest, unless it was refused as wrong."""
+Events = Callable[[], dict[str, Asked]]
+
+
+def events_of(site: Site) -> Events:
+    """Each call gives the last event of each source, of the 200 newest, unless it was wrong."""
     flow = FlowFilter.model_validate({"name": {"any_": [labels.EVENT_FLOW]}})
-    with get_client(sync_client=True) as client:
-        runs = client.read_flow_runs(flow_filter=flow, sort=FlowRunSort.EXPECTED_START_TIME_DESC)
-    asked: dict[str, Asked] = {}
-    for run in runs:
-        if run.state and run.labels.get(labels.EXIT_CODE) != OptionError.exit_code:
-            with suppress(OptionError, OSError):
-                payload = Payload.read(str(run.parameters.get("payload")))
-                source = with_final_model(site.inside(payload.source))
-                if not {"step", "average_last"} & set(map(Payload.key, payload.options)):
-                    asked.setdefault(source, Asked(payload, run.state.is_final()))
-    return asked
+    resolved = cache(lambda source: with_final_model(site.inside(source)))  # which lists it
 
+    def read() -> dict[str, Asked]:
+        with get_client(sync_client=True) as client:
+            newest = FlowRunSort.EXPECTED_START_TIME_DESC
+            runs = client.read_flow_runs(flow_filter=flow, sort=newest)
+        asked: dict[str, Asked] = {}
+        for run in runs:
+            if run.state and run.labels.get(labels.EXIT_CODE) != OptionError.exit_code:
+                with suppress(OptionError, OSError):
+                    payload = Payload.read(str(run.parameters.get("payload")))
+                    if not any(Payload.key(key) in PICKING for key in payload.options):
+                        event = Asked(payload, run.state.is_final())
+                        asked.setdefault(resolved(payload.source), event)
+        return asked
 
-def asked_for(source: str, asked: dict[str, Asked]) -> Asked | None:
-    return asked.get(source) or asked.get(sources.outer_folder(source))
+    return read

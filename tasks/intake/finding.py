@@ -14,12 +14,11 @@ from ckptcore.sources.runs import step_of
 from ckptcore.storage import urls
 from ckptcore.storage.folder import Folder, Inputs
 from ckptflow.tasks.intake.site import Site
-from ckptflow.tasks.runs import HOLDERS, folders_between, is_step
+from ckptflow.tasks.runs import UNNUMBERED, folders_between, is_step
 
 log = logging.getLogger(__name__)
 
 MAX_DEPTH = 8  # below a root
-_UNNUMBERED = (*HOLDERS, "last", "latest", "best", "final")
 
 
 class Found(NamedTuple):
@@ -38,7 +37,7 @@ def steps_in(folder: Folder) -> list[str]:
         name
         for name, entry in folder.entries.items()
         if entry.is_folder
-        and (is_step(entry.url) or name in _UNNUMBERED)
+        and (is_step(entry.url) or name in UNNUMBERED)
         and not sources.is_inner_folder(name)
     ]
 

@@ -12,6 +12,7 @@ from ckptcore.containers.documents import read_typed
 from ckptcore.errors import OptionError
 from ckptcore.job.options import Job, Options
 from ckptcore.job.paths import MAY_BE_HUB
+from ckptcore.sources.runs import PICKING
 from ckptcore.storage import store, urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Inputs
@@ -24,7 +25,6 @@ SITE_ONLY = (
     *("source", "dest", "overwrite", "within", "run_folder"),
     *("gate", "dask", "workers", "memory"),
 )
-_OF_A_WHOLE_RUN = ("step", "average_last")
 _HUB_ID = re.compile(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*)", re.ASCII)
 
 
@@ -40,7 +40,7 @@ def job_for(site: Site, payload: Payload, default_name: str | None = None) -> Jo
     layers.append(_layer("the event's options", site.sources, payload.options))
     options, from_hub = _merged(site, layers)
     dest = dest_for(site, source, payload.name, default_name)
-    if not (options["step"] or options["average_last"]):
+    if not any(options[key] for key in PICKING):
         source = with_final_model(source)
     fields = options | sites_part(site, source) | {"source": source, "dest": dest}
     return Job.parse(fields | {"within": [*fields["within"], *from_hub]})
@@ -70,7 +70,7 @@ def run_files(site: Site, source: str) -> list[Entry]:
 def _run_layer(site: Site, file: Entry) -> _Layer:
     options = read_typed(file.url, Inputs((site.sources,)))
     layer = _layer(file.url, urls.parent(file.url), options)
-    if picking := [key for key in _OF_A_WHOLE_RUN if key in layer.options]:
+    if picking := [key for key in PICKING if key in layer.options]:
         raise OptionError(
             f"{file.url} holds for each checkpoint below it, so it cannot have {picking[0]}. Send "
             "that in an event for the run's folder."

@@ -13,7 +13,8 @@ from ckptcore.workspace.destination import export_at
 from ckptcore.workspace.removal import remove_export
 from ckptflow.tasks.intake.files import saved_at, snapshot
 from ckptflow.tasks.intake.finding import exports_under
-from ckptflow.tasks.intake.naming import has_own_name, sources_of
+from ckptflow.tasks.intake.naming import sources_of
+from ckptflow.tasks.intake.ownership import is_ours
 from ckptflow.tasks.intake.site import Site
 from ckptflow.tasks.records import digest
 from ckptflow.tasks.runs import by_age, position
@@ -30,11 +31,6 @@ class _Export(NamedTuple):
     run: str  # the source's
     step: str | None
     saved: float
-
-
-def note_as_ours(site: Site, dest: str) -> None:
-    """Under a name of its own, an export may also be one that somebody made with `convert`."""
-    site.records("exports").put(dest, {"fingerprint": manifest.require(dest)["fingerprint"]})
 
 
 def was_removed(site: Site, source: str) -> bool:
@@ -69,7 +65,8 @@ def _tidy(site: Site, folder: str, keep: int, spared: str | None) -> None:
         if len(runs) == 1:
             _name_latest(site, folder, ages[0][0].dest)
         for export in (each for age in ages[keep:] for each in age):
-            if export.step and export.dest != spared:
+            # An event may have given a step a name that is meant to last, such as `best`.
+            if export.step and position(export.dest, site.exports).step and export.dest != spared:
                 _remove(site, export)
 
 
@@ -77,8 +74,7 @@ def _if_ours(site: Site, dest: str) -> _Export | None:
     found = export_at(dest)
     if not found or not urls.contains(site.sources, source := found["job"]["source"]):
         return None
-    is_noted = site.records("exports").get(dest).get("fingerprint") == found["fingerprint"]
-    if not (is_noted or has_own_name(site, dest, source)):
+    if not is_ours(site, dest, found):
         return None
     written = store(dest).stat(urls.join(dest, manifest.NAME))
     saved = saved_at(source) or (written.modified if written else 0)

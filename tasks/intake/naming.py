@@ -27,6 +27,8 @@ def dest_for(site: Site, source: str, name: str | None, default: str | None = No
     dest = urls.join(site.exports, name).rstrip("/")
     if not is_chosen:
         dest = _beside_exports(site, dest)
+        if (entry := store(dest).stat(dest)) and not entry.is_folder:  # such as --keep's `latest`
+            dest += "-model"
     if not _is_export(dest) and ((run and not is_chosen) or (name and exports_under(dest))):
         dest = _final(source, run or source, dest)
     if dest == site.exports:

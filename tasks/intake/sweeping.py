@@ -1,10 +1,12 @@
 """What a sweep does about each checkpoint that it finds."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import StrEnum
 from typing import NamedTuple
 
+from ckptcore import sources
 from ckptcore.containers.manifest import Manifest
 from ckptcore.errors import (
     BusyError,
@@ -15,23 +17,28 @@ from ckptcore.errors import (
     storage_faults,
 )
 from ckptcore.job.options import Job
-from ckptcore.storage import store, urls
+from ckptcore.storage import urls
+from ckptcore.storage.folder import Inputs
 from ckptcore.workspace.destination import export_at
 from ckptcore.workspace.leftovers import is_taken
 from ckptflow.tasks.intake.attempts import Attempts
-from ckptflow.tasks.intake.event_runs import asked_by_source, asked_for
+from ckptflow.tasks.intake.event_runs import Asked, Events
 from ckptflow.tasks.intake.files import saved_at, why_unfinished
 from ckptflow.tasks.intake.finding import Found, checkpoints_under, exports_under
 from ckptflow.tasks.intake.jobs import job_for
 from ckptflow.tasks.intake.keeping import keep_newest, was_removed
 from ckptflow.tasks.intake.naming import has_own_name, sources_of
+from ckptflow.tasks.intake.ownership import is_ours
 from ckptflow.tasks.intake.site import Payload, Site
 from ckptflow.tasks.intake.staleness import is_stale, job_of
 from ckptflow.tasks.reporting.outcome import announce_failure
-from ckptflow.tasks.runs import by_age, is_step, position
+from ckptflow.tasks.runs import by_age, position
 
 # Given a source, and its job or why it has none. Returns the error, if it fails.
 Convert = Callable[[str, Job | None, str], BaseException | None]
+
+_LASTING = (OptionError, SourceError, VerificationError)  # which trying again does not mend
+_NUMBER = re.compile("[0-9]+")
 
 
 class Status(StrEnum):
@@ -56,15 +63,15 @@ class Outcome(NamedTuple):
 
 
 class Sweep:
-    def __init__(self, site: Site, convert: Convert) -> None:
-        self._site, self._convert = site, convert
+    def __init__(self, site: Site, convert: Convert, events: Events) -> None:
+        self._site, self._convert, self._events = site, convert, events
         self._dests = exports_under(site.exports)
         self._by_source: dict[str, list[str]] = {}  # an event may have given another name
         for dest in self._dests:
             with suppress(PermissionError):  # the audit's business, as is a damaged manifest
                 for source in sources_of(found) if (found := export_at(dest)) else ():
                     self._by_source.setdefault(source, []).append(dest)
-        self._asked = asked_by_source(site)
+        self._asked = events()
 
     def run(self) -> dict[str, Outcome]:
         """Each checkpoint's outcome, by its path under the root."""
@@ -99,15 +106,30 @@ class Sweep:
             return Outcome(Status.FAILED, str(error))
 
     def _outcome(self, found: Found) -> Outcome:
-        asked = asked_for(found.source, self._asked)
+        asked = self._asked_for(found.source)
         if asked and not asked.has_ended:
             return Outcome(Status.BUSY)
         dests = self._by_source.get(found.source, [])
         if exports := {dest: export for dest in dests if (export := export_at(dest))}:
-            return self._renew(found, exports)
+            try:
+                return self._renew(found, exports)
+            except _LASTING as error:
+                return self._attempt(found.source, None, str(error))
         if was_removed(self._site, found.source):
             return Outcome(Status.TOO_OLD)
         return self._export(found, asked.payload if asked else None)
+
+    def _asked_for(self, source: str) -> Asked | None:
+        outer = sources.outer_folder(source)
+        if source in self._asked or outer not in self._asked:
+            return self._asked.get(source)
+        if position(source, self._site.sources).step != source:
+            return self._asked[outer]
+        # An event for a whole run, such as Megatron's, means one step: the one named as latest.
+        with suppress(CkptError):
+            if outer not in self._by_source and sources.locate(outer, Inputs())[1].url == source:
+                return self._asked[outer]
+        return None
 
     def _renew(self, found: Found, exports: dict[str, Manifest]) -> Outcome:
         """A source may have several exports, such as one for each save of `last`."""
@@ -118,8 +140,10 @@ class Sweep:
         dest, *others = own or exports
         if not site.refresh:
             return Outcome(Status.STALE, f"it has changed since {dest}. See `serve --refresh`.")
-        if not own and (others or is_step(dest)):  # that name stands for one save
-            return self._export(found, None)
+        numbers = set(_NUMBER.findall(dest.removeprefix(site.exports)))
+        is_of_one_save = others or not numbers <= set(_NUMBER.findall(site.name_of(found.source)))
+        if not own and (is_of_one_save or not is_ours(site, dest, exports[dest])):
+            return self._export(found, None)  # `v1` stays what it is
         job = job_of(site, dest, exports[dest])
         return self._attempt(found.source, job.model_copy(update={"overwrite": True}))
 
@@ -129,7 +153,7 @@ class Sweep:
                 job = job_for(self._site, payload)
             else:
                 job = job_for(self._site, Payload(source=found.source), found.name)
-        except (OptionError, SourceError) as error:
+        except _LASTING as error:
             return self._attempt(found.source, None, str(error))
         if self._is_done(found, job.dest):
             return Outcome(Status.EXPORTED)
@@ -139,9 +163,9 @@ class Sweep:
         """By an event during this sweep, or before the sources were moved."""
         if not (export := export_at(dest)):
             return dest in self._dests
-        theirs = export["job"]["source"]
-        is_gone = not urls.contains(self._site.sources, theirs) or not store(theirs).stat(theirs)
-        return is_gone or found.source in sources_of(export)
+        theirs, path = sources_of(export), f"/{self._site.name_of(found.source)}"
+        before = (url for url in theirs if not urls.contains(self._site.sources, url))
+        return found.source in theirs or any(url.endswith(path) for url in before)
 
     def _attempt(self, source: str, job: Job | None, fault: str = "") -> Outcome:
         attempts = Attempts(self._site, source, job)
@@ -151,8 +175,8 @@ class Sweep:
             return Outcome(Status.BUSY)
         if job and (reason := why_unfinished(job, self._site.settle_seconds)):
             return Outcome(Status.UNFINISHED, reason)
-        asked, self._asked = asked_for(source, self._asked), asked_by_source(self._site)
-        if asked != asked_for(source, self._asked):  # its event has come meanwhile
+        asked, self._asked = self._asked_for(source), self._events()
+        if asked != self._asked_for(source):  # its event has come meanwhile
             return Outcome(Status.BUSY)
         attempts.begin()
         try:
@@ -166,5 +190,5 @@ class Sweep:
         if isinstance(error, BusyError):
             attempts.take_back()
             return Outcome(Status.BUSY)
-        attempts.fail(str(error), isinstance(error, OptionError | SourceError | VerificationError))
+        attempts.fail(str(error), isinstance(error, _LASTING))
         return Outcome(Status.FAILED, str(error))

@@ -5,8 +5,8 @@ its own run or a later one, and always with the same id.
 """
 
 import logging
+import os
 import time
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Self
 from uuid import uuid4
@@ -23,6 +23,7 @@ from ckptcore.stages.result import Result
 from ckptcore.workspace.destination import export_at
 from ckptcore.workspace.leftovers import is_taken
 from ckptcore.workspace.plan_store import Summary, Workspace
+from ckptflow.client.settings import EMBEDDED
 from ckptflow.tasks.intake.site import Site
 from ckptflow.tasks.records import Record, Records, digest
 from ckptflow.tasks.reporting.advice import worded
@@ -49,7 +50,9 @@ class Outbox:
     def at_home(cls) -> Self:
         """For `convert`, which leaves nothing beside its export."""
         settings = get_current_settings()
-        folder = settings.home / "ckptflow-outbox" / digest(settings.api.url)
+        # An embedded server has another port each time.
+        server = "embedded" if EMBEDDED in os.environ else digest(settings.api.url)
+        folder = settings.home / "ckptflow-outbox" / server
         return cls(Records(str(folder)), until_stored=False)
 
     def hold(self, workspace: Workspace) -> None:
@@ -79,15 +82,18 @@ class Outbox:
 
     def deliver_all(self) -> None:
         for record in self._records.all():
-            with suppress(CkptError, OSError):  # its storage may be back next time
+            try:
                 if not is_taken(record["dest"]):
                     self._deliver(record)
+            except (CkptError, OSError, KeyError, httpx.HTTPStatusError) as error:
+                log.warning(f"{PUBLISHED} of {record.get('dest')} is still to be sent: {error!r}")
 
     def _deliver(self, record: Record) -> None:
         dest, event, sent = record["dest"], record["event"], record.get("sent")
         if sent and time.time() < sent + _STORED_SECONDS:
             return
-        if is_due := not _is_stored(event) if sent else _is_published(record):
+        is_due = not _is_stored(event) if sent else _is_published(record)
+        if is_due:
             _send(event)
         if self._records.get(dest).get("event") != event:
             return  # a newer export's by now

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, cast
 from uuid import UUID
 
+import httpx
 from prefect import get_client, get_run_logger
 from prefect.events import emit_event
 from prefect.exceptions import Abort
@@ -91,8 +92,9 @@ def resource_of(url: str) -> dict[str, str]:
 def completed(result: Result) -> Result:
     """For a flow to return. Its caller gets `result`, whatever the state is called."""
     warnings = list(map(worded, result.warnings))
-    report(result.model_copy(update={"warnings": warnings}))
-    label(flow_run.id, {labels.DEST: result.dest, labels.EXIT_CODE: 0})
+    with suppress(httpx.HTTPError):  # it is published, so the run must not fail any more
+        label(flow_run.id, {labels.DEST: result.dest, labels.EXIT_CODE: 0})
+        report(result.model_copy(update={"warnings": warnings}))
     if not warnings and result.loads is not False:
         return result
     name = "DoesNotLoad" if result.loads is False else "CompletedWithWarnings"

@@ -116,6 +116,7 @@ def test_a_config_that_contradicts_the_run(convert, tmp_path, change):
         {"moe_mlp_glu_interleave_size": 32},
         {"spec": ["my_module", "my_spec"]},
         {"swiglu": False},
+        {"moe_router_load_balancing_type": "sinkhorn"},
         {"normalization": "LayerNorm"},
     ],
 )

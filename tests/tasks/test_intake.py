@@ -1,57 +1,25 @@
 """From a checkpoint to its export's name and options, and what becomes of that export later."""
 
 import os
+import re
 import shutil
 from itertools import permutations
+from pathlib import Path
 
 import pytest
 import torch
 
 import ckptcore
-from ckptcore.containers import manifest
 from ckptflow.client.events import payload_of
-from ckptflow.tasks.intake.finding import checkpoints_under, exports_under
+from ckptflow.tasks.intake.finding import checkpoints_under
 from ckptflow.tasks.intake.jobs import job_for
-from ckptflow.tasks.intake.keeping import keep_newest, was_removed
-from ckptflow.tasks.intake.site import Payload, Site
-from ckptflow.tasks.intake.staleness import is_stale, replacing_if_stale
+from ckptflow.tasks.intake.keeping import was_removed
+from ckptflow.tasks.intake.site import Payload
+from ckptflow.tasks.reporting import advice
 from ckptflow.tasks.reporting.advice import without_flags, worded
 from ckptflow.tasks.runs import title
 from tests.support import training
 from tests.support.tensors import assert_same, exported, save_dcp, save_hf, weights
-
-
-class Team:
-    def __init__(self, folder):
-        self.runs, self.models = folder / "runs", folder / "models"
-        self.settings = {"source_root": self.runs, "dest_root": self.models}
-
-    @property
-    def site(self):
-        return Site(**self.settings)
-
-    def job(self, source, **payload):
-        return job_for(self.site, Payload(source=source, **payload))
-
-    def export(self, source, **payload):
-        job = replacing_if_stale(self.site, self.job(source, **payload))
-        return ckptcore.convert(job)
-
-    def exports(self):
-        return sorted(os.path.relpath(d, self.models) for d in exports_under(str(self.models)))
-
-    def is_stale(self, name):
-        dest = str(self.models / name)
-        return is_stale(self.site, dest, manifest.require(dest))
-
-    def tidy(self, keep):
-        self.settings["keep"] = keep
-        keep_newest(self.site, exports_under(str(self.models)))
-
-
-@pytest.fixture
-def team(tmp_path):
-    return Team(tmp_path)
 
 
 def save_pickled(tensors, folder):
@@ -230,3 +198,9 @@ def test_notify_makes_the_paths_of_options_absolute(tmp_path, monkeypatch):
     options = {"File-Map": "a", "average": ["a:2", "b"], "base": "Qwen/Qwen3", "select": "a"}
     sent = options | {"File-Map": f"{tmp_path}/a", "average": [f"{tmp_path}/a:2", "b"]}
     assert payload_of("a", None, options) == {"source": f"{tmp_path}/a", "options": sent}
+
+
+def test_the_phrases_that_are_reworded_are_still_said():
+    code = "".join(path.read_text() for path in Path(ckptcore.__file__).parent.rglob("*.py"))
+    joined = re.sub(r'"\s+f?"', "", code)
+    assert [phrase for phrase in advice._PHRASES if phrase not in joined] == []

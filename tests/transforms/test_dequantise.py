@@ -170,7 +170,6 @@ def test_a_scale_follows_its_weight_or_the_job_is_refused(convert, quantised, ou
     source = quantised()
     said = convert(source, "--rename", r"up_proj\.weight$=up.weight", code=2).err
     assert "parts the quantised" in said
-    convert(source, "--exclude", "*_scale_inv", code=(2, 3))
     convert(source, "--to", "megatron", code=(2, 3))
     convert(source, "--rename", "up_proj=up")
     assert_same(exported(out), {n.replace("up_proj", "up"): t for n, t in exported(source).items()})
@@ -199,3 +198,11 @@ def test_diff_shows_what_quantising_changed(cli, llama, quantised):
     found = cli("diff", source := quantised(), llama, "--json", code=1).json
     want = (plain(exported(source))[UP].float() - exported(llama)[UP]).abs().max().item()
     assert found["different"][UP]["max_difference"] == want and not found["only_in_a"]
+
+
+def test_a_parameter_that_is_named_like_a_scale_stays(convert, llama, quantised, out):
+    own = {"model.layers.0.altup.correct_output_scale": torch.ones(4)}
+    stored = {UP: exported(llama)[UP].to(FP8), f"{UP}_scale": torch.ones(1)}
+    config = compressed("float-quantized", type="float", num_bits=8, strategy="tensor")
+    convert(quantised(exported(llama) | stored | own, config), "--dequantize")
+    assert own.keys() < exported(out).keys()

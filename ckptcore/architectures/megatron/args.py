@@ -1,5 +1,6 @@
 """A run's settings, typed once from any trainer's spelling: `args`, or a YAML or JSON file."""
 
+import re
 from typing import Annotated, Any, Self
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -25,6 +26,8 @@ _OFF = """
     mtp_hybrid_override_pattern mtp_use_repeated_layer no_rope_freq qk_l2_norm quick_geglu
     softmax_scale spec use_legacy_models use_mup window_attn_skip_freq
 """.split()  # noqa: SIM905
+_BALANCING = "moe_router_load_balancing_type"  # one or a list; sinkhorn also changes the scores
+_ONLY_LOSSES = {"none", "aux_loss", "seq_aux_loss", "global_aux_loss"}
 _NOTHING = ("none", "false", "0", "0.0", "", "[]")
 
 
@@ -132,11 +135,15 @@ class Args(BaseModel):
         return self.kv_channels or (heads and (self.hidden_size or 0) // heads) or None
 
     def refuse_unhandled(self, url: str) -> None:
-        extra = {key: str(value) for key, value in (self.model_extra or {}).items()}
+        extra = {
+            k: str(value) for k, value in (self.model_extra or {}).items() if value is not None
+        }
         found = [k for k in _OFF if extra.get(k, "").lower() not in _NOTHING]
         found += [k for k, v in _PLAIN.items() if extra.get(k, v).lower() != v.lower()]
         if "swiglu" not in extra and "silu" not in extra.get("activation_func", "silu").lower():
             found.append("activation_func")
+        if not set(re.findall(r"\w+", extra.get(_BALANCING, "").lower())) <= _ONLY_LOSSES:
+            found.append(_BALANCING)
         stated = [f"{key}={extra[key]}" for key in found]
         if self.multi_latent_attention and self.rotary_interleaved:
             stated.append("rotary_interleaved and multi_latent_attention")

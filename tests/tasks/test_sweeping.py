@@ -1,0 +1,87 @@
+"""What a sweep exports, replaces and removes."""
+
+import shutil
+
+import pytest
+
+import ckptcore
+from ckptflow.tasks.runs import position
+from tests.sources.test_megatron import MOE, STEP
+from tests.support.tensors import assert_same, exported, save_hf, weights
+
+
+@pytest.mark.parametrize(
+    ("path", "run", "step"),
+    [
+        ("a/checkpoint-5/global_step5", "a", "a/checkpoint-5"),
+        ("a/global_step_5/actor/dist_ckpt", "a", "a/global_step_5"),
+        ("a/checkpoints/epoch=1-step=5-loss=0.3-v1.ckpt", "a", ...),
+        ("a/step1/checkpoint-5", "a/step1", ...),
+        ("a/step1/iter_0000005", "a/step1", ...),
+        ("a/step1/final", "a/step1", None),
+        ("a/step1_sft", "a", None),
+        ("a/epoch3-lr1e-4", "a", None),
+        ("a/ckpt-7b", "a", None),
+    ],
+)
+def test_what_is_a_step(path, run, step):
+    step = path if step is ... else step
+    assert position(f"/r/{path}", "/r") == (f"/r/{run}", step and f"/r/{step}")
+
+
+def test_keep_leaves_other_runs_and_names_that_are_meant_to_last(team):
+    team.settings["keep"] = 1
+    for name in ("step1/checkpoint-1", "step1/final", "step2/checkpoint-1"):
+        save_hf(weights(), team.runs / "chat" / name)
+    team.export("chat/step2/checkpoint-1", name="chat/step2/best")
+    team.sweep()
+    for name in ("checkpoint-2", "latest"):  # which is also the name of --keep's file
+        save_hf(weights(), team.runs / "chat/step2" / name)
+        assert team.sweep()[f"chat/step2/{name}"] == "published"
+    assert team.exports() == ["chat/step1/final", "chat/step2/best", "chat/step2/latest-model"]
+
+
+@pytest.mark.parametrize(
+    ("name", "by_hand", "is_replaced"),
+    [
+        ("prod", False, True),
+        ("run-7-prod", False, True),
+        ("v1", False, False),
+        ("prod", True, False),
+    ],
+)
+def test_refresh_replaces_only_what_follows_its_source(team, name, by_hand, is_replaced):
+    team.settings["refresh"] = True
+    source = save_hf(weights(), team.runs / "run-7/last")
+    if by_hand:
+        ckptcore.convert({"source": source, "dest": team.models / name})
+    else:
+        team.export("run-7/last", name=name)
+    save_hf(weights(seed=1), source)
+    assert team.sweep() == {"run-7/last": "published"}
+    want = {name: 1} if is_replaced else {name: 0, "run-7/last": 1}
+    assert team.exports() == sorted(want)
+    for each, seed in want.items():
+        assert_same(exported(team.models / each), weights(seed=seed))
+    assert team.sweep() == {"run-7/last": "exported earlier"}
+
+
+def test_an_event_for_a_whole_run_stands_for_one_step(team):
+    run = shutil.copytree(MOE / "checkpoint", team.runs / "run")
+    shutil.copy(MOE / "config.json", run)
+    shutil.copytree(MOE / STEP, run / "iter_0000005")
+    team.export("run", name="named")
+    assert team.sweep() == {"run/iter_0000010": "exported earlier", "run/iter_0000005": "published"}
+    assert team.exports() == ["named", "run/iter_0000005"]
+
+
+def test_another_sources_export_is_in_the_way_unless_the_root_has_moved(team):
+    for name in ("tmp", "step-1"):
+        save_hf(weights(), team.runs / "run" / name)
+    team.export("run/tmp", name="run/last")
+    team.export("run/step-1")
+    shutil.rmtree(team.runs / "run/tmp")
+    save_hf(weights(seed=1), team.runs / "run/last")
+    assert team.sweep() == {"run/last": "failed", "run/step-1": "exported earlier"}
+    team.settings["source_root"] = team.runs.rename(team.runs.with_name("moved"))
+    assert team.sweep() == {"run/last": "failed", "run/step-1": "exported earlier"}
