@@ -71,7 +71,8 @@ def _convert(site: Site, source: str, job: Job | None, fault: str) -> Result:
 def _summary(outcomes: dict[str, Outcome]) -> str:
     counts = Counter(outcome.status for outcome in outcomes.values())
     parts = ", ".join(f"{counts[status]} {status}" for status in Status if counts[status])
-    return f"{len(outcomes)} checkpoints: {parts}" if outcomes else "No checkpoints"
+    noun = "checkpoint" if len(outcomes) == 1 else "checkpoints"
+    return f"{len(outcomes)} {noun}: {parts}" if outcomes else "No checkpoints"
 
 
 def _report(outcomes: dict[str, Outcome]) -> None:

@@ -55,12 +55,17 @@ def _step_among(folders: list[str]) -> str | None:
     step = None
     for folder in reversed(folders):
         name = urls.name(folder)
-        if name in UNNUMBERED and name not in HOLDERS:
+        if name.removesuffix("-model") in UNNUMBERED and name not in HOLDERS:
             break
         # DeepSpeed's global_step5 in Trainer's checkpoint-5 is one step.
-        if is_step(folder) and (not step or step_of(name) == step_of(urls.name(step))):
+        is_same = step and sources.outer_folder(step) == folder
+        if is_step(folder) and (not step or (is_same and _number(folder) == _number(step))):
             step = folder
     return step
+
+
+def _number(step: str) -> int | None:
+    return step_of(urls.name(step))
 
 
 def folders_between(root: str, url: str) -> list[str]:

@@ -147,7 +147,20 @@ def check(config: Config, has_file: bool, tensors: Mapping[str, Node], url: str)
             f"config.json says that {url} is quantised with {stated}, which {some(odd, 3)} is "
             "not. The config is another model's (see --assets)."
         )
+    _refuse_other_dialect(config, [name for rest in coded.values() for name in rest], url)
     _refuse_lost_scales(coded, _PARTS.get(stated or "", ()), tensors, url)
+
+
+def _refuse_other_dialect(config: Config, scales: list[str], url: str) -> None:
+    """The two have the same codes, but each loader ignores the other's scales."""
+    is_blocks = method(config) == "fp8" and settings(config).get("weight_block_size")
+    if is_blocks or method(config) == "compressed-tensors":
+        ending = ".weight_scale" if is_blocks else ".weight_scale_inv"
+        if others := [name for name in scales if name.endswith(ending)]:
+            raise SourceError(
+                f"config.json says that {url} is quantised with {method(config)}, which has no "
+                f"{some(others, 2)}. The config is another model's (see --assets)."
+            )
 
 
 def _refuse_lost_scales(

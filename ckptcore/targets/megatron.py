@@ -121,7 +121,10 @@ def as_stored(checkpoint: Checkpoint, options: Options) -> dict[str, Node]:
                 stacks.setdefault(f"decoder.layers.{key}", []).append(node)
     for name, nodes in stacks.items():
         if len(nodes) < total or len({(node.dtype, node.shape) for node in nodes}) > 1:
-            raise OptionError(f"The layers differ in {name}, so its keys cannot be stacked.")
+            raise OptionError(
+                f"The layers differ in {name}, so its keys cannot be stacked. Pass --layer-keys "
+                "per-layer, if your run asks for such keys."
+            )
         tensors[name] = stack(nodes)
     return tensors
 

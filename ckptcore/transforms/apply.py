@@ -148,6 +148,11 @@ class _Steps(NamedTuple):
         return Transformed(self.source, export, _as_it_lies(export, prefix, job))
 
     def _state_with_names(self, state: Checkpoint) -> Transformed:
+        if self.source.own_model:
+            raise OptionError(
+                f"Only the model in {state.url} can be renamed, and not its optimizer: add "
+                "--select model."
+            )
         job, nest = self.job, Nest(state)
         whole = self._merged(nest.model)
         model = _one_model(whole, job, may_choose=False)

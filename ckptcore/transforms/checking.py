@@ -81,12 +81,14 @@ def checked(model: Model, source: Checkpoint, written: Tensors, job: Job) -> Che
     )
     if not by_file:
         return Checked(claim=claim)
-    whole = compare(architecture, before)
+    whole, left = compare(architecture, before), compare(architecture, after)
+    if result.naming:  # the way back from a trainer's names takes added tokens for padding
+        left.misshapen.update({n: pair for n, pair in whole.misshapen.items() if n in after.shapes})
     nodes = model.published.tensors
     files = {
         name: some(files_of(nodes[name]), 3) for name in list(whole.misshapen)[:1] if name in nodes
     }
-    return Checked(judge(claim, "family", whole, compare(architecture, after), files))
+    return Checked(judge(claim, "family", whole, left, files))
 
 
 def _without_class(model: Model, job: Job) -> bool | None:

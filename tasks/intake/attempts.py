@@ -1,5 +1,7 @@
 """The sweep's memory of what has failed, so that no checkpoint is tried for ever."""
 
+import time
+
 from ckptcore.errors import redact
 from ckptcore.job.options import Job
 from ckptcore.version import VERSION
@@ -21,11 +23,17 @@ class Attempts:
         stored = self._records.get(source)
         stored = stored if stored.get("state") == self._state else {}
         self._count: int = stored.get("count", 0)
+        self._since: float = stored.get("since", time.time())
         self.cause: str = stored.get("cause", "")
 
     @property
     def used_up(self) -> bool:
         return self._count >= MAX_ATTEMPTS
+
+    def wait(self) -> float:
+        """For one that is unfinished. Returns the seconds for which its files have not changed."""
+        self._note(self._count, self.cause)
+        return time.time() - self._since
 
     def begin(self) -> None:
         """Counted before the try, so that one which kills its process counts too."""
@@ -43,4 +51,4 @@ class Attempts:
     def _note(self, count: int, cause: str) -> None:
         self._count = count
         record = {"source": redact(self._source), "count": count, "cause": cause}
-        self._records.put(self._source, record | {"state": self._state})
+        self._records.put(self._source, record | {"state": self._state, "since": self._since})

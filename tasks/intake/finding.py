@@ -92,7 +92,9 @@ def _checkpoints_in(folder: Folder, site: Site) -> list[Found]:
     named = outer.url if is_inner and step_of(urls.name(folder.url)) is None else folder.url
     name = site.name_of(named)
     if source.separate_files and (files := source.separate_files(folder)):
-        return [Found(urls.join(folder.url, file), f"{name}/{file}") for file in files]
+        found = [Found(urls.join(folder.url, file), f"{name}/{file}") for file in files]
+        others = {each.source for each in found}  # Lightning's last.ckpt may be a link to one
+        return [each for each in found if urls.real(each.source) not in others - {each.source}]
     return [Found(folder.url, name)]
 
 

@@ -30,7 +30,9 @@ class _Export(NamedTuple):
     sources: set[str]
     run: str  # the source's
     step: str | None
-    saved: float
+    saved: float  # when its source was; or when it was made, if that is gone
+    has_source: bool
+    may_load: bool
 
 
 def was_removed(site: Site, source: str) -> bool:
@@ -61,13 +63,26 @@ def _tidy(site: Site, folder: str, keep: int, spared: str | None) -> None:
     runs = {export.run for export in exports if export.step}
     for run in runs:
         members = (each for each in exports if run in (each.run, each.source))
-        ages = by_age(members, site.sources, lambda export: export.saved)
+        ages = _abandoned_last(by_age(members, site.sources, lambda export: export.saved))
+        # A newer one that does not load must not take the place of the last one that does.
+        latest = next((each for age in ages for each in age if each.may_load), ages[0][0]).dest
         if len(runs) == 1:
-            _name_latest(site, folder, ages[0][0].dest)
+            _name_latest(site, folder, latest)
         for export in (each for age in ages[keep:] for each in age):
             # An event may have given a step a name that is meant to last, such as `best`.
-            if export.step and position(export.dest, site.exports).step and export.dest != spared:
+            is_step = export.step and position(export.dest, site.exports).step
+            if is_step and export.dest not in (spared, latest):
                 _remove(site, export)
+
+
+def _abandoned_last(ages: list[list[_Export]]) -> list[list[_Export]]:
+    """A run that starts again saves low steps after its high ones were exported and deleted."""
+
+    def is_abandoned(age: list[_Export]) -> bool:
+        lower = [e for below in ages[ages.index(age) + 1 :] for e in below if e.has_source]
+        return all(not e.has_source and any(x.saved > e.saved for x in lower) for e in age)
+
+    return sorted(ages, key=is_abandoned)
 
 
 def _if_ours(site: Site, dest: str) -> _Export | None:
@@ -77,8 +92,10 @@ def _if_ours(site: Site, dest: str) -> _Export | None:
     if not is_ours(site, dest, found):
         return None
     written = store(dest).stat(urls.join(dest, manifest.NAME))
-    saved = saved_at(source) or (written.modified if written else 0)
-    return _Export(dest, source, sources_of(found), *position(source, site.sources), saved)
+    saved, place = saved_at(source), position(source, site.sources)
+    time = saved or (written.modified if written else 0)
+    may_load = found.get("model", {}).get("loads") is not False
+    return _Export(dest, source, sources_of(found), *place, time, bool(saved), may_load)
 
 
 def _remove(site: Site, export: _Export) -> None:

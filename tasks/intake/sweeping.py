@@ -37,6 +37,7 @@ from ckptflow.tasks.runs import by_age, position
 # Given a source, and its job or why it has none. Returns the error, if it fails.
 Convert = Callable[[str, Job | None, str], BaseException | None]
 
+ABANDONED_SECONDS = 3600  # after which an unfinished save is tried, so that it fails
 _LASTING = (OptionError, SourceError, VerificationError)  # which trying again does not mend
 _NUMBER = re.compile("[0-9]+")
 
@@ -69,7 +70,7 @@ class Sweep:
         self._by_source: dict[str, list[str]] = {}  # an event may have given another name
         for dest in self._dests:
             with suppress(PermissionError):  # the audit's business, as is a damaged manifest
-                for source in sources_of(found) if (found := export_at(dest)) else ():
+                for source in _stands_for(site, dest):
                     self._by_source.setdefault(source, []).append(dest)
         self._asked = events()
 
@@ -173,7 +174,8 @@ class Sweep:
             return Outcome(Status.GIVEN_UP, attempts.cause)
         if job and is_taken(job.dest):
             return Outcome(Status.BUSY)
-        if job and (reason := why_unfinished(job, self._site.settle_seconds)):
+        reason = job and why_unfinished(job, self._site.settle_seconds)
+        if reason and attempts.wait() < ABANDONED_SECONDS:
             return Outcome(Status.UNFINISHED, reason)
         asked, self._asked = self._asked_for(source), self._events()
         if asked != self._asked_for(source):  # its event has come meanwhile
@@ -192,3 +194,13 @@ class Sweep:
             return Outcome(Status.BUSY)
         attempts.fail(str(error), isinstance(error, _LASTING))
         return Outcome(Status.FAILED, str(error))
+
+
+def _stands_for(site: Site, dest: str) -> set[str]:
+    """The export's sources. An average under a name of its own is none of its checkpoints."""
+    found = export_at(dest)
+    if not found or (
+        found["job"].get("average") and not has_own_name(site, dest, found["job"]["source"])
+    ):
+        return set()
+    return sources_of(found)

@@ -31,6 +31,8 @@ def _once(record: logging.LogRecord) -> bool:
         return True
     if record.getMessage() == "Finished in state Running()":  # of a run that `serve` has stopped
         return False
+    if record.getMessage() == "Finished in state Completed()" and hasattr(record, "task_run_id"):
+        return False
     if found := _FINISHED_AS_FAILED.match(record.getMessage()):
         record.msg, record.args = found[1], ()
     return not (record.exc_info and isinstance(record.exc_info[1], CkptError | KeyboardInterrupt))
@@ -44,3 +46,5 @@ def forward_logs() -> None:
         logger.propagate = False
     for name in ("prefect.flow_runs", "prefect.task_runs"):
         logging.getLogger(name).addFilter(_once)
+    # It would add two tracebacks to our one line about a server that is gone.
+    logging.getLogger("prefect.FlowRunSuspendingObserver").setLevel(logging.ERROR)

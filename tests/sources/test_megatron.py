@@ -100,6 +100,7 @@ def test_what_the_arguments_leave_open_is_asked_for(convert, cli):
         {"rope_scaling": {"rope_type": "linear", "factor": 2}},
         {"tie_word_embeddings": True},
         {"use_sliding_window": True},
+        {"hidden_act": "gelu"},
         {"vocab_size": 40},
         {"vocab_size": 49},
     ],
@@ -107,6 +108,18 @@ def test_what_the_arguments_leave_open_is_asked_for(convert, cli):
 def test_a_config_that_contradicts_the_run(convert, tmp_path, change):
     (tmp_path / "config.json").write_text(json.dumps(models.config_in(MOE) | change))
     assert next(iter(change)) in convert(MOE / "checkpoint", "--assets", tmp_path, code=3).err
+
+
+def test_a_release_without_windows_had_none(convert):
+    config = ["--assets", LLAMA, "--set", "model_type=mistral", "--set", "sliding_window=3"]
+    config += ["--set", 'architectures=["MistralForCausalLM"]']
+    assert "sliding_window, which was 0" in convert(LLAMA / "checkpoint", *config).err
+
+
+def test_other_names_need_the_model_alone(convert):
+    options = ("--assets", MOE, "--to", "dcp", "--names", "live")
+    assert "--select model" in convert(MOE / "checkpoint", *options, code=2).err
+    assert convert(MOE / "checkpoint", *options, "--select", "model", "--json").json["loads"]
 
 
 @pytest.mark.parametrize(

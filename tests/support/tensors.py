@@ -90,3 +90,9 @@ def require(found, reason):
     if not found:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     return found
+
+
+def saved_long_ago(folder):
+    """Files that are written one after another may well have the same time."""
+    for path in folder.rglob("*"):
+        os.utime(path, (1e9, 1e9))

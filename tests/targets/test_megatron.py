@@ -19,6 +19,7 @@ LLAMA_3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_f
 LLAMA_3 |= {"original_max_position_embeddings": 8192, "rope_theta": 5e5}
 YARN = {"rope_type": "yarn", "factor": 40.0, "mscale": 1.0, "mscale_all_dim": 1.0}
 YARN |= {"original_max_position_embeddings": 4096, "rope_theta": 1e4}
+LONE_MSCALE = YARN | {"mscale": 0.707, "mscale_all_dim": 0.0}  # which transformers ignores
 LONG = {"max_position_embeddings": 163840}
 DEEPSEEK = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 4}
 DEEPSEEK |= {"rope_parameters": YARN, **LONG}
@@ -41,6 +42,7 @@ CASES = {
     "glm": ("glm4_moe", {"n_routed_experts": 4, "attention_bias": True}, {EP: 2}),
     "deepseek": ("deepseek_v3", DEEPSEEK, {EP: 2}),
     "deepseek tp": ("deepseek_v3", DEEPSEEK, {TP: 2}),
+    "deepseek, lone mscale": ("deepseek_v3", DEEPSEEK | {"rope_parameters": LONE_MSCALE}, {}),
     "deepseek mtp": ("deepseek_v3", DEEPSEEK, {TP: 2, EP: 2}),
 }
 
@@ -127,6 +129,27 @@ def test_what_megatron_would_compute_otherwise(
 ):
     source = models.step(tmp_path / "in", models.tiny(model_type, **settings))
     assert words in convert(source, "--to", "megatron", *options, code=2).err
+
+
+def test_added_tokens_are_not_taken_for_padding(convert, tmp_path):
+    source = models.step(tmp_path / "in", models.tiny("llama", vocab_size=37), vocab_size=30)
+    assert "--set vocab_size=37" in convert(source, "--to", "megatron", code=3).err
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"mscale": 0.707, "mscale_all_dim": 0.0}, "scales attention"),
+        ({"mscale": 0.0}, "scales attention"),
+        ({"rope_type": "rope", "rotary_percent": 0.5, "mscale_all_dim": 0.0}, "partial_rotary"),
+    ],
+)
+def test_latent_attention_that_transformers_lacks(convert, runs, tmp_path, change, words):
+    source = shutil.copytree(runs / "deepseek/start", tmp_path / "in") / "release"
+    common = torch.load(source / "common.pt", weights_only=False)
+    vars(common["args"]).update(change)
+    torch.save(common, source / "common.pt")
+    assert words in convert(source, code=3).err
 
 
 def test_chunks_are_per_layer_and_expert_and_spread(convert, runs, out):

@@ -19,7 +19,7 @@ from ckptflow.tasks.reporting import advice
 from ckptflow.tasks.reporting.advice import without_flags, worded
 from ckptflow.tasks.runs import title
 from tests.support import training
-from tests.support.tensors import assert_same, exported, save_dcp, save_hf, weights
+from tests.support.tensors import assert_same, exported, save_dcp, save_hf, saved_long_ago, weights
 
 
 def save_pickled(tensors, folder):
@@ -134,6 +134,7 @@ def test_keep_removes_only_older_steps_of_our_own(team):
     others = ["run/best", "101/final", "102/final", "103", "104", "sft-step5", "sft-step6"]
     for name in (*others, *steps, "run"):
         save_hf(weights(), team.runs / name)
+    saved_long_ago(team.runs / "run/best")
     for name in (*others, *steps, "run"):
         team.export(name)
     by_hand = {"source": team.runs / steps[0], "dest": team.models / "run/checkpoint-1-bf16"}

@@ -3,11 +3,14 @@
 import shutil
 
 import pytest
+import torch
 
 import ckptcore
+from ckptflow.tasks.intake import sweeping
 from ckptflow.tasks.runs import position
 from tests.sources.test_megatron import MOE, STEP
-from tests.support.tensors import assert_same, exported, save_hf, weights
+from tests.support import training
+from tests.support.tensors import assert_same, exported, save_hf, saved_long_ago, weights
 
 
 @pytest.mark.parametrize(
@@ -85,3 +88,48 @@ def test_another_sources_export_is_in_the_way_unless_the_root_has_moved(team):
     assert team.sweep() == {"run/last": "failed", "run/step-1": "exported earlier"}
     team.settings["source_root"] = team.runs.rename(team.runs.with_name("moved"))
     assert team.sweep() == {"run/last": "failed", "run/step-1": "exported earlier"}
+
+
+def test_keep_follows_a_run_that_has_started_again(team):
+    team.settings["keep"] = 1
+    save_hf(weights(), team.runs / "run/step-8")
+    team.sweep()
+    saved_long_ago(team.models)
+    shutil.rmtree(team.runs / "run")
+    save_hf(weights(seed=1), team.runs / "run/step-2")
+    team.sweep()
+    assert team.exports() == ["run/step-2"]
+    assert (team.models / "run/latest").read_text() == "step-2\n"
+
+
+def test_keep_leaves_the_last_export_that_loads(team):
+    team.settings["keep"] = 1
+    training.llama().save_pretrained(team.runs / "run/step-1")
+    for step in (2, 3, 4):
+        team.sweep()
+        save_hf(weights(), team.runs / f"run/step-{step}")
+    assert team.exports() == ["run/step-1", "run/step-3"]
+    assert (team.models / "run/latest").read_text() == "step-1\n"
+
+
+def test_an_average_is_not_its_last_checkpoint(team):
+    for step in (1, 2):
+        save_hf(weights(seed=step), team.runs / f"run/step-{step}")
+    team.run(team.job("run", name="soup", options={"average_last": 2}))
+    assert team.sweep() == {"run/step-1": "published", "run/step-2": "published"}
+
+
+def test_a_link_to_a_checkpoint_is_no_second_one(team):
+    (team.runs / "run").mkdir(parents=True)
+    torch.save({"state_dict": weights()}, team.runs / "run/epoch=1.ckpt")
+    (team.runs / "run/last.ckpt").symlink_to("epoch=1.ckpt")
+    assert team.sweep() == {"run/epoch=1.ckpt": "published"}
+
+
+def test_a_save_that_never_finishes_fails_in_the_end(team, monkeypatch):
+    file = save_hf(weights(), team.runs / "run/step-1") / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-8])
+    saved_long_ago(team.runs)  # as a copy that keeps times has it while it is under way
+    assert team.sweep() == team.sweep() == {"run/step-1": "unfinished"}
+    monkeypatch.setattr(sweeping, "ABANDONED_SECONDS", 0)
+    assert team.sweep() == {"run/step-1": "failed"}

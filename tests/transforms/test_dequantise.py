@@ -206,3 +206,9 @@ def test_a_parameter_that_is_named_like_a_scale_stays(convert, llama, quantised,
     config = compressed("float-quantized", type="float", num_bits=8, strategy="tensor")
     convert(quantised(exported(llama) | stored | own, config), "--dequantize")
     assert own.keys() < exported(out).keys()
+
+
+def test_the_config_of_the_other_fp8_scheme_is_refused(convert, llama, quantised):
+    assert "another model's" in convert(quantised(in_fp8(exported(llama), "channel")), code=3).err
+    rows = compressed("float-quantized", type="float", num_bits=8, strategy="channel")
+    assert "another model's" in convert(quantised(settings=rows), code=3).err

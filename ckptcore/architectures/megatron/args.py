@@ -124,6 +124,11 @@ class Args(BaseModel):
         return name in self.model_fields_set or name in (self.model_extra or {})
 
     @property
+    def is_megatron_lms(self) -> bool:
+        """Whether these are all of that script's arguments, so that what they lack was off."""
+        return self.says("hybrid_attention_ratio")
+
+    @property
     def kv_heads(self) -> int | None:
         """`args` has a number of groups even where they are not used."""
         groups = None if self.group_query_attention is False else self.num_query_groups

@@ -66,14 +66,18 @@ def sizes_of(args: Args) -> dict[str, int]:
 def settings_of(args: Args) -> Facts:
     untied = args.untie_embeddings_and_output_weights
     tied = args.share_embeddings_and_output_weights if untied is None else not untied
+    is_whole_rotary = args.multi_latent_attention and args.rope_type != "rope"
     stated = {
         "rms_norm_eps": args.layernorm_epsilon,
         "rope_theta": args.rotary_base,
-        "partial_rotary_factor": None if args.multi_latent_attention else args.rotary_percent,
+        "partial_rotary_factor": None if is_whole_rotary else args.rotary_percent,
+        "hidden_act": "silu" if args.says("swiglu") or args.says("activation_func") else None,
         "tie_word_embeddings": tied,
     }
     facts: Facts = {key: value for key, value in stated.items() if value is not None}
-    if args.says("window_size"):  # it counts the tokens before the current one
+    if (
+        args.says("window_size") or args.is_megatron_lms
+    ):  # it counts the tokens before the current one
         window = args.window_size[0] + 1 if args.window_size else 0
         facts |= {"sliding_window": window, "use_sliding_window": False}
     return facts | _scaling_of(args) | (_routing_of(args) if args.num_experts else {})
@@ -115,7 +119,7 @@ def _scaling_of(args: Args) -> Facts:
 
 def _passes_factor_on(args: Args) -> bool:
     """Up to 0.16 Megatron-LM's own script builds the model with 8, whatever the argument is."""
-    return not args.says("hybrid_attention_ratio") or any(
+    return not args.is_megatron_lms or any(
         map(args.says, ("hybrid_layer_pattern", "hf_checkpoint"))  # a later release, or slime
     )
 
@@ -124,8 +128,11 @@ def _yarn_of(args: Args) -> Facts | None:
     factor, mscale, everywhere = args.rotary_scaling_factor or 1, args.mscale, args.mscale_all_dim
     is_yarn = args.rope_type in (None, "yarn")
     # Before 0.14, which brought this argument, attention is scaled by mscale instead.
-    is_old = args.says("hybrid_attention_ratio") and not args.says("cache_mla_latents")
-    if factor > 1 and ((is_old and mscale != everywhere) or (everywhere and not is_yarn)):
+    is_old = args.is_megatron_lms and not args.says("cache_mla_latents")
+    # transformers uses the two only if neither is 0, and otherwise takes mscale for 1.
+    is_ignored = is_yarn and (mscale == 0 if everywhere else mscale not in (None, 1))
+    differs = is_ignored or (is_old and mscale != everywhere) or (everywhere and not is_yarn)
+    if factor > 1 and differs:
         raise SourceError(
             f"With rope_type={args.rope_type}, mscale={mscale} and mscale_all_dim={everywhere}, "
             "this Megatron scales attention in a way that transformers does not."
@@ -146,8 +153,7 @@ def tidy_scaling(scaling: Any) -> Facts | None:
     if kind == "yarn":
         tidy = {"beta_fast": YARN["beta_fast"], "beta_slow": YARN["beta_slow"]} | tidy
         if not tidy.get("mscale_all_dim"):  # transformers then takes mscale for 1
-            tidy.pop("mscale_all_dim", None)
-            tidy = {key: value for key, value in tidy.items() if (key, value) != ("mscale", 1)}
+            tidy = {key: value for key, value in tidy.items() if not key.startswith("mscale")}
     return tidy
 
 
@@ -157,6 +163,7 @@ def settings_in(config: Config, family: Family) -> Facts:
     defaults = {key: PLAIN[key] for key in COMMON} | variant.config
     found = PLAIN | variant.fixed | {key: stated.get(key, value) for key, value in defaults.items()}
     found |= {"rope_scaling": tidy_scaling(found["rope_scaling"])}
+    found |= {"hidden_act": "silu"} if found["hidden_act"] == "swish" else {}
     found |= {"sliding_window": found["sliding_window"] or 0}
     if found["n_group"] == found["topk_group"] or not found["topk_group"]:
         found |= {"n_group": 1, "topk_group": 1}

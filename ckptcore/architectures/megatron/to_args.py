@@ -56,8 +56,10 @@ def to_args(architecture: Architecture) -> dict[str, Any]:
     if sizes.get("experts"):
         args |= _experts(architecture, settings)
     lacking = list(facts.differences(Args.parse(args, "config.json"), settings))
-    lacking += ["hidden_act"] if settings["hidden_act"] != "silu" else []
-    lacking += ["attention_bias"] if has("o_proj.bias") != has("down_proj.bias") else []
+    if has("o_proj.bias") != has("down_proj.bias"):
+        lacking.append("attention_bias and mlp_bias that differ")
+    if args.get("moe_router_topk") == 1 and not args["moe_router_pre_softmax"]:
+        lacking.append("norm_topk_prob with one expert per token")
     if lacking:
         raise OptionError(
             f"Megatron has no arguments for config.json's {some(lacking)}, so it would compute "
