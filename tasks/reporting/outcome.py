@@ -1,6 +1,7 @@
 """How every run ends: its state, its report or cause in the UI, and the event of a failure."""
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -12,6 +13,7 @@ from prefect import get_client, get_run_logger
 from prefect.events import emit_event
 from prefect.exceptions import Abort
 from prefect.runtime import flow_run
+from prefect.settings import temporary_settings
 from prefect.states import Completed
 
 from ckptcore.errors import CkptError, GateError, Stopped, redact
@@ -24,6 +26,7 @@ from ckptflow.tasks.reporting.logs import forward_logs
 from ckptflow.tasks.reporting.report import report, report_failure
 
 FAILED = "checkpoint.failed"
+_QUICK_PAUSES = (0.02, 0.05, 0.1, 0.2)
 
 # A caller that sets this learns the outcome even if the server is gone before the flow returns.
 outcomes: ContextVar[list[Result | BaseException]] = ContextVar("outcomes")
@@ -34,8 +37,15 @@ def tell_caller(outcome: Result | BaseException) -> None:
 
 
 def label(run: UUID, values: dict[str, Any]) -> None:
+    """On SQLite this often gets a 503 for some milliseconds, on which Prefect would wait 2 s."""
+    at_once: Any = {"client.max_retries": 0}
     with get_client(sync_client=True) as client:
-        client.update_flow_run_labels(run, values)
+        with temporary_settings(at_once):
+            for pause in _QUICK_PAUSES:
+                with suppress(httpx.HTTPError):
+                    return client.update_flow_run_labels(run, values)
+                time.sleep(pause)
+        return client.update_flow_run_labels(run, values)
 
 
 def label_as_ours(run: UUID) -> None:
