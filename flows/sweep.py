@@ -83,4 +83,4 @@ def _report(outcomes: dict[str, Outcome]) -> None:
         get_run_logger().info("%s: %s", one_line(name), outcome.status if has_own_run else outcome)
     rows = ((literal(name, True), literal(outcome, True)) for name, outcome in news)
     summary = _summary(outcomes)
-    post("sweep-report", summary, f"# {summary}", table(("Checkpoint", "Outcome"), rows))
+    post("sweep-report", summary, f"### {summary}", table(("Checkpoint", "Outcome"), rows))

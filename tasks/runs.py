@@ -78,10 +78,8 @@ def folders_between(root: str, url: str) -> list[str]:
 def title(url: object, root: str = "") -> str:
     """A short name that tells the run, such as `run-7/step-5000`."""
     path = redact(str(url)).rstrip("/")
-    names = [path.removeprefix(f"{urls.parent(position(path).run)}/").lstrip("/")]
-    if root and path.startswith(f"{root}/"):
-        names.append(path.removeprefix(f"{root}/"))
-    return max(names, key=len)[-100:]
+    above = root if root and path.startswith(f"{root}/") else urls.parent(position(path).run)
+    return path.removeprefix(f"{above}/").lstrip("/")[-100:]
 
 
 def by_age(items: Iterable[T], root: str, saved_at: Callable[[T], float]) -> list[list[T]]:

@@ -59,9 +59,9 @@ def post(key: str, description: str, *sections: str) -> None:
 
 def report(result: Result) -> None:
     svg = base64.b64encode(ranks_to_files(result).encode()).decode()
-    saved = result.savings
+    saved, ranks = result.savings, "1 rank" if result.ranks == 1 else f"{result.ranks} ranks"
     facts = [
-        ("Source", f"{literal(result.source, True)} ({result.format}, {result.ranks} ranks)"),
+        ("Source", f"{literal(result.source, True)} ({result.format}, {ranks})"),
         ("Export", f"{literal(result.dest, True)} ({result.to}, {format_size(result.size)})"),
         *(("Plan", literal(note, True)) for note in result.notes),
         *(("Warning", literal(warning, True)) for warning in result.warnings),
