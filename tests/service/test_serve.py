@@ -20,6 +20,7 @@ import torch
 from ckptflow.client import NotifyError, notify
 from ckptflow.service.servers import free_port, own_server
 from tests.support import stalling, training
+from tests.support.quantised import wide
 from tests.support.servers import BIN, CKPTFLOW, Api, Proxy, is_listening, process, wait_for
 from tests.support.tensors import (
     assert_same,
@@ -232,6 +233,15 @@ def test_dask_with_a_worker_killed_mid_write(cli, configured, site, large, tmp_p
         wait_for(mark.exists)
         doomed.kill()
         assert flow.wait(180) == 0, (tmp_path / "flow").read_text()
+        wide("llama").save_pretrained(llama := tmp_path / "llama")
+        fp8 = ("--quantize", "fp8-block", "--max-shard-size", "200kB", "--json")
+        command = [CKPTFLOW, "convert", llama, tmp_path / "fp8", "--dask", address, *fp8]
+        spread = json.loads(subprocess.check_output(command))
+    alone = cli("convert", llama, tmp_path / "fp8-local", "--direct", *fp8).json
+    assert digests(tmp_path / "fp8") == digests(tmp_path / "fp8-local")
+    assert len(digests(tmp_path / "fp8")) > 1
+    errors = [each["quantization"]["relative_error"] for each in (spread, alone)]
+    assert errors[0] == pytest.approx(errors[1]) and errors[0] > 0
     cli("convert", large, tmp_path / "local", "--direct", *SMALL_SLABS)
     assert len(digests(out)) == 4 and digests(out, "*") == digests(tmp_path / "local", "*")
 
