@@ -347,6 +347,8 @@ def test_the_work_pool_deployments(cli, site, tmp_path, monkeypatch):
         assert pooled.keys() == served.keys() and all(d["work_pool_name"] for d in pooled.values())
         save_dcp(weights(), tmp_path / "runs" / "pooled")
         notify(tmp_path / "runs" / "pooled", name="named", options={"dtype": "bf16"})
+        # A worker ends by SIGINT, and would inherit that a background pytest ignores it.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         with process(worker.split(), tmp_path / "log", cwd=tmp_path):
-            assert api.ended("runs/pooled")[0]["state_type"] == "COMPLETED"
+            assert api.ended("export pooled")[0]["state_type"] == "COMPLETED"
     assert_same(exported(tmp_path / "models" / "named"), weights(dtype=torch.bfloat16))
