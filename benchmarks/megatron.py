@@ -14,8 +14,8 @@ from torch.distributed.checkpoint import planner
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from transformers import DeepseekV3Config, LlamaConfig, Qwen3MoeConfig
 
-from ckptcore.architectures.architecture import identify
-from ckptcore.architectures.megatron.to_args import to_args
+from ckptcore.formats.megatron.to_args import to_args
+from ckptcore.models.architecture import identify
 
 
 @cache

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-from benchmarks import quantising
+from benchmarks import quantizing as quantizing
 
 CORES = os.cpu_count()
 
@@ -187,12 +187,12 @@ PEERS = {
     "download, dcp.load + save_file, upload": via_disk,
     "plain stream": plain_stream,
     "rclone": rclone,
-    "torch script, to blocks": partial(quantising.script, quantising.in_blocks),
-    "torch script, to rows": partial(quantising.script, quantising.by_rows),
-    "torch script, from blocks": partial(quantising.script, quantising.from_blocks),
-    "model_free_ptq, FP8_BLOCK": partial(quantising.model_free_ptq, "FP8_BLOCK"),
-    "model_free_ptq, FP8_DYNAMIC": partial(quantising.model_free_ptq, "FP8_DYNAMIC"),
-    "convert_checkpoint": quantising.convert_checkpoint,
+    "torch script, to blocks": partial(quantizing.script, quantizing.in_blocks),
+    "torch script, to rows": partial(quantizing.script, quantizing.by_rows),
+    "torch script, from blocks": partial(quantizing.script, quantizing.from_blocks),
+    "model_free_ptq, FP8_BLOCK": partial(quantizing.model_free_ptq, "FP8_BLOCK"),
+    "model_free_ptq, FP8_DYNAMIC": partial(quantizing.model_free_ptq, "FP8_DYNAMIC"),
+    "convert_checkpoint": quantizing.convert_checkpoint,
 }
 
 if __name__ == "__main__":

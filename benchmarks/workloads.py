@@ -22,8 +22,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks import megatron
-from ckptcore.architectures.naming import namings
-from ckptcore.architectures.templates import fill
+from ckptcore.models.names.naming import namings
+from ckptcore.models.names.templates import fill
 from tests.support import ranks
 
 RANKS, WIDE = 4, 32
@@ -160,7 +160,7 @@ def llama(folder):
 
 def llama_fp8(folder):
     """In several files with an index, as releases are."""
-    from benchmarks.quantising import in_blocks
+    from benchmarks.quantizing import in_blocks
 
     llama(folder)
     state = in_blocks(load_file(folder / "model.safetensors"))

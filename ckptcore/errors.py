@@ -21,12 +21,21 @@ def redact(text: str) -> str:
 
 
 class CkptError(Exception):
-    """Base of every error that ckptcore raises on purpose: one line, without credentials."""
+    """Base of every error that ckptcore raises on purpose: one line, without credentials.
+
+    Attributes:
+        cause: What is wrong, in whole sentences. The cause never tells the user what to do.
+        remedy: What the user can do about it. Empty if the cause says all.
+    """
 
     exit_code = 1
 
-    def __init__(self, message: str) -> None:
-        super().__init__(one_line(redact(message)))
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        self.cause, self.remedy = one_line(redact(cause)), one_line(redact(remedy))
+        super().__init__(self.cause, self.remedy)
+
+    def __str__(self) -> str:
+        return f"{self.cause} {self.remedy}".rstrip()
 
 
 class OptionError(CkptError):
@@ -54,8 +63,8 @@ class VerificationError(CkptError):
 class GateError(VerificationError):
     """The user's own check has refused the export."""
 
-    def __init__(self, message: str, output: str = "") -> None:
-        super().__init__(message)
+    def __init__(self, cause: str, remedy: str = "", output: str = "") -> None:
+        super().__init__(cause, remedy)
         self.output = output
 
 
@@ -108,8 +117,8 @@ def parsing(what: str) -> Iterator[None]:
     except _SHAPE_FAULTS as error:
         cause = f"{type(error).__name__}: {str(error)[:200]}"
         raise SourceError(
-            f"{what} is damaged or of an unsupported layout ({cause}). "
-            "Restore it from another copy."
+            f"{what} is damaged or of an unsupported layout ({cause}).",
+            "Restore it from another copy.",
         ) from error
 
 
@@ -128,7 +137,7 @@ def concerning(subject: str) -> Iterator[None]:
     except Stopped:
         raise
     except CkptError as error:
-        raise type(error)(f"{subject}: {error}") from error
+        raise type(error)(f"{subject}: {error.cause}", error.remedy) from error
 
 
 @contextmanager
@@ -138,13 +147,13 @@ def storage_faults() -> Iterator[None]:
         yield
     except OSError as error:
         raise StorageError(
-            f"Storage failed: {str(error).rstrip('.')}. "
-            "Mend the cause and run the same command again."
+            f"Storage failed: {str(error).rstrip('.')}.",
+            "Mend the cause and run the same command again.",
         ) from error
     except MemoryError:
         raise StorageError(
-            "Memory ran out. Beside --memory, a job needs some for each shard that it exports: "
-            "select fewer tensors, or run it with more."
+            "Memory ran out. Beside its buffers, a job needs memory for each shard it exports.",
+            "Select fewer tensors, or run the job on a machine with more memory.",
         ) from None
 
 

@@ -68,7 +68,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     diff.add_argument(
         "--dequantize",
         action="store_true",
-        help="Compare plain weights, even if both are quantised.",
+        help="Compare plain weights, even if both are quantized.",
     )
     clean = command(
         "clean",

@@ -63,7 +63,7 @@ def summary(result: "Result") -> Iterator[str]:
     if parts := [f"{format_size(size)} of {what}" for what, size in saved.items() if size]:
         yield f"Dedup saved {' and '.join(parts)}"
     if result.quantization:
-        yield f"Quantising cost a {result.quantization}"
+        yield f"Quantizing cost a {result.quantization}"
     if result.gate is not None:
         yield from (f"gate: {line}" for line in result.gate.splitlines())
         yield "The gate has passed it"

@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from ckptcore import sources
 from ckptcore.errors import CkptError, StorageError
+from ckptcore.formats import detection
 from ckptcore.job.options import Job
 from ckptcore.stages.result import Result
 from ckptcore.storage.folder import Inputs
@@ -29,7 +29,7 @@ def convert_through_prefect(job: Job, say: Callable[[str], None]) -> Result:
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     if api_setting("url"):
         return _run_flow(job, say, is_embedded=False)
-    sources.locate(job.source, Inputs(job.within))  # a mistyped path need not wait for a server
+    detection.locate(job.source, Inputs(job.within))  # a mistyped path need not wait for a server
     say("Starting an embedded Prefect server. --direct skips this.")
     with embedded_server():
         return _run_flow(job, say, is_embedded=True)

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol, TypeVar
 
-from ckptcore import sources
-from ckptcore.checkpoint.find_model import natural_key
+from ckptcore.checkpoint.names import natural_key
 from ckptcore.errors import redact
-from ckptcore.sources.runs import HOLDERS, step_of
+from ckptcore.formats import detection
+from ckptcore.formats.steps import HOLDERS, step_of
 from ckptcore.storage import urls
 
 
@@ -44,7 +44,7 @@ def position(url: str, root: str = "") -> Position:
     """Of a checkpoint or an export. The run is `root` at the highest."""
     below = folders_between(root, url)
     step = _step_among(below[-_LEVELS:])
-    run = urls.parent(step or sources.outer_folder(url))
+    run = urls.parent(step or detection.outer_folder(url))
     if urls.name(run) in HOLDERS:
         run = urls.parent(run)
     return Position(run if run in below else root, step)
@@ -58,7 +58,7 @@ def _step_among(folders: list[str]) -> str | None:
         if name.removesuffix("-model") in UNNUMBERED and name not in HOLDERS:
             break
         # DeepSpeed's global_step5 in Trainer's checkpoint-5 is one step.
-        is_same = step and sources.outer_folder(step) == folder
+        is_same = step and detection.outer_folder(step) == folder
         if is_step(folder) and (not step or (is_same and _number(folder) == _number(step))):
             step = folder
     return step

@@ -6,8 +6,8 @@ None has Prefect's retries: storage retries its own passing faults, and no other
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
-from ckptcore.architectures.fit import Verdict
 from ckptcore.job.options import Job
+from ckptcore.models.check.judge import CheckResult
 from ckptcore.stages import check as checking
 from ckptcore.stages import consolidate as consolidating
 from ckptcore.stages import dedup as deduplicating
@@ -29,7 +29,7 @@ def plan(job: Job) -> planning.PlanReceipt:
 
 
 @task(task_run_name="check", cache_policy=NO_CACHE, persist_result=False)
-def check(workspace: Workspace) -> Verdict | None:
+def check(workspace: Workspace) -> CheckResult | None:
     """Hold the names and shapes against the config's class."""
     return checking.check(workspace)
 
@@ -48,7 +48,7 @@ def write(workspace: Workspace, file: str) -> writing.Written:
 
 
 @task(task_run_name="consolidate", cache_policy=NO_CACHE, persist_result=False)
-def consolidate(workspace: Workspace, verdict: Verdict | None) -> Rounding | None:
+def consolidate(workspace: Workspace, verdict: CheckResult | None) -> Rounding | None:
     """Add the index, config, tokenizer and manifest."""
     return consolidating.consolidate(workspace, verdict)
 

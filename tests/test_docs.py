@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from peft import LoraConfig, get_peft_model
 
 from ckptcore import Job
-from tests.sources.test_deepspeed import train
+from tests.formats.test_deepspeed import train
 from tests.support import ranks, trainers, training
 from tests.support.servers import BIN
 from tests.support.tensors import FIXTURES

@@ -74,6 +74,6 @@ def test_in_fp8_it_still_knows_the_answer(cli, original, out, scheme):
     result = cli("convert", original, out, "--direct", "--quantize", scheme, "--json").json
     assert "Paris" in answer(out)
     if scheme == "fp8-block":  # its width of 576 is no whole number of blocks
-        assert "No weight was quantised" in result["warnings"][0]
+        assert "No weight was quantized" in result["warnings"][0]
     else:
         assert result["quantization"]["tensors"] == 210

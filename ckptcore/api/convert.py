@@ -5,14 +5,14 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from functools import partial
 from typing import Any, TypeVar
 
-from ckptcore.architectures.class_check import ask_transformers
-from ckptcore.checkpoint.find_model import natural_key
+from ckptcore.checkpoint.names import natural_key
 from ckptcore.containers import manifest
 from ckptcore.containers.manifest import Manifest
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.stream import stream
 from ckptcore.errors import OptionError, TakenError, storage_faults
 from ckptcore.job.options import Job, checkpoints_read
+from ckptcore.models.check.by_class import ask_transformers
 from ckptcore.stages import repeat
 from ckptcore.stages.pipeline import Stages, run_stages
 from ckptcore.stages.plan import PlanReceipt, lay_out_export
@@ -46,7 +46,7 @@ def dry_run(job: Job) -> Result:
         name: {"dtype": tensors[name].dtype.name, "shape": list(tensors[name].shape)}
         for name in sorted(tensors, key=natural_key)
     }
-    return Result(**dict(plan.summary.with_verdict(verdict)), status="planned", contents=contents)
+    return Result(**dict(plan.summary.with_check(verdict)), status="planned", contents=contents)
 
 
 def is_current(job: Job) -> bool:
@@ -55,7 +55,7 @@ def is_current(job: Job) -> bool:
         plan, _, files, is_published = lay_out_export(job.absolute())
     except TakenError:
         return False
-    if not plan.is_doubtful:
+    if not plan.needs_byte_check:
         return is_published
     remote = any(map(urls.protocol, checkpoints_read(plan.job)))
     with storage_faults(), WorkerPool(job.workers, job.memory, remote) as pool:

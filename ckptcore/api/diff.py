@@ -8,26 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from ckptcore.architectures import quantisation
-from ckptcore.architectures.model import Model, comparable
 from ckptcore.checkpoint.checkpoint import Checkpoint
-from ckptcore.checkpoint.find_model import natural_key
+from ckptcore.checkpoint.names import natural_key
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.stream import settle
 from ckptcore.errors import OptionError, SourceError, concerning, redact, storage_faults
+from ckptcore.formats.detection import open_source
 from ckptcore.job.options import Job
-from ckptcore.sources import open_source
+from ckptcore.models.model import Model, comparable
+from ckptcore.quantization import detect
 from ckptcore.storage import urls
 from ckptcore.storage.folder import Inputs
 from ckptcore.tensors.boxes import Box, slab_boxes
 from ckptcore.tensors.compute import can_compute, cast
-from ckptcore.tensors.dequantised import is_dequantised
+from ckptcore.tensors.dequantized import is_dequantized
 from ckptcore.tensors.dtypes import F4_PAIR
 from ckptcore.tensors.floats import widen
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.reader import Extent, Reader
 from ckptcore.tensors.scratch import Array
-from ckptcore.transforms.dequantise import dequantise, dequantise_if_able
+from ckptcore.transforms.dequantize import dequantize_if_able
 from ckptcore.transforms.inputs import JobInputs
 from ckptcore.transforms.lora.adapter import is_lora
 from ckptcore.transforms.opening import as_model, folders_around, open_selected
@@ -40,15 +40,15 @@ def compare(
 ) -> dict[str, Any]:
     """Names on one side only, and for each tensor that differs, how.
 
-    A quantised model is dequantised if the other is plain, and with `dequantize` in any case.
+    A quantized model is dequantized if the other is plain, and with `dequantize` in any case.
     """
     remote = any(urls.protocol(urls.normalize(url)) for url in (first, second))
     with storage_faults(), WorkerPool(remote=remote) as pool:
         models = [open_selected(url, selection) for url in (first, second)]
         if dequantize:
-            models = [dequantise(model) for model in models]
-        elif sum(bool(quantisation.marks(model.tensors)) for model in models) == 1:
-            models = [dequantise_if_able(model) for model in models]
+            models = [make_plain(model) for model in models]
+        elif sum(bool(detect.marks(model.tensors)) for model in models) == 1:
+            models = [dequantize_if_able(model) for model in models]
         if selection != "all" and sum(is_lora(model.tensors) for model in models) == 1:
             models = [_as_exported(m, url) for m, url in zip(models, (first, second), strict=True)]
         a, b = _aligned(models[0], models[1], selection)
@@ -81,10 +81,10 @@ def compare(
 
 
 def _rounded_like(node: Node, other: Node) -> Node:
-    """A dequantised weight has no dtype of its own, so it takes that of a plain one."""
+    """A dequantized weight has no dtype of its own, so it takes that of a plain one."""
     if node.dtype is other.dtype or not can_compute(other):
         return node
-    return cast(node, other.dtype) if is_dequantised(node) else node
+    return cast(node, other.dtype) if is_dequantized(node) else node
 
 
 def _as_exported(model: Checkpoint, url: str) -> Checkpoint:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ckptcore.errors import CkptError, redact, storage_faults
-from ckptcore.sources import open_source
+from ckptcore.formats.detection import open_source
 from ckptcore.storage.folder import Inputs
 from ckptcore.transforms.select import select
 

@@ -11,18 +11,18 @@ import torch
 from ckptcore.api.open_checkpoint import materialized
 from ckptcore.api.torch_fill import Transfer, fill, torch_dtype
 from ckptcore.api.torch_shards import Specs, fills_for
-from ckptcore.architectures import quantisation
-from ckptcore.architectures.model import Model
 from ckptcore.checkpoint.checkpoint import Checkpoint, KeyPath, flat_name
 from ckptcore.checkpoint.find_model import model_names
 from ckptcore.containers.pickle.records import Global, Record
 from ckptcore.errors import CkptError, OptionError, SourceError, concerning, some
+from ckptcore.models.model import Model
+from ckptcore.quantization import detect
 from ckptcore.storage import urls
 from ckptcore.tensors.compute import can_compute, cast
-from ckptcore.tensors.dequantised import is_dequantised
+from ckptcore.tensors.dequantized import is_dequantized
 from ckptcore.tensors.dtypes import BY_NAME, F32
 from ckptcore.tensors.node import Fill, Node
-from ckptcore.transforms.dequantise import dequantise_if_able
+from ckptcore.transforms.dequantize import dequantize_if_able
 from ckptcore.transforms.dropped import about_dropped
 from ckptcore.transforms.matching import may_be_passed_over, under_names
 from ckptcore.transforms.opening import as_model, open_with_assets, with_config
@@ -129,8 +129,8 @@ def _matched(url: str, slots: dict[str, _Slot], select: str | None, assets: str 
     """The checkpoint, under the names of the caller's state dict as far as they correspond."""
     stored, folders = open_with_assets(url, assets)
     wanted = {name for name, slot in slots.items() if isinstance(slot.value, torch.Tensor)}
-    if quantisation.marks(stored.tensors) and _is_plain(slots):
-        stored = dequantise_if_able(stored)
+    if detect.marks(stored.tensors) and _is_plain(slots):
+        stored = dequantize_if_able(stored)
     if select == "all":
         return _Match(stored, set())
     if select is None and wanted <= stored.tensors.keys():
@@ -152,7 +152,7 @@ def _is_plain(slots: dict[str, _Slot]) -> bool:
         n: str(getattr(s.value, "dtype", "")).removeprefix("torch.") for n, s in slots.items()
     }
     blanks = {name: Fill(BY_NAME[d], (1, 1)) for name, d in dtypes.items() if d in BY_NAME}
-    return not (quantisation.marks(blanks) or quantisation.lack_scales(blanks))
+    return not (detect.marks(blanks) or detect.lack_scales(blanks))
 
 
 def _spare(model: Model, names: Iterable[str], prefix: str = "") -> set[str]:
@@ -229,7 +229,7 @@ def _plan(
         seen.add(_identity(tensor))
         with concerning(f"Tensor {name}"):
             _check_dtype(node, tensor)
-            if tensor.dtype != torch_dtype(node) and is_dequantised(node):
+            if tensor.dtype != torch_dtype(node) and is_dequantized(node):
                 node = cast(node, F32)  # so that it is rounded only once
             shape, own = fills_for(name, node, tensor, specs, rank)
             if shape == tuple(tensor.shape):

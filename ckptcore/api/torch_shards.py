@@ -11,7 +11,7 @@ from ckptcore.errors import OptionError
 from ckptcore.job.sharding import Sharding, Spec
 from ckptcore.tensors.boxes import Box, Shape
 from ckptcore.tensors.cutting import cut
-from ckptcore.tensors.device_mesh import Placed, local_part
+from ckptcore.tensors.device_mesh import MeshPlacement, local_part
 from ckptcore.tensors.node import Node
 
 Specs = Spec | Sharding | Mapping[str, Any]
@@ -49,7 +49,7 @@ def _of_dtensor(tensor: Any) -> list[tuple[Shape, torch.Tensor]]:
     if mesh.get_coordinate() is None:  # this rank is not in the tensor's mesh
         return []
     placements = [
-        Placed(type(p).__name__, getattr(p, "dim", 0), getattr(p, "split_factor", 1))
+        MeshPlacement(type(p).__name__, getattr(p, "dim", 0), getattr(p, "split_factor", 1))
         for p in tensor.placements
     ]
     orders = getattr(tensor._spec, "shard_order", None) or ()

@@ -54,12 +54,6 @@ def parameter_of(name: str) -> str | None:
     return _cleaned([match[1]], unwrap=False)[0] if match else None
 
 
-def natural_key(name: str) -> list[tuple[int, str]]:
-    """Sorts `layers.2` before `layers.10`."""
-    runs = re.split(r"([0-9]+)", name)
-    return [(len(run) if position % 2 else 0, run) for position, run in enumerate(runs)]
-
-
 def is_training_state(name: str) -> bool:
     return bool(_TRAINING.fullmatch(name))
 

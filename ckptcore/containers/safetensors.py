@@ -15,7 +15,7 @@ from ckptcore.tensors.boxes import as_shape
 from ckptcore.tensors.checksums import Blob
 from ckptcore.tensors.dtypes import BY_CODE, F4_PAIR, DType
 from ckptcore.tensors.node import Node
-from ckptcore.tensors.quantised import Quantised, Scales
+from ckptcore.tensors.quantized import Quantized, Scales
 from ckptcore.tensors.stored import Stored
 
 MAX_HEADER = 100_000_000  # the official library's limit
@@ -87,7 +87,7 @@ def _place(node: Node) -> tuple[int, bool]:
 
     Codes count as wide as they can, so that their scales, which fall out of them, come later.
     """
-    if isinstance(node, Quantised):
+    if isinstance(node, Quantized):
         return -gcd(node.nbytes, 4), False
     return -node.dtype.size, isinstance(node, Scales)
 

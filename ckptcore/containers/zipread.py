@@ -1,4 +1,4 @@
-"""Finds the members of a zip that lies anywhere in a file. Faults are for `errors.parsing`."""
+"""Finds the members of a zip that lies anywhere in a file. Mismatches are for `errors.parsing`."""
 
 import struct
 from typing import NamedTuple

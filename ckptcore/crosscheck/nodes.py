@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from ckptcore.crosscheck import quantisation
+from ckptcore.crosscheck import quantization
 from ckptcore.tensors.boxes import Box
 from ckptcore.tensors.compute import Compute, Product, Rescaled
 from ckptcore.tensors.deferred import Deferred
-from ckptcore.tensors.dequantised import Nibbles, Scaled
+from ckptcore.tensors.dequantized import Nibbles, Scaled
 from ckptcore.tensors.node import Fill, Node, Window, immutable
-from ckptcore.tensors.quantised import Quantised, Scales
+from ckptcore.tensors.quantized import Quantized, Scales
 from ckptcore.tensors.reader import Reader
 from ckptcore.tensors.scratch import Array
 from ckptcore.tensors.views import Permute, Replicated, Reshape, Shuffle, Tiled
@@ -66,15 +66,15 @@ MEANINGS: dict[type[Node], Callable[[Any], torch.Tensor]] = {
     Compute: _compute,
     Deferred: lambda node: work_out(node.inner),
     Fill: lambda node: torch.zeros(node.shape, dtype=_dtype(node)),
-    Nibbles: lambda node: quantisation.nibbles(node, work_out(node.words)),
+    Nibbles: lambda node: quantization.nibbles(node, work_out(node.words)),
     Permute: lambda node: work_out(node.inner).permute(node.order),
     Product: lambda node: (work_out(node.left).double() @ work_out(node.right).double()).float(),
-    Quantised: lambda node: quantisation.quantise(work_out(node.weight), node.scheme)[0],
+    Quantized: lambda node: quantization.quantize(work_out(node.weight), node.scheme)[0],
     Replicated: lambda node: work_out(node.inner),
     Rescaled: _rescaled,
     Reshape: lambda node: work_out(node.inner).reshape(node.shape),
-    Scaled: lambda node: quantisation.scaled(node, *map(work_out, node.children)).to(_dtype(node)),
-    Scales: lambda node: quantisation.quantise(work_out(node.weight), node.scheme)[1],
+    Scaled: lambda node: quantization.scaled(node, *map(work_out, node.children)).to(_dtype(node)),
+    Scales: lambda node: quantization.quantize(work_out(node.weight), node.scheme)[1],
     Shuffle: _shuffle,
     Tiled: _tiled,
     Window: lambda node: work_out(node.inner)[Box(node.start, node.shape).slices],

@@ -11,17 +11,15 @@ from pathlib import Path
 
 import torch
 
-from ckptcore import sources
 from ckptcore.checkpoint.checkpoint import Checkpoint
-from ckptcore.crosscheck.files import Fetchers, local_copy
-from ckptcore.crosscheck.formats import LOADERS, TWO_READINGS
 from ckptcore.crosscheck.nodes import Loaded, work_out
 from ckptcore.errors import CkptError, VerificationError, some
+from ckptcore.formats import detection, registry
+from ckptcore.formats.torch_loading import Fetchers, local_copy
 from ckptcore.job.options import Job, checkpoints_read
 from ckptcore.storage.folder import Inputs
-from ckptcore.targets import target_of
 from ckptcore.tensors.compute import Compute, Product
-from ckptcore.tensors.dequantised import Scaled
+from ckptcore.tensors.dequantized import Scaled
 from ckptcore.tensors.node import Node
 from ckptcore.transforms.apply import apply_transforms
 
@@ -34,11 +32,8 @@ def compare_with_source(export: str, job: Job) -> None:
         def open_with_torch(url: str, inputs: Inputs) -> Checkpoint:
             checkpoint, fetchers = _open(url, inputs, copies)
             # An optimizer's flat state has two readings, and torch's loader offers both.
-            spare = {
-                n
-                for n in fetchers
-                if checkpoint.format in TWO_READINGS and n.startswith("optimizer.")
-            }
+            prefixes = getattr(registry.reference(checkpoint.format), "TWO_READINGS", ())
+            spare = {name for name in fetchers if name.startswith(prefixes)}
             if odd := (checkpoint.tensors.keys() ^ fetchers.keys()) - spare:
                 raise VerificationError(f"Torch and ckptflow disagree on {url}: {some(odd)}.")
             # Names that share a storage must still be seen to, since that decides what is written.
@@ -69,14 +64,14 @@ def compare_with_source(export: str, job: Job) -> None:
 def _open(url: str, inputs: Inputs, copies: ExitStack) -> tuple[Checkpoint, Fetchers]:
     """Our reader goes first: it refuses paths that leave the folder, which torch would follow."""
     own = Inputs(inputs.roots)
-    checkpoint = sources.open_source(url, own)
+    checkpoint = detection.open_source(url, own)
     folder = Path(copies.enter_context(local_copy(checkpoint.url, own.used)))
     files = [folder / url.removeprefix(f"{checkpoint.url}/") for url in own.used]
-    return checkpoint, LOADERS[checkpoint.format](folder, files)
+    return checkpoint, registry.reference(checkpoint.format).tensors(folder, files)
 
 
 def _compare(expected: Checkpoint, stored: Fetchers, job: Job) -> None:
-    for name, node in target_of(job).as_stored(expected, job).items():
+    for name, node in registry.target(job.to).as_stored(expected, job).items():
         fetch = stored.get(name)
         if fetch is None or not _equal(fetch(), work_out(node), node):
             raise VerificationError(f"Tensor {name} differs from the source as torch loads it.")

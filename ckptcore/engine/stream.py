@@ -37,7 +37,7 @@ Look = Callable[[TensorBytes, Array], None]
 class Streamed(NamedTuple):
     record: FileRecord
     unsettled: list[Unsettled]  # the source's CRCs that `settle` still has to check
-    squares: dict[str, Squares]  # of each tensor that was quantised
+    squares: dict[str, Squares]  # of each tensor that was quantized
 
 
 def stream(

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ckptcore.job import overrides
+from ckptcore.job.formats import TARGETS, TargetName, TargetOptions
 from ckptcore.job.paths import MAY_BE_HUB, ONE_PATH, split_weight
-from ckptcore.job.schema import Settings
+from ckptcore.job.schema import Schema
 from ckptcore.job.sharding import MAX_RANKS
-from ckptcore.job.targets import TARGETS, TargetName, TargetOptions
 from ckptcore.storage import urls
 from ckptcore.util.sizes import parse_size
 
@@ -114,7 +114,7 @@ _NEWER = (
 Level = Literal["reload", "source", "model"]
 
 
-class Options(Settings):
+class Options(Schema):
     """Everything about a job but its source and destination."""
 
     to: Annotated[TargetName, BeforeValidator(_word)] = Field(
@@ -146,7 +146,7 @@ class Options(Settings):
         None, description="Cast floating weights to this. By default nothing is cast."
     )
     keep_dtype: Texts = Field(
-        (), description="Do not cast or quantise the names that match one of these globs."
+        (), description="Do not cast or quantize the names that match one of these globs."
     )
     dequantize: bool = Field(
         False, description="Turn fp8, int4 and MXFP4 weights into bf16, or into dtype."
@@ -294,7 +294,7 @@ class Options(Settings):
         return self.with_paths(urls.normalize).model_copy(update={**hub, "within": within})
 
 
-class _Ends(Settings):
+class _Ends(Schema):
     source: Url = Field(description="The checkpoint: a folder or file, local or an fsspec URL.")
     dest: Url = Field(description="The folder to create, local or an fsspec URL.")
 

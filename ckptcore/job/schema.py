@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from ckptcore.errors import OptionError, suggestion
 
 
-class Settings(BaseModel):
+class Schema(BaseModel):
     # Built on first use: a run pays only for the models it needs.
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, allow_inf_nan=False)
 

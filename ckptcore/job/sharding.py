@@ -9,7 +9,7 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from ckptcore.errors import OptionError, suggestion
-from ckptcore.job.schema import Settings
+from ckptcore.job.schema import Schema
 from ckptcore.tensors import boxes
 from ckptcore.tensors.boxes import Box, Region, Shape
 
@@ -95,7 +95,7 @@ _Text = Annotated[str, BeforeValidator(_placement)]
 _Copies = Annotated[tuple[_Text, ...], BeforeValidator(_copies), Field(min_length=1)]
 
 
-class ReplicateSpec(Settings):
+class ReplicateSpec(Schema):
     replicate: Annotated[tuple[_Text, ...], BeforeValidator(_everyone_as_empty)] = Field(
         (), description="The placements that each hold all of it, or `all`."
     )
@@ -108,7 +108,7 @@ class ReplicateSpec(Settings):
         return [Shard(rank, Region(block), slot, len(ranks)) for slot, rank in enumerate(ranks)]
 
 
-class FlatSpec(Settings):
+class FlatSpec(Schema):
     """ZeRO's cut: consecutive ranges of the row-major elements."""
 
     flat: Annotated[tuple[_Copies, ...], BeforeValidator(_everyone_as_empty)] = Field(
@@ -139,7 +139,7 @@ class FlatSpec(Settings):
 
 
 def _kind(value: Any) -> str | None:
-    fields = type(value).model_fields if isinstance(value, Settings) else value
+    fields = type(value).model_fields if isinstance(value, Schema) else value
     if not isinstance(fields, dict):
         return "placement"
     return next((key for key in ("dim", "dims", "flat", "replicate") if key in fields), None)
@@ -162,7 +162,7 @@ _Cell = Annotated[
 ]
 
 
-class _Blocks(Settings):
+class _Blocks(Schema):
     placements: tuple[_Cell, ...] = Field(
         (),
         description="Per block a placement, a list that each hold it, or a flat spec that cuts "
@@ -226,7 +226,7 @@ _Rule = Annotated[
 ]
 
 
-class Sharding(Settings):
+class Sharding(Schema):
     """Specs by name pattern: what a `--sharding` file holds."""
 
     ranks: int | None = Field(

@@ -5,15 +5,15 @@ A family's file has done that in plan. For any other model, transformers does it
 
 import logging
 
-from ckptcore.architectures.class_check import ask_transformers
-from ckptcore.architectures.fit import Verdict
+from ckptcore.models.check.by_class import ask_transformers
+from ckptcore.models.check.judge import CheckResult
 from ckptcore.workspace.plan_store import Workspace
 from ckptcore.workspace.run import pool_for
 
 log = logging.getLogger(__name__)
 
 
-def check(workspace: Workspace) -> Verdict | None:
+def check(workspace: Workspace) -> CheckResult | None:
     """Nothing, if the plan has the verdict already."""
     with pool_for(workspace) as pool:
         if (claim := workspace.claim()) is None:

@@ -1,10 +1,10 @@
 """consolidate: finish the source's CRCs, then add the index, config, tokenizer and manifest."""
 
-from ckptcore.architectures.fit import Verdict
 from ckptcore.containers import manifest
 from ckptcore.containers.layout import RawBytes, Role
 from ckptcore.engine.stream import settle, stream
 from ckptcore.errors import StorageError, redact
+from ckptcore.models.check.judge import CheckResult
 from ckptcore.stages import gate
 from ckptcore.stages.rounding import Rounding, rounding_of
 from ckptcore.stages.write import write
@@ -14,7 +14,7 @@ from ckptcore.workspace.plan_store import Plan, Receipt, Workspace
 from ckptcore.workspace.run import pool_for
 
 
-def consolidate(workspace: Workspace, verdict: Verdict | None) -> Rounding | None:
+def consolidate(workspace: Workspace, verdict: CheckResult | None) -> Rounding | None:
     with pool_for(workspace) as pool:
         plan = workspace.plan()
         for file in plan.summary.files:
@@ -38,9 +38,9 @@ def _receipt(workspace: Workspace, file: str) -> Receipt:
 
 
 def _manifest(
-    plan: Plan, verdict: Verdict | None, receipts: dict[str, Receipt]
+    plan: Plan, verdict: CheckResult | None, receipts: dict[str, Receipt]
 ) -> manifest.Manifest:
-    job, summary = plan.job, plan.summary.with_verdict(verdict)
+    job, summary = plan.job, plan.summary.with_check(verdict)
     checks = {"verify": job.verify, "check_finite": job.check_finite}
     public = job.with_paths(redact).model_copy(update={"source": redact(job.source)})
     written: manifest.Manifest = {

@@ -15,13 +15,13 @@ from ckptcore.tensors.reader import Reader
 from ckptcore.tensors.stored import Leaf, Stored, files_of, leaves
 from ckptcore.util.sizes import format_size
 from ckptcore.workspace.plan_codec import load_node
-from ckptcore.workspace.plan_store import Model, Workspace
+from ckptcore.workspace.plan_store import Frozen, Workspace
 from ckptcore.workspace.run import pool_for
 
 log = logging.getLogger(__name__)
 
 
-class Savings(Model):
+class Savings(Frozen):
     """Bytes that are not written twice."""
 
     replica_bytes: int = 0

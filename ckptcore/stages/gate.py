@@ -50,9 +50,11 @@ def gate(workspace: Workspace, is_published: bool) -> str | None:
         if code:
             how = f"exit code {code}" if code > 0 else f"signal {-code}"
             last = output.rpartition("\n")[2][-300:] or "it printed nothing"
-            raise GateError(f"The gate refused {workspace.dest} with {how}: {last}", output)
+            raise GateError(f"The gate refused {workspace.dest} with {how}: {last}", output=output)
         if changed := sorted({name for name, *_ in before ^ _files(folder)}):
-            raise GateError(f"The gate may only read, but has changed {some(changed)}.", output)
+            raise GateError(
+                f"The gate may only read, but has changed {some(changed)}.", output=output
+            )
     log.info("The gate has passed it")
     return output
 

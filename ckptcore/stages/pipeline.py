@@ -7,9 +7,9 @@ from contextvars import copy_context
 from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
-from ckptcore.architectures.fit import Verdict
 from ckptcore.errors import Stopped
 from ckptcore.job.options import Job
+from ckptcore.models.check.judge import CheckResult
 from ckptcore.stages.check import check
 from ckptcore.stages.consolidate import consolidate
 from ckptcore.stages.dedup import Savings, dedup
@@ -30,10 +30,10 @@ class Stages(NamedTuple):
     """The stages, or stand-ins that call them."""
 
     plan: Callable[[Job], PlanReceipt] = plan
-    check: Callable[[Workspace], Verdict | None] = check
+    check: Callable[[Workspace], CheckResult | None] = check
     dedup: Callable[[Workspace], Savings] = dedup
     write: Callable[[Workspace, str], Written] = write
-    consolidate: Callable[[Workspace, Verdict | None], Rounding | None] = consolidate
+    consolidate: Callable[[Workspace, CheckResult | None], Rounding | None] = consolidate
     verify_file: Callable[[Workspace, str], list[str]] = verify_file
     verify: Callable[[Workspace, list[str]], None] = verify
     verify_published: Callable[[Workspace], None] = verify_published

@@ -9,13 +9,14 @@ from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers.documents import dump_json
 from ckptcore.containers.layout import FileLayout, RawBytes, Role, TensorBytes
 from ckptcore.errors import StorageError, redact, storage_faults
+from ckptcore.formats import registry
+from ckptcore.formats.steps import with_steps_chosen
 from ckptcore.job.options import Job
-from ckptcore.sources.runs import with_steps_chosen
+from ckptcore.report import Message
 from ckptcore.stages import repeat
 from ckptcore.stages.gate import require_program
 from ckptcore.storage import urls
 from ckptcore.storage.folder import Inputs
-from ckptcore.targets import target_of
 from ckptcore.tensors.checksums import Blob
 from ckptcore.tensors.stored import leaves
 from ckptcore.tensors.views import Replicated
@@ -24,7 +25,7 @@ from ckptcore.transforms.dropped import about_dropped
 from ckptcore.util.gc_pause import without_gc
 from ckptcore.version import VERSION
 from ckptcore.workspace import destination, fingerprints, plan_codec
-from ckptcore.workspace.plan_store import Model, Plan, PlannedFile, Summary, Workspace
+from ckptcore.workspace.plan_store import Frozen, Plan, PlannedFile, Summary, Workspace
 from ckptcore.workspace.run import Run
 
 log = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ log = logging.getLogger(__name__)
 _RANK_GROUPS = 16  # as many as a picture of ranks and files can show
 
 
-class PlanReceipt(Model):
+class PlanReceipt(Frozen):
     workspace: Workspace
     summary: Summary
     is_published: bool  # the destination is this very export already
@@ -69,7 +70,9 @@ def _draft(job: Job) -> _Draft:
         require_program(job.gate)
     inputs, job = Inputs(job.within), with_steps_chosen(job)
     transformed = apply_transforms(job, inputs)
-    files = target_of(_as_written(job, transformed)).lay_out(transformed.export, job, inputs)
+    files = registry.target(_as_written(job, transformed).to).lay_out(
+        transformed.export, job, inputs
+    )
     if job.reference_logits:
         inputs.check(job.reference_logits)
     return _Draft(job, inputs, transformed, files + _side_files(transformed, job))
@@ -91,18 +94,22 @@ def lay_out_export(job: Job, is_fresh: bool = False) -> ExportLayout:
         fingerprint, found = fingerprints.strict(job, used), destination.export_at(job.dest)
         transformed.export.warnings += about_dropped(transformed.dropped or {})
         summary = _summary(_as_written(job, transformed), transformed, layouts)
-        is_published = is_doubtful = False
+        is_published = needs_byte_check = False
         if found and (is_fresh or not job.overwrite):
-            is_published = repeat.is_of(job, used, found)
+            is_published = repeat.has_same_fingerprint(job, used, found)
         if found and not is_published and not job.overwrite:
-            is_published = is_doubtful = repeat.may_be_of(job, found, layouts)
+            is_published = needs_byte_check = repeat.has_same_job(job, found, layouts)
         if found and is_published:
             summary = repeat.summary_of(found, summary, layouts)
         else:
             destination.check_free(job, _weight_files(transformed, job, inputs))
-            summary.warnings.extend(destination.warnings(job.dest))
+            summary.messages.extend(destination.warnings(job.dest))
     plan = Plan(
-        job=job, fingerprint=fingerprint, inputs=used, summary=summary, is_doubtful=is_doubtful
+        job=job,
+        fingerprint=fingerprint,
+        inputs=used,
+        summary=summary,
+        needs_byte_check=needs_byte_check,
     )
     return ExportLayout(plan, transformed, layouts, is_published)
 
@@ -143,7 +150,7 @@ def _write_down(layout: ExportLayout, run: Run, workspace: Workspace) -> Workspa
         workspace = staging.prepare(workspace, layout.plan, staged)
         place.write_bytes(workspace.duplicates, b"".join(_duplicates(layout.transformed)))
         workspace.leave_claim(layout.transformed.checked.claim)
-    if not layout.is_published or layout.plan.is_doubtful:
+    if not layout.is_published or layout.plan.needs_byte_check:
         run.pool.each_waiting(lambda file: _write_layout(file, workspace, run), layout.files)
     place.write_bytes(workspace.in_plan("plan.json"), plan_codec.line(layout.plan.model_dump()))
     place.write_bytes(workspace.running, b"on")
@@ -165,7 +172,7 @@ def _side_files(transformed: Transformed, job: Job) -> list[FileLayout]:
         for name, entry in sorted(export.assets.items())
     ]
     if export.config:
-        role = target_of(job).config_role
+        role = registry.target(job.to).config_role
         files.append(FileLayout("config.json", role, [RawBytes(dump_json(export.config))]))
     return files
 
@@ -248,5 +255,5 @@ def _summary(job: Job, transformed: Transformed, layouts: list[FileLayout]) -> S
         tensors=len(export.tensors),
         files=files,
         notes=[redact(note) for note in export.notes],
-        warnings=[redact(warning) for warning in export.warnings],
+        messages=[Message(redact(warning)) for warning in export.warnings],
     )

@@ -8,16 +8,17 @@ from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.stream import stream
 from ckptcore.errors import OptionError
 from ckptcore.job.options import Job
+from ckptcore.report import Message
 from ckptcore.storage.base import Entry
 from ckptcore.workspace import fingerprints
 from ckptcore.workspace.plan_store import Summary, Workspace
 
 
-def is_of(job: Job, inputs: list[Entry], found: Manifest) -> bool:
+def has_same_fingerprint(job: Job, inputs: list[Entry], found: Manifest) -> bool:
     return found["fingerprint"] == fingerprints.strict(_as_recorded(job, found), inputs)
 
 
-def may_be_of(job: Job, found: Manifest, files: list[FileLayout]) -> bool:
+def has_same_job(job: Job, found: Manifest, files: list[FileLayout]) -> bool:
     """Whether only the content can tell: it is the same job on paths that lead to the same files.
 
     Those may have been saved again since, or merely linked or made readable.
@@ -59,17 +60,18 @@ def summary_of(found: Manifest, planned: Summary, files: list[FileLayout]) -> Su
     if "model" in found:
         model = found["model"]
         verdict = {"checked": model["checked"], "loads": model["loads"]}
-        warnings = list(dict.fromkeys([*planned.warnings, *model["warnings"]]))
-        return planned.model_copy(update=verdict | {"warnings": warnings})
+        recorded = [Message(text) for text in model["warnings"] if text not in planned.warnings]
+        return planned.model_copy(update=verdict | {"messages": [*planned.messages, *recorded]})
     if _is_same(found, files):
         return planned
-    warning = (
+    warning = Message(
         f"ckptflow {found['ckptflow_version']} made this export, with other names, dtypes or "
-        "config than the model should have. It is left as it is; --overwrite corrects it."
+        "config than the model should have. It is left as it is.",
+        "--overwrite corrects it.",
     )
     names = {piece["name"] for record in found["files"].values() for piece in record["tensors"]}
     update = {"names": "stored", "checked": "nothing", "loads": None, "tensors": len(names)}
-    return planned.model_copy(update=update | {"warnings": [*planned.warnings, warning]})
+    return planned.model_copy(update=update | {"messages": [*planned.messages, warning]})
 
 
 def _is_same(found: Manifest, files: list[FileLayout]) -> bool:

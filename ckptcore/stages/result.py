@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from ckptcore.architectures.fit import Verdict
+from ckptcore.models.check.judge import CheckResult
 from ckptcore.stages.dedup import Savings
 from ckptcore.stages.plan import PlanReceipt
 from ckptcore.stages.rounding import Rounding
@@ -27,7 +27,7 @@ class Result(Summary):
     verified: str | None = None  # the level
     kept: int = 0  # weight files that an earlier run had finished
     savings: Savings = Field(default_factory=Savings)
-    quantization: Rounding | None = None  # if this run quantised
+    quantization: Rounding | None = None  # if this run quantized
     gate: str | None = None  # the end of its output, if this run ran one
     seconds: dict[str, float] = Field({}, description="By stage.")
     contents: dict[str, dict[str, Any]] = Field({}, description="If dry, each dtype and shape.")
@@ -37,13 +37,13 @@ class Result(Summary):
         run: Run,
         planned: PlanReceipt,
         gate: str | None,
-        verdict: Verdict | None = None,
+        verdict: CheckResult | None = None,
         savings: Savings | None = None,
         written: Sequence[Written] = (),
         rounding: Rounding | None = None,
     ) -> "Result":
         return Result(
-            **dict(planned.summary.with_verdict(verdict)),
+            **dict(planned.summary.with_check(verdict)),
             status="unchanged" if planned.is_published else "published",
             verified=run.job.verify,
             kept=sum(file.kept for file in written),
@@ -61,7 +61,7 @@ class Result(Summary):
 
     def public(self) -> dict[str, Any]:
         """What `--json` prints and events carry."""
-        hidden = {"files", "ranks_per_group", *(() if self.contents else ("contents",))}
+        hidden = {"files", "ranks_per_group", "messages", *(() if self.contents else ("contents",))}
         fields = self.model_dump(mode="json", exclude=hidden)
         files = [file.model_dump(include={"name", "size", "tensors"}) for file in self.files]
         return fields | {"size": self.size, "files": files}

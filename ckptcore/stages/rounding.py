@@ -1,4 +1,4 @@
-"""What quantising has cost, from the sums that writing each file left in its receipt."""
+"""What quantizing has cost, from the sums that writing each file left in its receipt."""
 
 from collections.abc import Iterable
 from functools import reduce
@@ -6,12 +6,12 @@ from functools import reduce
 from pydantic import Field
 
 from ckptcore.tensors.fp8 import Squares
-from ckptcore.workspace.plan_store import Model, Receipt
+from ckptcore.workspace.plan_store import Frozen, Receipt
 
 _WORST = 5
 
 
-class Rounding(Model):
+class Rounding(Frozen):
     """A relative error is the norm of the change over the norm of the weights."""
 
     tensors: int

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 
-from ckptcore import sources
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import manifest
 from ckptcore.containers.manifest import FileRecord, Manifest, region_of
@@ -11,8 +10,9 @@ from ckptcore.containers.safetensors import header_shape
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.readback import read_back
 from ckptcore.errors import OptionError, SourceError, TakenError, VerificationError, some
+from ckptcore.formats import detection
+from ckptcore.job.formats import TARGETS
 from ckptcore.job.options import Job, Level
-from ckptcore.job.targets import TARGETS
 from ckptcore.stages import repeat
 from ckptcore.storage import store, urls
 from ckptcore.storage.base import Entry
@@ -49,7 +49,7 @@ def verify_published(workspace: Workspace) -> None:
     """The destination is this job's export already: see that it is still whole."""
     with pool_for(workspace) as pool:
         plan = workspace.plan()
-        if plan.is_doubtful:
+        if plan.needs_byte_check:
             _refuse_other_content(workspace, pool)
         try:
             check_export(workspace.dest, pool, plan.job)
@@ -126,7 +126,9 @@ def _check_reloaded(
     folder: Folder, found: Manifest, files: dict[str, str], pool: WorkerPool
 ) -> None:
     """The format's reader must find each tensor in exactly the bytes that were hashed."""
-    if stray := [n for n in folder.names if sources.is_weight_file(n) and n not in found["files"]]:
+    if stray := [
+        n for n in folder.names if detection.is_weight_file(n) and n not in found["files"]
+    ]:
         raise VerificationError(f"{folder.url} has weight files of another save: {some(stray)}.")
     holders = {
         name.rpartition("/")[0] for name, record in found["files"].items() if record["tensors"]
@@ -140,10 +142,10 @@ def _check_reloaded(
 
 def _reloaded(folder: Folder, to: str) -> Checkpoint:
     target = next((target for name, target in TARGETS.items() if name == to), None)
-    source = sources.detect(folder)
+    source = detection.detect(folder)
     if source is None or source.name != ((target and target.read_as) or to):
         raise VerificationError(f"{folder.url} is not in the format {to}.")
-    return sources.describe(source, folder)
+    return detection.describe(source, folder)
 
 
 def _check_places(

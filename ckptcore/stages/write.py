@@ -7,14 +7,14 @@ from ckptcore.engine.readback import holds
 from ckptcore.engine.stream import stream
 from ckptcore.errors import StorageError
 from ckptcore.util.sizes import format_size
-from ckptcore.workspace.placed import Placed
-from ckptcore.workspace.plan_store import Model, Receipt, Workspace
+from ckptcore.workspace.placed import PlacedFiles
+from ckptcore.workspace.plan_store import Frozen, Receipt, Workspace
 from ckptcore.workspace.run import pool_for
 
 log = logging.getLogger(__name__)
 
 
-class Written(Model):
+class Written(Frozen):
     file: str
     size: int
     kept: bool  # an earlier run had finished it
@@ -27,7 +27,9 @@ def write(workspace: Workspace, file: str) -> Written:
             log.info(f"Kept {file} from an earlier run")
             return Written(file=file, size=receipt.record["size"], kept=True)
         size, sections = workspace.sections(file)
-        placed = Placed(workspace.folder, workspace.dest) if workspace.is_in_place(file) else None
+        placed = (
+            PlacedFiles(workspace.folder, workspace.dest) if workspace.is_in_place(file) else None
+        )
         with pool.create(workspace.url(file), size, scratch=workspace.drafts) as sink:
             if placed:
                 placed.uploading(file, sink.upload_id)

@@ -11,7 +11,7 @@ from ckptcore.tensors.boxes import Box, Shape, chunk
 Runs = list[tuple[int, int]]  # the indices that a rank holds along one dim: starts and lengths
 
 
-class Placed(NamedTuple):
+class MeshPlacement(NamedTuple):
     """A placement, by the name of its class."""
 
     kind: str
@@ -26,7 +26,7 @@ class Local(NamedTuple):
 
 def local_part(
     shape: Shape,
-    placements: Sequence[Placed],
+    placements: Sequence[MeshPlacement],
     mesh: Shape,
     coordinate: Shape,
     orders: Sequence[tuple[int, Shape]] = (),

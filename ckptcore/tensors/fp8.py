@@ -1,4 +1,4 @@
-"""The arithmetic of quantising to fp8, with the same bits as the tools whose schemes these are.
+"""The arithmetic of quantizing to fp8, with the same bits as the tools whose schemes these are.
 
 `block` is transformers' and DeepSeek's, and `channel` is llm-compressor's FP8_DYNAMIC. The order of
 their operations decides the bytes, so none may be simplified.
@@ -24,7 +24,7 @@ _STEP = 2**17  # elements at a time: more leave the CPU's cache, and fewer fight
 
 
 class Squares(NamedTuple):
-    """Sums of squares: of what quantising has changed, and of the weights."""
+    """Sums of squares: of what quantizing has changed, and of the weights."""
 
     error: float = 0
     weight: float = 0
@@ -46,7 +46,7 @@ def largest(raw: Array, dtype: DType, scheme: Scheme) -> Array:
     bits = bits.reshape(1, -1, BLOCK).max(2) if scheme == "block" else bits[:, None]
     floats.widen(bits, dtype, numbers := np.empty(bits.shape, np.float32))
     if not np.isfinite(numbers).all():
-        raise SourceError("it holds NaN or Inf, and cannot be quantised.")
+        raise SourceError("it holds NaN or Inf, and cannot be quantized.")
     return numbers
 
 
@@ -65,7 +65,7 @@ def _multipliers(maxima: Array) -> Array:
         return np.where(maxima == 0, np.float32(1), 1 / maxima * _LARGEST)
 
 
-def quantise(
+def quantize(
     raw: Array, dtype: DType, scheme: Scheme, maxima: Array, first: int, out: Array
 ) -> Squares:
     """Set `out` to the codes of rows of one strip, which begin at the column `first`."""
@@ -107,7 +107,7 @@ def _in_whole_blocks(raw: Array, dtype: DType, maxima: Array, first: int, out: A
     before = first % BLOCK
     padded = np.pad(raw, ((0, 0), (before, -(first + raw.shape[1]) % BLOCK)))
     codes = np.empty(padded.shape, np.uint8)
-    squares = quantise(padded, dtype, "block", maxima, first - before, codes)
+    squares = quantize(padded, dtype, "block", maxima, first - before, codes)
     out[...] = codes[:, before : before + raw.shape[1]]
     return squares
 

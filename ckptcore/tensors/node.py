@@ -1,7 +1,7 @@
 """The interface of every recipe, and the two nodes that cropping any other may give."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, TypeVar, dataclass_transform
@@ -142,3 +142,6 @@ class Window(View):
 
     def _fields(self) -> tuple[Any, ...]:
         return self.inner.encode(), self.start
+
+
+Tensors = Mapping[str, Node]

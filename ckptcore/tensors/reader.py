@@ -79,7 +79,7 @@ class Reader:
         self.crc_tracker = CrcTracker()
         self.transposer = Transposer(slab, budget or Budget())
         self.maxima: dict[Hashable, dict[int, Array]] = {}  # by weight and strip, for its scales
-        self.squares: dict[str, Squares] = {}  # of each tensor that was quantised
+        self.squares: dict[str, Squares] = {}  # of each tensor that was quantized
         self._stop = stop or threading.Event()
         self._open = lru_cache(_OPEN_FILES)(lambda url: store(url).open(url, once))
         self._pieces: dict[bool, dict[Hashable, _Opened]] = {False: {}, True: {}}

@@ -4,31 +4,32 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from ckptcore import sources
-from ckptcore.architectures import hf_config, quantisation
-from ckptcore.architectures.fit import Verdict
-from ckptcore.architectures.model import Model
-from ckptcore.architectures.naming import namings
-from ckptcore.architectures.ties import Tie
-from ckptcore.architectures.translation import Tensors
-from ckptcore.architectures.wrappers import Prefix
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.errors import CkptError, OptionError, SourceError, some
+from ckptcore.formats import detection
+from ckptcore.formats.assets import left_behind, refuse_stale_layers, shared_by_run, with_assets
 from ckptcore.job import overrides
 from ckptcore.job.options import Job
+from ckptcore.models import hf_config
+from ckptcore.models.check.judge import CheckResult
+from ckptcore.models.model import Model
+from ckptcore.models.names.naming import namings
+from ckptcore.models.names.wrappers import Prefix
+from ckptcore.models.ties import Tie
+from ckptcore.quantization import detect
 from ckptcore.storage.folder import Folder, Inputs
+from ckptcore.tensors.node import Tensors
 from ckptcore.transforms import names
-from ckptcore.transforms.assets import left_behind, refuse_stale_layers, shared_by_run, with_assets
 from ckptcore.transforms.cast import cast_all
 from ckptcore.transforms.checking import Checked, about_placeholders, checked
-from ckptcore.transforms.dequantise import without_quantisation
+from ckptcore.transforms.dequantize import without_quantization
 from ckptcore.transforms.experts import split_experts
 from ckptcore.transforms.following import following_weights, refuse_open_untying
 from ckptcore.transforms.inputs import JobInputs, Open
 from ckptcore.transforms.merging import merged
 from ckptcore.transforms.nesting import Nest
 from ckptcore.transforms.opening import as_model, given_assets, overridden, with_config
-from ckptcore.transforms.quantise import quantised
+from ckptcore.transforms.quantize import quantized
 from ckptcore.transforms.select import all_match, can_rename, filter_names, rename, select
 from ckptcore.transforms.step_folder import with_trainer_state
 
@@ -48,7 +49,7 @@ class Transformed(NamedTuple):
 
 
 def apply_transforms(
-    job: Job, inputs: Inputs, open_source: Open = sources.open_source
+    job: Job, inputs: Inputs, open_source: Open = detection.open_source
 ) -> Transformed:
     reading = JobInputs(job, inputs, open_source)
     source, own = reading.open(job.source)
@@ -64,8 +65,8 @@ def apply_transforms(
     run = shared_by_run(job.run_folder, [*given, *before, *own], inputs)
     folders = [*given, *before, *own, *run, *after]
     state, steps = with_assets(source, folders), _Steps(job, source, folders, reading)
-    if job.dequantize and quantisation.is_left_over(state.config or {}, state.tensors):
-        state = without_quantisation(state)
+    if job.dequantize and detect.is_left_over(state.config or {}, state.tensors):
+        state = without_quantization(state)
     if job.selection == "all":
         result = steps.state(select(with_trainer_state(state, own, reading), "all"))
     else:
@@ -75,7 +76,7 @@ def apply_transforms(
     left = [] if source.file else left_behind([*given, *own], result.export)
     export = _noted(result.export, f"Left behind: {some(left)}") if left else result.export
     result = _finished(result._replace(export=export), job)
-    return result._replace(export=quantised(result.export, job)) if job.quantize else result
+    return result._replace(export=quantized(result.export, job)) if job.quantize else result
 
 
 class _Steps(NamedTuple):
@@ -243,7 +244,7 @@ def _as_it_lies(export: Checkpoint, prefix: str, job: Job) -> Checked:
         warning = (
             "--select all keeps the trainer's names, so from_pretrained does not load the export."
         )
-        return Checked(Verdict(loads=False, warnings=[warning]))
+        return Checked(CheckResult(loads=False, warnings=[warning]))
     return checked(replace(model, naming=None), export, export.tensors, job)
 
 

@@ -4,17 +4,16 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ckptcore.architectures import quantisation
-from ckptcore.architectures.model import Model
-from ckptcore.architectures.translation import Tensors
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.checkpoint.find_model import parameter_of
 from ckptcore.errors import OptionError, some
 from ckptcore.job.options import Job
 from ckptcore.job.sharding import matches
+from ckptcore.models.model import Model
+from ckptcore.quantization import detect
 from ckptcore.tensors.compute import cast
 from ckptcore.tensors.dtypes import BY_OPTION, F16, F32
-from ckptcore.tensors.node import Node
+from ckptcore.tensors.node import Node, Tensors
 
 _COUNTER = re.compile(r"(^|[._])(steps?|iter(ation)?s?|epochs?|updates|count|seen|tracked)([._]|$)")
 
@@ -44,10 +43,10 @@ def cast_all(
     ]
     precise = [] if dtype is F32 else _precise(chosen, patterns, aliases, model)
     chosen = sorted(set(chosen) - set(precise))
-    if coded := quantisation.among(chosen, unfiltered):
-        scales = quantisation.quantised(unfiltered).get(coded[0], [])
+    if coded := detect.among(chosen, unfiltered):
+        scales = detect.quantized(unfiltered).get(coded[0], [])
         raise OptionError(
-            f"{some(dict.fromkeys([coded[0], *scales, *coded]), 3)} are quantised weights or their "
+            f"{some(dict.fromkeys([coded[0], *scales, *coded]), 3)} are quantized weights or their "
             "scales, and a bare cast would give wrong weights. Add --dequantize, or export them "
             "without --dtype."
         )

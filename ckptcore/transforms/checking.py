@@ -3,18 +3,18 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from ckptcore import sources
-from ckptcore.architectures import quantisation
-from ckptcore.architectures.fit import Claim, Shapes, Verdict, compare, judge
-from ckptcore.architectures.hf_config import is_of_diffusers
-from ckptcore.architectures.model import Model
-from ckptcore.architectures.naming import namings
-from ckptcore.architectures.translation import Tensors
-from ckptcore.architectures.wrappers import Prefix
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.errors import SourceError, some
+from ckptcore.formats import detection
 from ckptcore.job.options import Job
+from ckptcore.models.check.judge import CheckRequest, CheckResult, Shapes, compare, judge
+from ckptcore.models.hf_config import is_of_diffusers
+from ckptcore.models.model import Model
+from ckptcore.models.names.naming import namings
+from ckptcore.models.names.wrappers import Prefix
+from ckptcore.quantization import detect
 from ckptcore.storage import urls
+from ckptcore.tensors.node import Tensors
 from ckptcore.tensors.stored import files_of
 from ckptcore.transforms.names import keeps_its_names, live_would_differ
 
@@ -22,8 +22,8 @@ from ckptcore.transforms.names import keeps_its_names, live_would_differ
 class Checked(NamedTuple):
     """A verdict, or else a claim that only transformers can judge."""
 
-    verdict: Verdict = Verdict()
-    claim: Claim | None = None
+    verdict: CheckResult = CheckResult()
+    claim: CheckRequest | None = None
 
 
 def about_placeholders(model: Checkpoint) -> list[str]:
@@ -34,7 +34,7 @@ def about_placeholders(model: Checkpoint) -> list[str]:
     empty = [n for n, node in model.tensors.items() if node.shape == (0,) and n.endswith("weight")]
     if not empty:
         return []
-    inner = [name for name in model.unread if sources.is_inner_folder(name)]
+    inner = [name for name in model.unread if detection.is_inner_folder(name)]
     whole = some(urls.join(model.url, name) for name in inner) or "the global_stepN folder"
     message = (
         f"{some(empty, 3)} in {model.url} are empty, as ZeRO-3's placeholders are when a model is "
@@ -50,20 +50,20 @@ def checked(model: Model, source: Checkpoint, written: Tensors, job: Job) -> Che
     architecture = model.architecture
     is_lenient = job.select == "all" or (keeps_its_names(model, job) and not source.args)
     if not (architecture.name or architecture.family):
-        return Checked(Verdict(loads=_without_class(model, job), warnings=_why_not(model, job)))
+        return Checked(CheckResult(loads=_without_class(model, job), warnings=_why_not(model, job)))
     if not is_lenient:
-        has_file = any(name in source.assets for name in quantisation.FILES)
-        quantisation.check(architecture.config, has_file, model.tensors, model.url)
+        has_file = any(name in source.assets for name in detect.FILES)
+        detect.check(architecture.config, has_file, model.tensors, model.url)
     result = _as_its_loader_sees(model, written, job)
-    # A family's file has the experts apart, as quantised ones cannot be taken.
-    by_file = architecture.shapes is not None and not quantisation.among(
+    # A family's file has the experts apart, as quantized ones cannot be taken.
+    by_file = architecture.shapes is not None and not detect.among(
         model.published.failed, model.tensors
     )
     before, after = (
         _shapes(each.weights((each.published if by_file else each.as_saved).tensors))
         for each in (model, result)
     )
-    claim = Claim(
+    claim = CheckRequest(
         url=model.url,
         config=dict(architecture.config),
         class_name=architecture.name or str(architecture.model_type),
@@ -75,7 +75,7 @@ def checked(model: Model, source: Checkpoint, written: Tensors, job: Job) -> Che
         is_renamed=bool(job.rename),
         loader_fits=_loader_fits(result, written, job),
         needs_all=job.naming == "live",
-        unscaled=quantisation.parted_from_scales(model.tensors, written)
+        unscaled=detect.parted_from_scales(model.tensors, written)
         if job.include or job.exclude
         else [],
     )
@@ -118,7 +118,7 @@ def _as_its_loader_sees(model: Model, written: Tensors, job: Job) -> Model:
 
 
 def _shapes(tensors: Tensors) -> Shapes:
-    shapes, packed = quantisation.plain_shapes(tensors)
+    shapes, packed = detect.plain_shapes(tensors)
     return Shapes.model_construct(shapes=shapes, packed=packed)
 
 

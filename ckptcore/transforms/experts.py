@@ -1,11 +1,11 @@
 """--split-experts: transformers 5's fused expert weights, as one tensor per expert."""
 
-from ckptcore.architectures.architecture import identify
-from ckptcore.architectures.model import Model
-from ckptcore.architectures.pretrained import Pretrained
-from ckptcore.architectures.wrappers import Prefix
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.errors import OptionError, SourceError
+from ckptcore.models.architecture import identify
+from ckptcore.models.model import Model
+from ckptcore.models.names.pretrained import Pretrained
+from ckptcore.models.names.wrappers import Prefix
 from ckptcore.tensors.node import Node
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from ckptcore.architectures import hf_config, quantisation, stored_head
-from ckptcore.architectures.architecture import body_for, classifier_for, identify
-from ckptcore.architectures.sizes import Config
 from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.checkpoint.config import Config
 from ckptcore.errors import OptionError
-from ckptcore.transforms.dequantise import without_quantisation
+from ckptcore.models import hf_config, stored_head
+from ckptcore.models.architecture import body_for, classifier_for, identify
+from ckptcore.quantization import detect
+from ckptcore.transforms.dequantize import without_quantization
 from ckptcore.transforms.opening import as_model
 
 
@@ -16,8 +17,8 @@ def following_weights(checkpoint: Checkpoint, fixed: Collection[str]) -> Checkpo
     """`fixed` are the keys that --set has decided."""
     if not checkpoint.config:
         return checkpoint
-    if not any(key.partition(".")[0] == quantisation.KEY for key in fixed):
-        checkpoint = _unquantised(checkpoint)
+    if not any(key.partition(".")[0] == detect.KEY for key in fixed):
+        checkpoint = _unquantized(checkpoint)
     if not {"model_type", "tie_word_embeddings"} & {*fixed}:
         checkpoint = _untied(_with_model_type(checkpoint))
     if "architectures" not in fixed:
@@ -29,12 +30,12 @@ def _noted(checkpoint: Checkpoint, config: dict[str, object], note: str) -> Chec
     return replace(checkpoint, config=config, notes=[*checkpoint.notes, f"Config: {note}"])
 
 
-def _unquantised(checkpoint: Checkpoint) -> Checkpoint:
+def _unquantized(checkpoint: Checkpoint) -> Checkpoint:
     config = checkpoint.config or {}
-    if not quantisation.is_left_over(config, checkpoint.tensors):
+    if not detect.is_left_over(config, checkpoint.tensors):
         return checkpoint
-    note = f"Config: {quantisation.KEY} is left out, since these weights are not quantised"
-    return replace(without_quantisation(checkpoint), notes=[*checkpoint.notes, note])
+    note = f"Config: {detect.KEY} is left out, since these weights are not quantized"
+    return replace(without_quantization(checkpoint), notes=[*checkpoint.notes, note])
 
 
 def _with_model_type(checkpoint: Checkpoint) -> Checkpoint:

@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from ckptcore.architectures.sizes import lookup
 from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.checkpoint.config import lookup
 from ckptcore.errors import OptionError, SourceError
+from ckptcore.formats.assets import shared_by_run, with_assets
 from ckptcore.job.options import Job
 from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.tensors.node import Node
-from ckptcore.transforms.assets import shared_by_run, with_assets
-from ckptcore.transforms.dequantise import dequantise
+from ckptcore.transforms.dequantize import dequantize
 from ckptcore.transforms.lora import adapter as peft
 from ckptcore.transforms.lora import settings as lora_settings
 from ckptcore.transforms.lora.adapter import Adapter
@@ -42,7 +42,7 @@ class JobInputs(NamedTuple):
             given = given_assets(self.job.assets, self.inputs)
             run = shared_by_run(self.job.run_folder, [*given, *folders], self.inputs)
             configs = (with_assets(checkpoint, each).config for each in (folders, given, run))
-            checkpoint = dequantise(checkpoint, *configs)
+            checkpoint = dequantize(checkpoint, *configs)
         return Opened(checkpoint, folders)
 
     def model(self, url: str, selection: str, like: Checkpoint) -> Checkpoint:
@@ -98,7 +98,7 @@ class JobInputs(NamedTuple):
             raise SourceError(f"The adapter {url} is empty: it has no tensors.")
         tensors = select(checkpoint, "model").tensors
         if not peft.is_lora(tensors) and (found := lora_settings.stored(folders)):
-            lora_settings.Settings.parse(*found).refuse_variants(url, has_own_base=False)
+            lora_settings.LoraSettings.parse(*found).refuse_variants(url, has_own_base=False)
         adapter = peft.taken_apart(tensors, checkpoint.url)
         settings, _, note = lora_settings.found_for(adapter, folders, self.job.lora_alpha)
         settings.refuse_variants(checkpoint.url, has_own_base=False)
@@ -120,7 +120,9 @@ class JobInputs(NamedTuple):
         is_peft = all(name.startswith((peft.PREFIX, "prompt_")) for name in names)
         if is_peft and not self._wants_stored_names() and (found := lora_settings.stored(folders)):
             if job.base or any(".base_layer." in name or "embed_tokens" in name for name in names):
-                lora_settings.Settings.parse(*found).refuse_variants(model.url, has_own_base=False)
+                lora_settings.LoraSettings.parse(*found).refuse_variants(
+                    model.url, has_own_base=False
+                )
             return _alone(model, found[0])
         if (
             job.to == "peft"

@@ -3,10 +3,11 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from ckptcore.architectures import catalogue, quantisation
-from ckptcore.architectures.model import Model, comparable, model_of
-from ckptcore.architectures.wrappers import root
 from ckptcore.errors import SourceError, some
+from ckptcore.models import catalogue
+from ckptcore.models.model import Model, comparable, model_of
+from ckptcore.models.names.wrappers import root
+from ckptcore.quantization import detect
 from ckptcore.tensors.dtypes import F32
 from ckptcore.tensors.node import Fill, Node
 
@@ -41,8 +42,8 @@ def under_names(model: Model, names: Collection[str]) -> Matched:
                 tensors[own] = node
                 used.add(name)
         elif (spelled := trainer.respelled(name) if trainer else name) in native.tensors:
-            if coded := quantisation.among(made_of[spelled], have):
-                raise SourceError(f"{some(coded, 2)} are quantised, so they cannot become {own}.")
+            if coded := detect.among(made_of[spelled], have):
+                raise SourceError(f"{some(coded, 2)} are quantized, so they cannot become {own}.")
             if spelled not in native.failed:
                 tensors[own] = native.tensors[spelled]
                 used.update(made_of[spelled])

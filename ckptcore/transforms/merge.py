@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from ckptcore.architectures import quantisation
-from ckptcore.architectures.model import Model
-from ckptcore.architectures.translation import Tensors
 from ckptcore.errors import SourceError, some
+from ckptcore.models.model import Model
+from ckptcore.quantization import detect
 from ckptcore.tensors.compute import can_compute, cast, weighted_sum
-from ckptcore.tensors.node import Node
+from ckptcore.tensors.node import Node, Tensors
 
 
 def apply_diff(base: Tensors, diff: Tensors, url: str, adds: bool) -> dict[str, Node]:
@@ -17,7 +16,7 @@ def apply_diff(base: Tensors, diff: Tensors, url: str, adds: bool) -> dict[str, 
             f"{url} shares no name with its base: it has {some(diff, 2)}, not {some(base, 2)}."
         )
     if adds:
-        refuse_quantised(list(diff), base, "the source")
+        refuse_quantized(list(diff), base, "the source")
     result = dict(base)
     for name, node in diff.items():
         if name not in base:
@@ -35,9 +34,9 @@ def apply_diff(base: Tensors, diff: Tensors, url: str, adds: bool) -> dict[str, 
 
 def average(main: Tensors, others: Sequence[tuple[str, float, Tensors]]) -> dict[str, Node]:
     """The weighted mean, in which `main` weighs 1 and alone gives what is not floating."""
-    refuse_quantised(list(main), main, "the source")
+    refuse_quantized(list(main), main, "the source")
     for url, _, other in others:
-        refuse_quantised(list(other), other, url)
+        refuse_quantized(list(other), other, url)
         if odd := sorted(main.keys() ^ other.keys()):
             raise SourceError(
                 f"{url} cannot be averaged with the source: only one has {some(odd)}."
@@ -67,13 +66,13 @@ def changed(model: Model, result: Tensors, brought: Tensors) -> dict[str, Node]:
     """`result` under the model's own names, without the tied copies that no input stores."""
     stored = model.published.tensors.keys() | brought.keys()
     before = model.filled(model.published.tensors)
-    refuse_quantised([n for n in before if result.get(n) is not before[n]], before, model.url)
+    refuse_quantized([n for n in before if result.get(n) is not before[n]], before, model.url)
     return dict(model.changed({n: node for n, node in result.items() if n in stored}).tensors)
 
 
-def refuse_quantised(names: list[str], tensors: Tensors, url: str) -> None:
-    if found := quantisation.among(names, tensors):
+def refuse_quantized(names: list[str], tensors: Tensors, url: str) -> None:
+    if found := detect.among(names, tensors):
         raise SourceError(
-            f"{some(found, 3)} in {url} are quantised weights or their scales, and arithmetic on "
+            f"{some(found, 3)} in {url} are quantized weights or their scales, and arithmetic on "
             "them would give wrong weights. Add --dequantize."
         )

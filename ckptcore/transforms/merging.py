@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from ckptcore.architectures.model import Model, comparable
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.errors import SourceError, some
 from ckptcore.job.paths import split_weight
+from ckptcore.models.model import Model, comparable
 from ckptcore.tensors.node import Node
 from ckptcore.transforms import merge
 from ckptcore.transforms.inputs import JobInputs
@@ -42,7 +42,7 @@ def _pair(base: Checkpoint, other: Checkpoint) -> tuple[Model, Model]:
 def _with_diff(base: Checkpoint, diff: Checkpoint) -> Checkpoint:
     model, changes = _pair(base, diff)
     before, brought = model.published.tensors, changes.published.tensors
-    merge.refuse_quantised(list(brought), brought, diff.url)
+    merge.refuse_quantized(list(brought), brought, diff.url)
     result = merge.apply_diff(
         model.filled(before), model.filled(brought), diff.url, not diff.replaces
     )

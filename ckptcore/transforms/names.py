@@ -7,17 +7,18 @@ has them, and `final_names` then makes them the published or the live ones.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ckptcore.architectures import quantisation, stored_head
-from ckptcore.architectures.fit import is_extra_layer
-from ckptcore.architectures.model import Model, in_naming
-from ckptcore.architectures.naming import Naming, namings
-from ckptcore.architectures.sizes import Config
-from ckptcore.architectures.ties import Tie
-from ckptcore.architectures.translation import Tensors, Translation
+from ckptcore.checkpoint.config import Config
 from ckptcore.errors import OptionError, SourceError, some
 from ckptcore.job.options import Job
 from ckptcore.job.sharding import matches
-from ckptcore.tensors.node import Node
+from ckptcore.models import stored_head
+from ckptcore.models.check.judge import is_extra_layer
+from ckptcore.models.model import Model, in_naming
+from ckptcore.models.names.naming import Naming, namings
+from ckptcore.models.names.translation import Translation
+from ckptcore.models.ties import Tie
+from ckptcore.quantization import detect
+from ckptcore.tensors.node import Node, Tensors
 from ckptcore.transforms.select import passes
 
 
@@ -85,16 +86,16 @@ def _for_trainer(
     return translated | zeros, notes
 
 
-def _refuse_quantised(names: list[str], url: str) -> None:
+def _refuse_quantized(names: list[str], url: str) -> None:
     if names:
         raise OptionError(
-            f"{some(names, 2)} in {url} are quantised, and these names would rearrange them "
+            f"{some(names, 2)} in {url} are quantized, and these names would rearrange them "
             "without their scales. Add --dequantize."
         )
 
 
 def _whole(translation: Translation, before: Tensors, url: str) -> dict[str, Node]:
-    _refuse_quantised(quantisation.among(translation.rearranged, before), url)
+    _refuse_quantized(detect.among(translation.rearranged, before), url)
     if translation.failed:
         name, reason = next(iter(translation.failed.items()))
         raise SourceError(f"Tensor {name} in {url} cannot take these names: {reason}.")
@@ -137,8 +138,8 @@ def _live(model: Model, job: Job) -> dict[str, Node]:
         if name in published or passes(name, job.include, job.exclude)
         if not (model.is_no_weight(name) or is_extra_layer(architecture, name))
     }
-    _, packed = quantisation.plain_shapes(weights)
-    _refuse_quantised(list(filter(architecture.pretrained.rearranges, packed)), model.url)
+    _, packed = detect.plain_shapes(weights)
+    _refuse_quantized(list(filter(architecture.pretrained.rearranges, packed)), model.url)
     return _whole(architecture.pretrained.to_live(weights), weights, model.url)
 
 

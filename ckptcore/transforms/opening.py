@@ -6,16 +6,17 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ckptcore import sources
-from ckptcore.architectures import hf_config, meta_params
-from ckptcore.architectures.megatron import to_config
-from ckptcore.architectures.model import Model, model_of, naming_of
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers.documents import read_json
 from ckptcore.errors import OptionError
+from ckptcore.formats import detection
+from ckptcore.formats.assets import with_assets
+from ckptcore.formats.megatron import to_config
+from ckptcore.formats.meta import params as meta_params
+from ckptcore.models import hf_config
+from ckptcore.models.model import Model, model_of, naming_of
 from ckptcore.storage import urls
 from ckptcore.storage.folder import Folder, Inputs
-from ckptcore.transforms.assets import with_assets
 from ckptcore.transforms.select import select
 
 
@@ -32,14 +33,14 @@ def open_selected(url: str, selection: str, assets: str | None = None) -> Checkp
 
 def open_with_assets(url: str, assets: str | None) -> tuple[Checkpoint, list[Folder]]:
     url, inputs = urls.normalize(url), Inputs()
-    source = sources.open_source(url, inputs)
+    source = detection.open_source(url, inputs)
     folders = [*given_assets(assets, inputs), *folders_around(source, url, inputs)]
     return with_assets(source, folders), folders
 
 
 def folders_around(source: Checkpoint, given: str, inputs: Inputs) -> list[Folder]:
     """The checkpoint's own, and up from there to the `given` one."""
-    found = [source.url, urls.join(source.url, "huggingface"), sources.outer_folder(source.url)]
+    found = [source.url, urls.join(source.url, "huggingface"), detection.outer_folder(source.url)]
     while found[-1].startswith(urls.join(given, "")) and found[-1] != given:
         found.append(urls.parent(found[-1]))
     found += source.beside

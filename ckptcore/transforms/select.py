@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ckptcore.architectures import quantisation
-from ckptcore.architectures.architecture import identify
 from ckptcore.checkpoint.checkpoint import Checkpoint, OwnModel, flat_name
 from ckptcore.checkpoint.find_model import model_names
 from ckptcore.containers.pickle.records import Record
@@ -13,6 +11,8 @@ from ckptcore.containers.torch_objects import holds_tensors
 from ckptcore.errors import OptionError, SourceError, some
 from ckptcore.job.options import split_rename
 from ckptcore.job.sharding import matches
+from ckptcore.models.architecture import identify
+from ckptcore.quantization import detect
 from ckptcore.util.sizes import format_size
 
 
@@ -31,7 +31,7 @@ def select(checkpoint: Checkpoint, selection: str) -> Checkpoint:
         if isinstance(value, Record) and is_weight and checkpoint.path(name)[:-1] in dicts:
             raise SourceError(
                 f"{name} in {checkpoint.url} is a {value!r}, not a plain tensor (it may be sparse, "
-                "quantised or sharded), so the model cannot be exported whole."
+                "quantized or sharded), so the model cannot be exported whole."
             )
     place = f"under {prefix}" if prefix else "at the top level"
     notes = [f"Selected {len(names)} tensors {place}", *_left(checkpoint, names)]
@@ -103,8 +103,8 @@ def rename(checkpoint: Checkpoint, rules: Sequence[str]) -> Checkpoint:
     if not rules:
         return checkpoint
     renamed = checkpoint.renamed(names)
-    after = quantisation.quantised(renamed.tensors)
-    for weight, parts in quantisation.quantised(checkpoint.tensors).items():
+    after = detect.quantized(renamed.tensors)
+    for weight, parts in detect.quantized(checkpoint.tensors).items():
         beside = after.get(names[weight], ())
         if lost := [
             part
@@ -113,7 +113,7 @@ def rename(checkpoint: Checkpoint, rules: Sequence[str]) -> Checkpoint:
             or _are_siblings(part, weight) > _are_siblings(names[part], names[weight])
         ]:
             raise OptionError(
-                f"--rename parts the quantised {weight} from {some(lost)}. Rename their module, "
+                f"--rename parts the quantized {weight} from {some(lost)}. Rename their module, "
                 "or add --dequantize."
             )
     return renamed

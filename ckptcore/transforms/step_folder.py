@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.errors import SourceError, some
-from ckptcore.sources import dcp
+from ckptcore.formats.dcp import source as dcp
 from ckptcore.storage import urls
 from ckptcore.storage.folder import Folder
 from ckptcore.transforms.inputs import JobInputs

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
-from ckptcore import sources
 from ckptcore.containers import manifest
 from ckptcore.errors import (
     OptionError,
@@ -15,11 +14,13 @@ from ckptcore.errors import (
     VerificationError,
     some,
 )
+from ckptcore.formats import detection
+from ckptcore.formats.assets import is_asset
 from ckptcore.job.options import Job, checkpoints_read
+from ckptcore.report import Message
 from ckptcore.storage import urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder, Inputs
-from ckptcore.transforms.assets import is_asset
 from ckptcore.workspace.disk_staging import DiskStaging
 from ckptcore.workspace.staging import Staging
 from ckptcore.workspace.store_staging import StoreStaging
@@ -66,23 +67,23 @@ def _checkpoint_files(dest: str, contents: Iterable[str]) -> set[str]:
     """Of the one checkpoint that is the folder `dest`: what a loader reads, and no more."""
     folder, cause = Folder(dest, Inputs()), ""
     try:
-        if source := sources.detect(folder):
-            sources.describe(source, folder)
+        if source := detection.detect(folder):
+            detection.describe(source, folder)
             read = {url.removeprefix(f"{dest}/") for url in folder.inputs.used}
             # A project's folder may well have a tensor file among its results.
             if not source.usual_files or all(map(source.usual_files.fullmatch, read)):
                 return read | set(filter(is_asset, contents))
     except (SourceError, OptionError) as error:
         # The folder may also have an interrupted run's files, which are not among `contents`.
-        cause = f" {error}" if any(map(sources.is_weight_file, contents)) else ""
+        cause = f" {error}" if any(map(detection.is_weight_file, contents)) else ""
     raise StorageError(
         f"{dest} is no checkpoint, or more than one, so --overwrite will not replace it. It has: "
         f"{some(contents, 20)}. Move them away, or choose another destination.{cause}"
     )
 
 
-def warnings(dest: str) -> Iterator[str]:
+def warnings(dest: str) -> Iterator[Message]:
     if urls.real(dest) == urls.real(os.curdir):
-        yield f"The working folder {dest} is replaced by the export: `cd` into it again."
+        yield Message(f"The export replaces the working folder {dest}.", "`cd` into it again.")
     if dest.endswith((".safetensors", ".pt", ".pth", ".bin")):
-        yield f"{urls.name(dest)} is named like a file, but an export is always a folder."
+        yield Message(f"{urls.name(dest)} is named like a file, but an export is always a folder.")

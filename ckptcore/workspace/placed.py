@@ -27,7 +27,7 @@ class Note(TypedDict, total=False):
     identity: str
 
 
-class Placed(NamedTuple):
+class PlacedFiles(NamedTuple):
     workspace: str
     dest: str
 

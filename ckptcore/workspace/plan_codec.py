@@ -8,10 +8,10 @@ from ckptcore.containers.dcp_item import Archived
 from ckptcore.containers.layout import RawBytes, Section, TensorBytes
 from ckptcore.tensors.boxes import Box, Region
 from ckptcore.tensors.compute import Compute, Product, Rescaled
-from ckptcore.tensors.dequantised import Nibbles, Scaled
+from ckptcore.tensors.dequantized import Nibbles, Scaled
 from ckptcore.tensors.dtypes import BY_NAME
 from ckptcore.tensors.node import Fill, Node, Window
-from ckptcore.tensors.quantised import Quantised, Scales
+from ckptcore.tensors.quantized import Quantized, Scales
 from ckptcore.tensors.stored import Stored
 from ckptcore.tensors.views import Permute, Reshape, Shuffle, Tiled
 
@@ -22,7 +22,7 @@ _KINDS = (
     Nibbles,
     Permute,
     Product,
-    Quantised,
+    Quantized,
     Rescaled,
     Reshape,
     Scaled,

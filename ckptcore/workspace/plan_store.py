@@ -4,13 +4,14 @@ import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, computed_field
 
-from ckptcore.architectures.fit import Basis, Claim, Verdict
 from ckptcore.containers.layout import Role, Section
 from ckptcore.containers.manifest import FileRecord
 from ckptcore.errors import IncompleteError, Stopped
 from ckptcore.job.options import Job
+from ckptcore.models.check.judge import Basis, CheckRequest, CheckResult
+from ckptcore.report import Message
 from ckptcore.storage import read_bytes, read_lines, store, urls
 from ckptcore.storage.base import Entry, Store
 from ckptcore.tensors.checksums import Blob, Stretch, Unsettled
@@ -18,11 +19,11 @@ from ckptcore.tensors.fp8 import Squares
 from ckptcore.workspace import plan_codec
 
 
-class Model(BaseModel):
+class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-class PlannedFile(Model):
+class PlannedFile(Frozen):
     name: str
     size: int
     role: Role
@@ -30,7 +31,7 @@ class PlannedFile(Model):
     from_ranks: dict[int, int] = Field({}, description="Bytes by the source's rank or group.")
 
 
-class Summary(Model):
+class Summary(Frozen):
     """What a job will do, for people."""
 
     source: str
@@ -45,12 +46,18 @@ class Summary(Model):
     tensors: int
     files: list[PlannedFile]
     notes: list[str]
-    warnings: list[str]
+    messages: list[Message] = Field(description="The warnings, each as a cause and a remedy.")
 
-    def with_verdict(self, verdict: Verdict | None) -> "Summary":
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def warnings(self) -> list[str]:
+        return list(map(str, self.messages))
+
+    def with_check(self, verdict: CheckResult | None) -> "Summary":
         if verdict is None:
             return self
-        update = dict(verdict) | {"warnings": [*self.warnings, *verdict.warnings]}
+        messages = [*self.messages, *map(Message, verdict.warnings)]
+        update = {"checked": verdict.checked, "loads": verdict.loads, "messages": messages}
         return self.model_copy(update=update)
 
     @property
@@ -62,12 +69,14 @@ class Summary(Model):
         return [file.name for file in self.files if file.role is Role.WEIGHTS]
 
 
-class Plan(Model):
+class Plan(Frozen):
     job: Job
     fingerprint: str
     inputs: list[Entry]
     summary: Summary
-    is_doubtful: bool = Field(description="Only its bytes can show that `dest` is this export.")
+    needs_byte_check: bool = Field(
+        description="Only its bytes can show that `dest` is this export."
+    )
 
     def touched_inputs(self) -> list[str]:
         """The files that may have changed, or only their mode. Raises if one surely has."""
@@ -102,7 +111,7 @@ class Receipt(NamedTuple):
     fingerprint: str
 
 
-class Workspace(Model):
+class Workspace(Frozen):
     """All that a task needs besides a file name: the plan's address, and its own budget."""
 
     dest: str
@@ -157,11 +166,11 @@ class Workspace(Model):
             raise Stopped(f"The run that was writing {self.dest} has ended.")
         return Plan.model_validate(json.loads(data))
 
-    def claim(self) -> Claim | None:
+    def claim(self) -> CheckRequest | None:
         data = read_bytes(self.in_plan("claim.json"))
-        return Claim.model_validate(json.loads(data)) if data else None
+        return CheckRequest.model_validate(json.loads(data)) if data else None
 
-    def leave_claim(self, claim: Claim | None) -> None:
+    def leave_claim(self, claim: CheckRequest | None) -> None:
         data = plan_codec.line(claim.model_dump()) if claim else b""
         store(self.folder).write_bytes(self.in_plan("claim.json"), data)
 

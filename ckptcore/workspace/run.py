@@ -18,15 +18,15 @@ from ckptcore.errors import (
     VerificationError,
     storage_faults,
 )
+from ckptcore.formats import registry
 from ckptcore.job.options import Job, checkpoints_read
 from ckptcore.storage import store, urls
 from ckptcore.storage.background import stopping_after, stopping_on
 from ckptcore.storage.lock import Lock
-from ckptcore.targets import target_of
 from ckptcore.util.periodic import every
 from ckptcore.workspace.destination import export_at, staging_of
 from ckptcore.workspace.disk_staging import TemporaryStaging
-from ckptcore.workspace.placed import Placed
+from ckptcore.workspace.placed import PlacedFiles
 from ckptcore.workspace.plan_store import Workspace
 
 log = logging.getLogger(__name__)
@@ -111,7 +111,7 @@ class Run:
             memory=self.job.memory,
             remote=self.pool.remote,
             check_finite=self.job.check_finite,
-            reads_once=target_of(self.job).reads_once,
+            reads_once=registry.target(self.job.to).reads_once,
         )
         return self.workspace
 
@@ -142,7 +142,9 @@ class Run:
         # A request that a stop has left behind may still put a file in place, which needs its note.
         kept = [self.workspace.receipts]
         kept += (
-            [Placed(self.workspace.folder, self.workspace.dest).folder] if _is_stop(error) else []
+            [PlacedFiles(self.workspace.folder, self.workspace.dest).folder]
+            if _is_stop(error)
+            else []
         )
         if error is None or hopeless or not any(map(self.staging.store.entries, kept)):
             self.staging.clear()

@@ -11,19 +11,19 @@ from functools import partial
 
 from zlib_ng.zlib_ng import crc32
 
-from ckptcore import sources
 from ckptcore.containers import manifest
 from ckptcore.containers.layout import Role
 from ckptcore.containers.manifest import FileRecord
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.readback import holds
 from ckptcore.errors import StorageError, some
+from ckptcore.formats import detection
 from ckptcore.storage import background, read_bytes, urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.remote import ObjectStore, RemoteStore
 from ckptcore.workspace import journal
 from ckptcore.workspace.journal import Journal
-from ckptcore.workspace.placed import Placed, identity
+from ckptcore.workspace.placed import PlacedFiles, identity
 from ckptcore.workspace.plan_store import Plan, Workspace
 from ckptcore.workspace.staging import Staging
 
@@ -55,7 +55,7 @@ class StoreStaging(Staging):
         present = self._present() if entry else {}
         if present and manifest.NAME not in present:
             for workspace in self.workspaces():
-                for name in Placed(workspace, self.dest).files():
+                for name in PlacedFiles(workspace, self.dest).files():
                     present.pop(name, None)
         return present
 
@@ -124,7 +124,7 @@ class StoreStaging(Staging):
 
     def _finish(self, begun: Journal, pool: WorkerPool) -> None:
         workspace = urls.join(self.url, begun.workspace)
-        export, placed = urls.join(workspace, "export"), Placed(workspace, self.dest)
+        export, placed = urls.join(workspace, "export"), PlacedFiles(workspace, self.dest)
         try:
             records, present = _records(export), self._present()
             old = [n for n, entry in present.items() if begun.old.get(n) == identity(entry)]
@@ -183,7 +183,7 @@ class StoreStaging(Staging):
         self,
         staged: dict[str, Entry],
         records: dict[str, FileRecord],
-        placed: Placed,
+        placed: PlacedFiles,
         pool: WorkerPool,
     ) -> None:
         def copy(name: str) -> None:
@@ -218,12 +218,12 @@ class StoreStaging(Staging):
             for url, upload in self.store.uploads(self.url) if workspaces else ():
                 self.store.abort(url, upload)
         for workspace in workspaces:
-            self._withdraw(Placed(workspace, self.dest), is_kept=workspace == keep)
+            self._withdraw(PlacedFiles(workspace, self.dest), is_kept=workspace == keep)
         if workspaces and self.store.stat(probe := urls.join(self.dest, PROBE)):
             self.store.remove_files([probe])
         super().clear(keep)
 
-    def _withdraw(self, placed: Placed, is_kept: bool) -> None:
+    def _withdraw(self, placed: PlacedFiles, is_kept: bool) -> None:
         with suppress(PermissionError):
             for url, upload in placed.uploads():
                 self.store.abort(url, upload)
@@ -245,4 +245,4 @@ def _is_index(name: str) -> bool:
 
 
 def _is_loaded(name: str) -> bool:
-    return sources.is_weight_file(name) or name == "config.json"
+    return detection.is_weight_file(name) or name == "config.json"

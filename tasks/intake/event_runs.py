@@ -10,7 +10,7 @@ from prefect.client.schemas.filters import FlowFilter
 from prefect.client.schemas.sorting import FlowRunSort
 
 from ckptcore.errors import OptionError
-from ckptcore.sources.runs import PICKING
+from ckptcore.formats.steps import PICKING
 from ckptflow.client import labels
 from ckptflow.tasks.intake.naming import with_final_model
 from ckptflow.tasks.intake.site import Payload, Site

@@ -4,14 +4,14 @@ import re
 import time
 from contextlib import suppress
 
-from ckptcore import sources
 from ckptcore.errors import IncompleteError
+from ckptcore.formats import detection
+from ckptcore.formats.assets import is_shared
 from ckptcore.job.options import Job
 from ckptcore.stages.plan import plan_ahead
 from ckptcore.storage import store, urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder, Inputs
-from ckptcore.transforms.assets import is_shared
 from ckptflow.tasks.intake.finding import final_model, steps_in
 from ckptflow.tasks.intake.jobs import run_files
 from ckptflow.tasks.intake.site import Site
@@ -20,7 +20,7 @@ from ckptflow.tasks.runs import folders_between, position
 _LOGS = re.compile(r".*(\.(log|out|err|jsonl|csv)|tfevents.*)")  # they may grow for ever
 
 
-def snapshot(url: str, depth: int = sources.MAX_DEPTH) -> list[Entry]:
+def snapshot(url: str, depth: int = detection.MAX_DEPTH) -> list[Entry]:
     """The files that may belong to the checkpoint at `url`."""
     entry = store(url).stat(url)
     if entry is None or not entry.is_folder:

@@ -6,11 +6,11 @@ from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from ckptcore import sources
 from ckptcore.checkpoint.find_model import is_training_state
 from ckptcore.containers import manifest
-from ckptcore.sources.hf_index import USUAL_FILES
-from ckptcore.sources.runs import step_of
+from ckptcore.formats import detection
+from ckptcore.formats.hf.index import USUAL_FILES
+from ckptcore.formats.steps import step_of
 from ckptcore.storage import urls
 from ckptcore.storage.folder import Folder, Inputs
 from ckptflow.tasks.intake.site import Site
@@ -38,17 +38,17 @@ def steps_in(folder: Folder) -> list[str]:
         for name, entry in folder.entries.items()
         if entry.is_folder
         and (is_step(entry.url) or name in UNNUMBERED)
-        and not sources.is_inner_folder(name)
+        and not detection.is_inner_folder(name)
     ]
 
 
 def final_model(folder: Folder) -> str | None:
     """The source that is the model which lies in a run's own folder, beside its steps."""
-    source = sources.detect(folder) if steps_in(folder) else None
+    source = detection.detect(folder) if steps_in(folder) else None
     if source is None or not source.is_loose:
         return folder.url if source else None
     # As a folder it would stand for the steps too. An index sorts after its shards.
-    names = [n for n in folder.names if USUAL_FILES.fullmatch(n) and sources.is_weight_file(n)]
+    names = [n for n in folder.names if USUAL_FILES.fullmatch(n) and detection.is_weight_file(n)]
     return urls.join(folder.url, max(names)) if names else None
 
 
@@ -71,7 +71,7 @@ def _is_wanted(site: Site, found: Found) -> bool:
 
 
 def _checkpoints_in(folder: Folder, site: Site) -> list[Found]:
-    source = sources.detect(folder)
+    source = detection.detect(folder)
     if source is None or manifest.NAME in folder.names:
         return []
     if final := final_model(folder):
@@ -82,9 +82,9 @@ def _checkpoints_in(folder: Folder, site: Site) -> list[Found]:
         return []
     if "modules.json" in folder.at(urls.parent(folder.url)).names:
         return []  # a layer of a sentence-transformers model
-    outer = folder.at(sources.outer_folder(folder.url))
+    outer = folder.at(detection.outer_folder(folder.url))
     is_inner = outer.url not in (folder.url, site.sources)
-    if is_inner and (around := sources.detect(outer)) and not around.is_loose:
+    if is_inner and (around := detection.detect(outer)) and not around.is_loose:
         return []  # the outer folder is a checkpoint itself, and stands for this one
     if source.is_loose and any(map(_is_checkpoint, folder.subfolders())):
         return []
@@ -100,7 +100,7 @@ def _checkpoints_in(folder: Folder, site: Site) -> list[Found]:
 
 def _is_checkpoint(folder: Folder) -> bool:
     with suppress(PermissionError):
-        return sources.detect(folder) is not None
+        return detection.detect(folder) is not None
     return False
 
 

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from ckptcore.containers.documents import read_typed
 from ckptcore.errors import OptionError
+from ckptcore.formats.steps import PICKING
 from ckptcore.job.options import Job, Options
 from ckptcore.job.paths import MAY_BE_HUB
-from ckptcore.sources.runs import PICKING
 from ckptcore.storage import store, urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Inputs

@@ -1,8 +1,8 @@
 """Where an export goes. No export lies inside another, though a final model holds its steps."""
 
-from ckptcore import sources
 from ckptcore.containers import manifest
 from ckptcore.errors import OptionError
+from ckptcore.formats import detection, registry
 from ckptcore.storage import store, urls
 from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.workspace.destination import export_at
@@ -42,7 +42,7 @@ def dest_for(site: Site, source: str, name: str | None, default: str | None = No
 
 def has_own_name(site: Site, dest: str, source: str) -> bool:
     """Whether the export lies at its source's path."""
-    names = (site.name_of(url) for url in (source, sources.outer_folder(source)))
+    names = (site.name_of(url) for url in (source, detection.outer_folder(source)))
     finals = [f"{site.name_of(run)}/final".lstrip("/")] if (run := _run_ended_by(source)) else []
     return dest in (urls.join(site.exports, name) for name in (*names, *finals))
 
@@ -91,6 +91,6 @@ def _final(source: str, run: str, folder: str) -> str:
 
 def sources_of(export: manifest.Manifest) -> set[str]:
     """What its job was given, and where the files lay unless that folder may hold many."""
-    kind = sources.SOURCES.get(export["source"]["format"])
+    kind = registry.sources().get(export["source"]["format"])
     is_whole = kind and not kind.is_loose
     return {export["job"]["source"], *([export["source"]["url"]] if is_whole else [])}

@@ -7,12 +7,12 @@ from pydantic import Field, field_validator, model_validator
 
 from ckptcore.errors import OptionError
 from ckptcore.job.options import Options, Texts, Url
-from ckptcore.job.schema import Settings
+from ckptcore.job.schema import Schema
 from ckptcore.storage import urls
 from ckptflow.tasks.records import Records
 
 
-class Payload(Settings):
+class Payload(Schema):
     """What a `training.finished` event carries."""
 
     source: Url = Field(description="The checkpoint: a URL, or a path under the source root.")
@@ -27,7 +27,7 @@ class Payload(Settings):
             raise OptionError(f"The event's payload is no JSON: {error}") from None
 
 
-class Site(Settings):
+class Site(Schema):
     """Where the service reads and writes."""
 
     source_root: Url = Field(description="Checkpoints are read under this, and nowhere else.")

@@ -5,9 +5,9 @@ from contextlib import suppress
 from ckptcore.api.convert import is_current
 from ckptcore.containers import manifest
 from ckptcore.errors import CkptError
+from ckptcore.formats.steps import with_steps_chosen
 from ckptcore.job.options import Job
 from ckptcore.job.paths import MAY_BE_HUB
-from ckptcore.sources.runs import with_steps_chosen
 from ckptcore.storage import store, urls
 from ckptcore.version import VERSION
 from ckptcore.workspace.destination import export_at

@@ -6,7 +6,6 @@ from contextlib import suppress
 from enum import StrEnum
 from typing import NamedTuple
 
-from ckptcore import sources
 from ckptcore.containers.manifest import Manifest
 from ckptcore.errors import (
     BusyError,
@@ -16,6 +15,7 @@ from ckptcore.errors import (
     VerificationError,
     storage_faults,
 )
+from ckptcore.formats import detection
 from ckptcore.job.options import Job
 from ckptcore.storage import urls
 from ckptcore.storage.folder import Inputs
@@ -121,14 +121,14 @@ class Sweep:
         return self._export(found, asked.payload if asked else None)
 
     def _asked_for(self, source: str) -> Asked | None:
-        outer = sources.outer_folder(source)
+        outer = detection.outer_folder(source)
         if source in self._asked or outer not in self._asked:
             return self._asked.get(source)
         if position(source, self._site.sources).step != source:
             return self._asked[outer]
         # An event for a whole run, such as Megatron's, means one step: the one named as latest.
         with suppress(CkptError):
-            if outer not in self._by_source and sources.locate(outer, Inputs())[1].url == source:
+            if outer not in self._by_source and detection.locate(outer, Inputs())[1].url == source:
                 return self._asked[outer]
         return None
 

@@ -17,6 +17,7 @@ from prefect.settings import temporary_settings
 from prefect.states import Completed
 
 from ckptcore.errors import CkptError, GateError, Stopped, redact
+from ckptcore.report import Message
 from ckptcore.stages.result import Result
 from ckptcore.storage import urls
 from ckptcore.storage.lock import this_machine
@@ -104,7 +105,7 @@ def completed(result: Result) -> Result:
     warnings = list(map(worded, result.warnings))
     with suppress(httpx.HTTPError):  # it is published, so the run must not fail any more
         label(flow_run.id, {labels.DEST: result.dest, labels.EXIT_CODE: 0})
-        report(result.model_copy(update={"warnings": warnings}))
+        report(result.model_copy(update={"messages": list(map(Message, warnings))}))
     if not warnings and result.loads is not False:
         return result
     name = "DoesNotLoad" if result.loads is False else "CompletedWithWarnings"

@@ -105,7 +105,7 @@ def report(result: Result) -> None:
 def _errors(rounding: Rounding) -> str:
     rows = [(literal(name, True), f"{error:.2%}") for name, error in rounding.worst.items()]
     overall = f"All {rounding.tensors} tensors", f"{rounding.relative_error:.2%}"
-    return table(("Quantised, with the worst", "Relative error"), [overall, *rows])
+    return table(("Quantized, with the worst", "Relative error"), [overall, *rows])
 
 
 def _gate_output(output: str | None) -> list[str]:

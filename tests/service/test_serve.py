@@ -20,7 +20,7 @@ import torch
 from ckptflow.client import NotifyError, notify
 from ckptflow.service.servers import free_port, own_server
 from tests.support import stalling, training
-from tests.support.quantised import wide
+from tests.support.quantized import wide
 from tests.support.servers import BIN, CKPTFLOW, Api, Proxy, is_listening, process, wait_for
 from tests.support.tensors import (
     assert_same,

@@ -16,7 +16,7 @@ import torch
 import ckptcore
 from ckptcore.workspace.run import Run
 from tests.support import ranks, training
-from tests.support.quantised import in_fp8, plain, wide
+from tests.support.quantized import in_fp8, plain, wide
 from tests.support.servers import CKPTFLOW, process, wait_for
 from tests.support.tensors import assert_same, digests, exported, save_dcp, weights
 
@@ -238,7 +238,7 @@ def test_sigterm_is_obeyed_while_the_store_hangs(local, proxy, tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["block", "channel"])
-def test_quantising_and_dequantising_fetch_their_source_once(cli, fs, proxy, tmp_path, out, scheme):
+def test_quantizing_and_dequantizing_fetch_their_source_once(cli, fs, proxy, tmp_path, out, scheme):
     wide("llama", hidden_size=384, intermediate_size=5120).save_pretrained(tmp_path / "in")
     options = ("--quantize", f"fp8-{scheme}"), ("--dequantize",)
     for source, dest, option in zip(

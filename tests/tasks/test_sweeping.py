@@ -8,7 +8,7 @@ import torch
 import ckptcore
 from ckptflow.tasks.intake import sweeping
 from ckptflow.tasks.runs import position
-from tests.sources.test_megatron import MOE, STEP
+from tests.formats.test_megatron_source import MOE, STEP
 from tests.support import training
 from tests.support.tensors import assert_same, exported, save_hf, saved_long_ago, weights
 

@@ -136,7 +136,7 @@ def test_a_bad_write_is_caught_by_the_reload(convert, source, tmp_path, monkeypa
 
 
 def test_the_level_source_catches_a_fault_in_our_own_reading(convert, trained, monkeypatch):
-    from ckptcore.sources import dcp
+    from ckptcore.formats.dcp import source as dcp
 
     def shifted(shape, pieces):  # the first two of three shards change places
         if len(pieces) == 3 and pieces[0][1].shape == pieces[1][1].shape:

@@ -10,7 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 import transformers
 
-from ckptcore.architectures.catalogue import PATH
+from ckptcore.models.catalogue import PATH
 from tools.catalogue import building
 from tools.catalogue.entries import entry_of, without_body
 

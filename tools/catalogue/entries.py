@@ -6,10 +6,10 @@ import transformers
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from ckptcore.architectures.catalogue import Entry, Part, moved, moved_rule
-from ckptcore.architectures.pretrained import Pretrained
-from ckptcore.architectures.sizes import Size
-from ckptcore.architectures.wrappers import Prefix, find_prefix, root
+from ckptcore.models.catalogue import ClassFacts, InnerModel, moved, moved_rule
+from ckptcore.models.names.pretrained import Pretrained
+from ckptcore.models.names.wrappers import Prefix, find_prefix, root
+from ckptcore.models.sizes import Size
 from ckptcore.tensors.dtypes import F32
 from ckptcore.tensors.node import Fill
 from tools.catalogue import building, generalising, tying
@@ -24,12 +24,12 @@ def entry_of(kind):
     reason = None
     try:
         naming, published = _naming(kind, config, model)
-        _try(Entry(roots=["-"], **naming), config, state, saved)
+        _try(ClassFacts(roots=["-"], **naming), config, state, saved)
     except Opaque as error:
         naming, published, reason = {"is_opaque": True}, {name: name for name in state}, str(error)
     ties, shared = tying.ties(kind, config, published)
     old = _old_names(model, published)
-    entry = Entry(
+    entry = ClassFacts(
         base=model.base_model_prefix,
         roots=sorted({root(name) for name in (*state, *saved, *old)}),
         labels=published.get(_labels(kind, config, state)),
@@ -112,7 +112,7 @@ def _old_names(model, published):
 
 
 def _matched(patterns, names):
-    ignored = Pretrained(Entry(ignored=tuple(patterns)), {}).is_ignored
+    ignored = Pretrained(ClassFacts(ignored=tuple(patterns)), {}).is_ignored
     return sorted({row[0] for row in generalising.templates(zip(filter(ignored, names))).values()})
 
 
@@ -143,7 +143,7 @@ def _parts(model, published):
             if not any(name.startswith(f"{outer}.") for outer in parts):
                 has_head = module.base_model is not module
                 usual, prefix = module.config.model_type, _published_prefix(name, published)
-                parts[name] = Part(key=key, usual=usual, published=prefix, has_head=has_head)
+                parts[name] = InnerModel(key=key, usual=usual, published=prefix, has_head=has_head)
     return parts
 
 

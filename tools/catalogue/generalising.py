@@ -5,8 +5,9 @@ from collections import Counter, defaultdict
 from functools import lru_cache
 from itertools import combinations
 
-from ckptcore.architectures.rules import Rule
-from ckptcore.architectures.templates import Matcher, holes, skeleton
+from ckptcore.checkpoint.names import skeleton
+from ckptcore.models.names.rules import Rule
+from ckptcore.models.names.templates import Matcher, holes
 from tools.catalogue.observing import Opaque
 
 _DIGITS = re.compile(r"([0-9]+)")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from ckptcore.architectures.templates import skeleton
+from ckptcore.checkpoint.names import skeleton
 from tools.catalogue.building import sub_configs
 
 UNKNOWN = "unknown"  # a size of 0: such parts can be joined, but not cut again

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import transformers
 
-from ckptcore.architectures.catalogue import TieGroup
+from ckptcore.models.catalogue import TieGroup
 from tools.catalogue import building
 from tools.catalogue.generalising import templates
 

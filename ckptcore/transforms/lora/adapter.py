@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ckptcore.architectures.translation import Tensors
 from ckptcore.errors import SourceError, some
-from ckptcore.tensors.node import Node
+from ckptcore.tensors.node import Node, Tensors
 
 PREFIX = "base_model.model."
 

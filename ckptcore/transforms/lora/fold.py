@@ -3,16 +3,15 @@
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from ckptcore.architectures.translation import Tensors
 from ckptcore.errors import SourceError, some
 from ckptcore.tensors.assembly import concatenate
 from ckptcore.tensors.compute import Product, Rescaled, can_compute, cast, weighted_sum
 from ckptcore.tensors.cutting import narrow, transpose
 from ckptcore.tensors.dtypes import F32
-from ckptcore.tensors.node import Node
+from ckptcore.tensors.node import Node, Tensors
 from ckptcore.tensors.views import reshape
 from ckptcore.transforms.lora.adapter import Adapter, plain
-from ckptcore.transforms.lora.settings import Settings
+from ckptcore.transforms.lora.settings import LoraSettings
 
 TOKENS = "token_adapter.trainable_tokens_delta"
 _CONV1D = ("c_attn", "q_attn", "c_fc", "c_proj")  # GPT-2's modules, which store [in, out]
@@ -39,7 +38,7 @@ class Fold:
     """`ties` maps each tied copy to the weight that is stored for it."""
 
     def __init__(
-        self, base: Tensors, adapter: Adapter, settings: Settings, ties: dict[str, str]
+        self, base: Tensors, adapter: Adapter, settings: LoraSettings, ties: dict[str, str]
     ) -> None:
         self._base, self._adapter, self._settings, self._ties = base, adapter, settings, ties
         self._url = adapter.url
@@ -134,7 +133,7 @@ class Fold:
     def _checked(self, name: str, weight: Node, factors: _Factors) -> Node:
         if not can_compute(weight):
             raise SourceError(
-                f"Tensor {name} is quantised, and an adapter needs an unquantised base."
+                f"Tensor {name} is quantized, and an adapter needs an unquantized base."
             )
         rows = weight.shape[0] if weight.numel and weight.shape else 0
         if not rows or (rows, weight.numel // rows) not in (factors.shape, factors.shape[::-1]):
@@ -173,7 +172,7 @@ class Fold:
         weight = tensors[name]
         count, (outputs, inputs) = weight.shape[0], factors.shape
         if not can_compute(weight) or factors.down.shape[0] % count:
-            raise SourceError(f"{self._url}: {name} needs a rank per expert, and no quantisation.")
+            raise SourceError(f"{self._url}: {name} needs a rank per expert, and no quantization.")
         rank, flipped = factors.down.shape[0] // count, self._is_stacked_flipped(holder, name)
         scale = self._settings.scale(module + name.removeprefix(holder), rank, self._url)
         ups = reshape(factors.up, (outputs, rank, count))

@@ -2,17 +2,16 @@
 
 from dataclasses import replace
 
-from ckptcore.architectures import catalogue
-from ckptcore.architectures.architecture import classifier_for
-from ckptcore.architectures.model import Model
-from ckptcore.architectures.sizes import Config
-from ckptcore.architectures.translation import Tensors
-from ckptcore.architectures.wrappers import root
 from ckptcore.checkpoint.checkpoint import Checkpoint
-from ckptcore.tensors.node import Node
+from ckptcore.checkpoint.config import Config
+from ckptcore.models import catalogue
+from ckptcore.models.architecture import classifier_for
+from ckptcore.models.model import Model
+from ckptcore.models.names.wrappers import root
+from ckptcore.tensors.node import Node, Tensors
 from ckptcore.transforms.lora.adapter import Adapter
 from ckptcore.transforms.lora.fold import TOKENS, Fold
-from ckptcore.transforms.lora.settings import Settings
+from ckptcore.transforms.lora.settings import LoraSettings
 from ckptcore.transforms.merge import changed
 from ckptcore.transforms.opening import as_model
 
@@ -23,7 +22,7 @@ _CLASS_OF_TASK = {
 }
 
 
-def with_adapter(base: Checkpoint, adapter: Adapter, settings: Settings) -> Checkpoint:
+def with_adapter(base: Checkpoint, adapter: Adapter, settings: LoraSettings) -> Checkpoint:
     base = _with_adapters_class(base, adapter, settings)
     model = as_model(base)
     before = model.filled(model.published.tensors)
@@ -67,7 +66,7 @@ def _with_vocabulary(config: Config, old: int, new: int) -> dict[str, object]:
     return result
 
 
-def _with_adapters_class(base: Checkpoint, adapter: Adapter, settings: Settings) -> Checkpoint:
+def _with_adapters_class(base: Checkpoint, adapter: Adapter, settings: LoraSettings) -> Checkpoint:
     """A reward model or a classifier has a head of its own, in place of the base's."""
     model = as_model(base)
     architecture, trained = model.architecture, adapter.others | adapter.copies
@@ -90,7 +89,7 @@ def _with_adapters_class(base: Checkpoint, adapter: Adapter, settings: Settings)
     )
 
 
-def _folded(model: Model, adapter: Adapter, settings: Settings) -> dict[str, Node]:
+def _folded(model: Model, adapter: Adapter, settings: LoraSettings) -> dict[str, Node]:
     """The published tensors with the adapter in them, which may be spelled in any of three ways."""
     entry, published = model.architecture.entry, model.published.tensors
     trained = adapter.others | adapter.copies

@@ -32,7 +32,7 @@ _CHANGE_THE_BASE = re.compile(r"pissa(_niter_[0-9]+)?|olora|corda|astra|loftq|lo
 _OF_THOSE = ("loftq_config", "corda_config", "astra_config", "lora_ga_config")
 
 
-class Settings(BaseModel):
+class LoraSettings(BaseModel):
     """Those of adapter_config.json that are used here. All others are in `model_extra`."""
 
     model_config = ConfigDict(extra="allow", defer_build=True, allow_inf_nan=False)
@@ -91,7 +91,7 @@ def stored(folders: Sequence[Folder]) -> tuple[dict[str, Any], str] | None:
 
 def found_for(
     adapter: Adapter, folders: Sequence[Folder], alpha: float | None
-) -> tuple[Settings, dict[str, Any], str]:
+) -> tuple[LoraSettings, dict[str, Any], str]:
     """The settings, the same as PEFT would save them, and a note on where they are from."""
     document, origin = stored(folders) or ({}, "")
     meta = _first(_VERL_FILE, folders)
@@ -113,7 +113,7 @@ def found_for(
             "the weights. Put the run's own beside it, or pass --lora-alpha with the lora_alpha "
             "that it was trained with (under rsLoRA, times the root of the rank)."
         )
-    settings = Settings.parse(document, origin)
+    settings = LoraSettings.parse(document, origin)
     if settings.lora_alpha == 0:
         raise SourceError(
             f"{origin} gives lora_alpha as 0, under which the adapter changes nothing. Pass "

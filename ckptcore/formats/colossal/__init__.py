@@ -1,0 +1,1 @@
+"""ColossalAI's `global_meta.bin` checkpoints."""

@@ -1,0 +1,228 @@
+"""PyTorch Distributed Checkpoint: `.metadata` says which box of which tensor lies where."""
+
+import re
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from math import prod
+from typing import Any
+
+from ckptcore.checkpoint.checkpoint import Checkpoint, flat_name
+from ckptcore.containers import safetensors, torch_objects
+from ckptcore.containers.dcp_item import Archived, ArchivedValue
+from ckptcore.containers.pickle.records import Fields
+from ckptcore.errors import IncompleteError, SourceError, concerning, expect, parsing, some
+from ckptcore.formats.dcp import metadata as dcp_metadata
+from ckptcore.formats.dcp.metadata import is_optimizers
+from ckptcore.formats.source import Source, has_file
+from ckptcore.storage import urls
+from ckptcore.storage.base import Entry
+from ckptcore.storage.folder import Folder
+from ckptcore.tensors.assembly import assemble
+from ckptcore.tensors.boxes import Shape, as_shape
+from ckptcore.tensors.checksums import Blob
+from ckptcore.tensors.deferred import Deferred
+from ckptcore.tensors.dtypes import DType
+from ckptcore.tensors.node import Fill, Node
+from ckptcore.tensors.stored import Stored
+from ckptcore.tensors.views import Tile
+from ckptcore.util.gc_pause import without_gc
+from ckptcore.util.sizes import MiB
+
+NAME = "dcp"
+MAX_CHUNKS = 64_000_000  # that are used: 16,384 ranks with four thousand tensors each
+
+_DATA = re.compile(r"__([0-9]{1,6})_[0-9]+\.distcp")
+_RANK_METADATA = re.compile(r"__([0-9]{1,6})\.metadata")
+_ZSTD = "stream.zstd/1"
+_SMALL = 4 * MiB  # of metadata, which is not worth putting off
+
+
+def describe(folder: Folder) -> Checkpoint:
+    """Of much metadata, the optimizer's part is read in a second pass, if it is ever used."""
+    entries = [folder.file(name) for name in _metadata_files(folder)]
+    lock = threading.Lock()
+
+    def scanned(is_unwanted: Callable[[Any], bool] | None) -> Checkpoint:
+        scan = _Scan(folder, Checkpoint(NAME, folder.url), is_unwanted, look_up)
+        for entry in entries:
+            with parsing(entry.url):
+                scan.add(dcp_metadata.load(entry, is_unwanted))
+        return scan.finish()
+
+    @cache
+    def the_rest() -> dict[str, Node]:
+        with without_gc():
+            return scanned(lambda name: not is_optimizers(name)).tensors
+
+    def look_up(name: str) -> Node:
+        with lock:
+            return the_rest()[name]
+
+    is_large = sum(entry.size for entry in entries) > _SMALL
+    checkpoint = scanned(is_optimizers if is_large else None)
+    for match in folder.matches(_DATA) if is_large else ():  # some may have only the optimizer
+        checkpoint.ranks[folder.file(match[0]).url] = int(match[1])
+    checkpoint.warnings += _about_newer_files(folder)
+    return checkpoint
+
+
+def _about_newer_files(folder: Folder) -> list[str]:
+    """A save over an older one leaves the old `.metadata` in place until it has finished."""
+    if (metadata := folder.entries.get(".metadata")) is None:
+        return []
+    data = (folder.entries[match[0]] for match in folder.matches(_DATA))
+    used = (entry for entry in data if entry.url in folder.inputs.used)
+    if not (newer := [urls.name(e.url) for e in used if e.modified > metadata.modified + 1]):
+        return []
+    return [
+        f"{some(newer, 3)} in {folder.url} are newer than .metadata, which a save writes last. "
+        "Unless the folder was copied, a later save over it did not finish, and the ranks' files "
+        "may be of different steps."
+    ]
+
+
+def _metadata_files(folder: Folder) -> list[str]:
+    if ".metadata" in folder.names:
+        return [".metadata"]
+    by_rank = {int(match[1]): match[0] for match in folder.matches(_RANK_METADATA)}
+    if not by_rank:
+        raise IncompleteError(
+            f"{folder.url} has no .metadata, which is written last: the save has not finished, "
+            "or the copy left hidden files out."
+        )
+    writers = [int(match[1]) for match in folder.matches(_DATA)]
+    folder.require_ranks(by_rank, max(*by_rank, *writers, 0) + 1, "__{}.metadata")
+    return [by_rank[rank] for rank in sorted(by_rank)]
+
+
+@dataclass
+class _Tensor:
+    dtype: DType
+    shape: Shape
+    pieces: list[Tile] = field(default_factory=list)
+
+
+class _Scan:
+    """Gathers the metadata of one save, which is one file or one per rank."""
+
+    def __init__(
+        self,
+        folder: Folder,
+        checkpoint: Checkpoint,
+        is_unwanted: Callable[[Any], bool] | None,
+        look_up: Callable[[str], Node],
+    ) -> None:
+        self._folder, self._checkpoint, self._look_up = folder, checkpoint, look_up
+        self._is_unwanted = is_unwanted or (lambda name: False)
+        self._tensors: dict[str, _Tensor] = {}
+        self._chunks = 0
+        self._file = cache(self._open)
+        self._blob_header = cache(safetensors.load)
+
+    def add(self, metadata: dict[str, Any]) -> None:
+        places = expect(metadata["storage_data"], dict)
+        items = metadata["state_dict_metadata"]
+        wanted = (item for name, item in items.items() if not self._is_unwanted(name))
+        self._chunks += sum(len(item.fields.get("chunks", ())) for item in wanted)
+        if self._chunks > MAX_CHUNKS:
+            raise SourceError(f"{self._folder.url} is past the limit of {MAX_CHUNKS:,} chunks.")
+        for name in list(items):
+            item = items.pop(name)  # freed as we go
+            with concerning(f"Tensor {name}"):
+                if item.kind == "BytesStorageMetadata":
+                    self._add_value(expect(name, str), places)
+                else:
+                    self._add_tensor(expect(name, str), item.fields, places)
+        if isinstance(paths := metadata.get("planner_data"), dict):
+            for name, path in paths.items():
+                if _is_path(path) and flat_name(path) == name:
+                    self._checkpoint.paths[name] = path
+
+    def finish(self) -> Checkpoint:
+        for name in list(self._tensors):
+            tensor = self._tensors.pop(name)
+            with concerning(f"Tensor {name} in {self._folder.url}"):
+                if 0 in tensor.shape:
+                    node: Node = Fill(tensor.dtype, tensor.shape)
+                elif self._is_unwanted(name):
+                    node = Deferred(tensor.dtype, tensor.shape, name, self._look_up)
+                else:
+                    node = assemble(tensor.shape, tensor.pieces)
+            self._checkpoint.tensors[name] = node
+        return self._checkpoint
+
+    def _add_value(self, name: str, places: dict[Any, Any]) -> None:
+        if (name, None) not in places:
+            raise SourceError("the metadata does not say where it is stored.")
+        entry, offset, length, zstd = self._place(places[name, None])
+        value = ArchivedValue(Blob(entry.url, offset, length), zstd)
+        self._checkpoint.values.setdefault(name, value)
+
+    def _add_tensor(self, name: str, fields: dict[str, Any], places: dict[Any, Any]) -> None:
+        state = fields["properties"].state
+        dtype = torch_objects.dtype_of(state["dtype"] if isinstance(state, dict) else state[0])
+        tensor = self._tensors.setdefault(name, _Tensor(dtype, as_shape(fields["size"])))
+        if (tensor.dtype, tensor.shape) != (dtype, fields["size"]):
+            raise SourceError("the ranks' metadata disagree on its shape or dtype.")
+        if self._is_unwanted(name):
+            return
+        if not set(map(type, chunks := tuple(fields["chunks"]))) <= {Fields}:
+            raise TypeError("a chunk is no ChunkStorageMetadata")
+        for start, shape, numel in _boxes(chunks):
+            if (place := places.get((name, start))) is None:
+                raise SourceError(f"the metadata does not say where its chunk {list(start)} is.")
+            entry, offset, length, zstd = self._place(place)
+            if zstd or length != numel * dtype.size:
+                piece: Node = Archived(dtype, shape, entry.url, offset, length, zstd)
+            else:
+                piece = self._bare_piece(name, dtype, shape, entry, offset)
+            tensor.pieces.append((start, piece))
+
+    def _bare_piece(self, name: str, dtype: DType, shape: Shape, entry: Entry, offset: int) -> Node:
+        """With no room for a zip around it: the safetensors variant, which nothing announces."""
+        stored: Stored | None = self._blob_header(entry, offset).tensors.get(name)
+        if stored is None or (stored.dtype, stored.shape) != (dtype, shape):
+            raise SourceError(f"{entry.url} does not hold it as the metadata says.")
+        return stored
+
+    def _place(self, place: tuple[Any, ...]) -> tuple[Entry, int, int, bool]:
+        name, offset, length, transforms = place
+        entry = self._file(expect(name, str))
+        if transforms and list(transforms) != [_ZSTD]:
+            raise SourceError(f"it was saved through {transforms}; only {_ZSTD} is supported.")
+        if type(offset) is not int or type(length) is not int or offset < 0 or length < 0:
+            raise ValueError("its offset and length must be whole numbers from 0")
+        if offset + length > entry.size:
+            raise IncompleteError(
+                f"{entry.url} is cut short: it has {entry.size} bytes of at least "
+                f"{offset + length}. Let the save finish, or copy the file again."
+            )
+        return entry, offset, length, bool(transforms)
+
+    def _open(self, name: str) -> Entry:
+        entry = self._folder.file(name)
+        if match := _DATA.fullmatch(name):
+            self._checkpoint.ranks[entry.url] = int(match[1])
+        return entry
+
+
+@lru_cache(32)  # a model's layers are all cut alike
+def _boxes(chunks: tuple[Fields, ...]) -> list[tuple[Shape, Shape, int]]:
+    """The start, shape and size of the chunks that are not empty."""
+    boxes = ((as_shape(start), as_shape(shape)) for start, shape in chunks)
+    return [(start, shape, prod(shape)) for start, shape in boxes if 0 not in shape]
+
+
+def _is_path(path: Any) -> bool:
+    return isinstance(path, tuple) and bool(path) and all(type(key) in (str, int) for key in path)
+
+
+SOURCE = Source(
+    NAME,
+    has_file(re.compile(rf"\.metadata|.*\.distcp|{_RANK_METADATA.pattern}")),
+    describe,
+    weight_files=re.compile(r".*\.distcp"),
+    inner_folders=re.compile(r"pytorch_model_fsdp(_[0-9]+)?"),  # Accelerate's
+)

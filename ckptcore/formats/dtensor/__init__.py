@@ -1,0 +1,1 @@
+"""One `torch.save` file of DTensors per rank, as verl saves them."""

@@ -1,0 +1,1 @@
+"""One safetensors file per rank, as torch's `HuggingFaceStorageWriter` saves them."""

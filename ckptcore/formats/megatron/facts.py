@@ -1,0 +1,185 @@
+"""One model in the words of config.json: as Megatron's arguments describe it, and as a config does.
+
+Sizes go by their names in the family files, and settings by their keys. What a run does not say
+is left out.
+"""
+
+from math import inf
+from typing import Any
+
+from ckptcore.checkpoint.config import Config
+from ckptcore.errors import SourceError
+from ckptcore.formats.megatron import NAMING
+from ckptcore.formats.megatron.args import Args
+from ckptcore.models.family import Family
+from ckptcore.models.version_4 import rotary_keys
+
+Facts = dict[str, Any]
+
+# The settings of a family that has no key for them.
+PLAIN: Facts = {
+    "hidden_act": "silu",
+    "tie_word_embeddings": False,
+    "rope_scaling": None,
+    "partial_rotary_factor": 1.0,
+    "sliding_window": 0,
+    "use_sliding_window": False,
+    "scoring_func": "softmax",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.0,
+    "n_group": 1,
+    "topk_group": 1,
+}
+COMMON = ("hidden_act", "tie_word_embeddings", "rope_scaling")  # every family has these keys
+LLAMA_3 = {
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+YARN = {"original_max_position_embeddings": 4096, "beta_fast": 32.0, "beta_slow": 1.0}
+
+
+def sizes_of(args: Args) -> dict[str, int]:
+    sizes: dict[str, int | None] = {
+        "layers": args.num_layers,
+        "hidden": args.hidden_size,
+        "ffn": args.ffn_hidden_size,
+        "heads": args.num_attention_heads,
+        "kv_heads": args.kv_heads,
+        "qkv_bias": args.add_bias_linear or args.add_qkv_bias,
+        "mlp_bias": args.add_bias_linear,
+    }
+    if args.multi_latent_attention:
+        sizes |= {"q_latent": args.q_lora_rank or 0, "kv_latent": args.kv_lora_rank}
+        sizes |= {"nope_dim": args.qk_head_dim, "rope_dim": args.qk_pos_emb_head_dim}
+        sizes |= {"v_dim": args.v_head_dim, "kv_heads": args.num_attention_heads}
+    else:
+        sizes |= {"head_dim": args.head_dim, "qk_norm": args.qk_layernorm}
+    if args.num_experts:
+        width = args.moe_ffn_hidden_size or args.ffn_hidden_size or 1
+        shared = args.moe_shared_expert_intermediate_size or 0
+        sizes |= {"experts": args.num_experts, "expert_ffn": width}
+        sizes |= {"shared_ffn": shared, "shared_experts": shared // width}
+    return {name: size for name, size in sizes.items() if size is not None}
+
+
+def settings_of(args: Args) -> Facts:
+    untied = args.untie_embeddings_and_output_weights
+    tied = args.share_embeddings_and_output_weights if untied is None else not untied
+    is_whole_rotary = args.multi_latent_attention and args.rope_type != "rope"
+    stated = {
+        "rms_norm_eps": args.layernorm_epsilon,
+        "rope_theta": args.rotary_base,
+        "partial_rotary_factor": None if is_whole_rotary else args.rotary_percent,
+        "hidden_act": "silu" if args.says("swiglu") or args.says("activation_func") else None,
+        "tie_word_embeddings": tied,
+    }
+    facts: Facts = {key: value for key, value in stated.items() if value is not None}
+    if (
+        args.says("window_size") or args.is_megatron_lms
+    ):  # it counts the tokens before the current one
+        window = args.window_size[0] + 1 if args.window_size else 0
+        facts |= {"sliding_window": window, "use_sliding_window": False}
+    return facts | _scaling_of(args) | (_routing_of(args) if args.num_experts else {})
+
+
+def _routing_of(args: Args) -> Facts:
+    if args.moe_router_topk is None:
+        return {}
+    scoring, top = args.moe_router_score_function or "softmax", args.moe_router_topk
+    groups, chosen = args.moe_router_num_groups or 1, args.moe_router_group_topk or 0
+    is_limited = 0 < chosen < groups
+    if is_limited and top // chosen != 2:
+        raise SourceError(
+            f"With moe_router_topk={top} and moe_router_group_topk={chosen}, Megatron scores a "
+            f"group by its best {top // chosen} experts, and transformers by its best 2."
+        )
+    return {
+        "num_experts_per_tok": top,
+        "scoring_func": scoring,
+        "norm_topk_prob": not args.moe_router_pre_softmax if scoring == "softmax" else top > 1,
+        "routed_scaling_factor": args.moe_router_topk_scaling_factor or 1.0,
+        "n_group": groups if is_limited else 1,
+        "topk_group": chosen if is_limited else 1,
+    }
+
+
+def _scaling_of(args: Args) -> Facts:
+    if isinstance(args.rope_scaling, dict):
+        return {"rope_scaling": tidy_scaling(args.rope_scaling)}
+    if args.multi_latent_attention:
+        return {"rope_scaling": _yarn_of(args)} if args.rotary_scaling_factor else {}
+    if args.scale_factor or args.use_rope_scaling or args.rope_scaling:
+        factor = args.scale_factor or (_passes_factor_on(args) and args.rope_scaling_factor) or 8.0
+        return {"rope_scaling": {"rope_type": "llama3", "factor": factor, **LLAMA_3}}
+    if factor := args.rotary_seq_len_interpolation_factor or 0:
+        return {"rope_scaling": tidy_scaling({"rope_type": "linear", "factor": factor})}
+    return {"rope_scaling": None} if False in (args.use_rope_scaling, args.rope_scaling) else {}
+
+
+def _passes_factor_on(args: Args) -> bool:
+    """Up to 0.16 Megatron-LM's own script builds the model with 8, whatever the argument is."""
+    return not args.is_megatron_lms or any(
+        map(args.says, ("hybrid_layer_pattern", "hf_checkpoint"))  # a later release, or slime
+    )
+
+
+def _yarn_of(args: Args) -> Facts | None:
+    factor, mscale, everywhere = args.rotary_scaling_factor or 1, args.mscale, args.mscale_all_dim
+    is_yarn = args.rope_type in (None, "yarn")
+    # Before 0.14, which brought this argument, attention is scaled by mscale instead.
+    is_old = args.is_megatron_lms and not args.says("cache_mla_latents")
+    # transformers uses the two only if neither is 0, and otherwise takes mscale for 1.
+    is_ignored = is_yarn and (mscale == 0 if everywhere else mscale not in (None, 1))
+    differs = is_ignored or (is_old and mscale != everywhere) or (everywhere and not is_yarn)
+    if factor > 1 and differs:
+        raise SourceError(
+            f"With rope_type={args.rope_type}, mscale={mscale} and mscale_all_dim={everywhere}, "
+            "this Megatron scales attention in a way that transformers does not."
+        )
+    scaling = {key: getattr(args, key) or default for key, default in YARN.items()}
+    scaling |= {"factor": factor, "mscale": mscale, "mscale_all_dim": everywhere}
+    return tidy_scaling({"rope_type": "yarn", **scaling}) if is_yarn else None
+
+
+def tidy_scaling(scaling: Any) -> Facts | None:
+    """One spelling for each way to scale, and None for not scaling."""
+    if not isinstance(scaling, dict):
+        return None
+    kind = scaling.get("rope_type", scaling.get("type", "default"))
+    if kind == "default" or scaling.get("factor") == 1:
+        return None
+    tidy = {"rope_type": kind} | {k: v for k, v in scaling.items() if k != "type" and v is not None}
+    if kind == "yarn":
+        tidy = {"beta_fast": YARN["beta_fast"], "beta_slow": YARN["beta_slow"]} | tidy
+        if not tidy.get("mscale_all_dim"):  # transformers then takes mscale for 1
+            tidy = {key: value for key, value in tidy.items() if not key.startswith("mscale")}
+    return tidy
+
+
+def settings_in(config: Config, family: Family) -> Facts:
+    """As transformers reads them."""
+    variant, stated = family.namings[NAMING], {**config, **rotary_keys(config)}
+    defaults = {key: PLAIN[key] for key in COMMON} | variant.config
+    found = PLAIN | variant.fixed | {key: stated.get(key, value) for key, value in defaults.items()}
+    found |= {"rope_scaling": tidy_scaling(found["rope_scaling"])}
+    found |= {"hidden_act": "silu"} if found["hidden_act"] == "swish" else {}
+    found |= {"sliding_window": found["sliding_window"] or 0}
+    if found["n_group"] == found["topk_group"] or not found["topk_group"]:
+        found |= {"n_group": 1, "topk_group": 1}
+    return found
+
+
+def differences(args: Args, settings: Facts) -> dict[str, Any]:
+    """The run's value for each setting that it has otherwise."""
+    length = args.seq_length or inf
+
+    def effect(key: str, value: Any) -> Any:
+        is_window = key == "sliding_window" and isinstance(value, int)
+        return min(value or inf, length) if is_window else value
+
+    return {
+        key: value
+        for key, value in settings_of(args).items()
+        if key in settings and effect(key, value) != effect(key, settings[key])
+    }

@@ -1,0 +1,85 @@
+"""The model among a checkpoint's keys, in the one spelling that the naming file has."""
+
+import re
+from typing import Any
+
+from ckptcore.checkpoint.checkpoint import Selected
+from ckptcore.errors import SourceError, concerning
+from ckptcore.formats.megatron import NAMING, layout
+from ckptcore.formats.megatron.args import Args
+from ckptcore.models.names.naming import namings
+from ckptcore.tensors.assembly import concatenate
+from ckptcore.tensors.cutting import stack, unstack
+from ckptcore.tensors.dtypes import F32
+from ckptcore.tensors.node import Fill, Node, Tensors
+
+_OPTIMIZER = re.compile(r"(chained_[0-9]+\.)*optimizer\..*")
+_WRAPPERS = re.compile(r"(module\.)*")
+_STACKED = re.compile(r"decoder\.layers\.(?![0-9])(.*)")
+_LAYER = re.compile(r"decoder\.layers\.([0-9]{1,6})\..*")
+_EXTRA = re.compile(r"mtp\.layers\.([0-9]{1,6})\.(?:transformer_layer\.|mtp_model_layer\.)?(.*)")
+_EXPERT = re.compile(r"(.*\.mlp\.experts)\.([0-9]{1,6})\.(.*)")
+_MOST_LAYERS = 4096
+
+
+def model_of(url: str, fields: dict[str, Any], stored: Tensors) -> Selected:
+    args = Args.parse(fields, url)
+    args.refuse_unhandled(url)
+    derived = namings()[NAMING].is_derived
+    taken = [name for name in stored if not (_OPTIMIZER.fullmatch(name) or derived(name))]
+    tensors = {_WRAPPERS.sub("", name, count=1): stored[name] for name in taken}
+    tensors = _with_extra_layers(_per_layer(_with_experts_stacked(_fused(tensors))), args)
+    if args.moe_router_score_function == "sigmoid":  # transformers always has this bias
+        for name in [name for name in tensors if name.endswith(".router.weight")]:
+            zeros = Fill(F32, tensors[name].shape[:1])
+            tensors.setdefault(name.replace(".weight", ".expert_bias"), zeros)
+    return Selected(taken, layout.to_plain(tensors, args), args)
+
+
+def _fused(tensors: Tensors) -> dict[str, Node]:
+    """With `singleton_local_shards`, gate and up are stored apart."""
+    result = dict(tensors)
+    for name in tensors:
+        if name.endswith(("weight_w", "bias_w")) and (up := f"{name[:-1]}v") in tensors:
+            with concerning(f"Tensor {name}"):
+                result[name[:-2]] = concatenate([result.pop(name), result.pop(up)])
+    return result
+
+
+def _with_experts_stacked(tensors: Tensors) -> dict[str, Node]:
+    """And each expert has keys of its own."""
+    result: dict[str, Node] = {}
+    experts: dict[str, dict[int, Node]] = {}
+    for name, node in tensors.items():
+        if found := _EXPERT.fullmatch(name):
+            experts.setdefault(f"{found[1]}.experts.{found[3]}", {})[int(found[2])] = node
+        else:
+            result[name] = node
+    for name, nodes in experts.items():
+        with concerning(f"Tensor {name}"):
+            if max(nodes) >= len(nodes):
+                raise SourceError(f"it lacks expert {min(set(range(len(nodes))) - set(nodes))}.")
+            result[name] = stack([nodes[number] for number in sorted(nodes)])
+    return result
+
+
+def _per_layer(tensors: Tensors) -> dict[str, Node]:
+    result: dict[str, Node] = {}
+    for name, node in tensors.items():
+        if (found := _STACKED.fullmatch(name)) and node.shape and node.shape[0] <= _MOST_LAYERS:
+            result |= {f"decoder.layers.{i}.{found[1]}": one for i, one in enumerate(unstack(node))}
+        else:
+            result[name] = node
+    return result
+
+
+def _with_extra_layers(tensors: Tensors, args: Args) -> dict[str, Node]:
+    """Those for further tokens are numbered on from the decoder's."""
+    numbers = (int(found[1]) for found in map(_LAYER.fullmatch, tensors) if found)
+    first = args.num_layers or 1 + max(numbers, default=0)
+
+    def renamed(name: str) -> str:
+        found = _EXTRA.fullmatch(name)
+        return f"decoder.layers.{first + int(found[1])}.{found[2]}" if found else name
+
+    return {renamed(name): node for name, node in tensors.items()}

@@ -1,0 +1,1 @@
+"""Meta's Llama checkpoints, and those of LLaMA2-Accessory."""

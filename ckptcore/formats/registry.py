@@ -1,0 +1,40 @@
+"""Finds the modules and data files of the formats that `job/formats.py` registers."""
+
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from types import ModuleType
+
+from ckptcore.formats.source import Source
+from ckptcore.formats.target import Target
+from ckptcore.job.formats import FORMATS
+
+_ROOT = Path(__file__).parent
+
+
+def files_named(name: str) -> dict[str, Path]:
+    """The file of this name in each format's folder that has one, in the registry's order."""
+    paths = {folder: _ROOT / folder / name for folder in FORMATS}
+    return {folder: path for folder, path in paths.items() if path.exists()}
+
+
+def module(folder: str, name: str) -> ModuleType:
+    return import_module(f"{__package__}.{folder}.{name}")
+
+
+@cache
+def sources() -> dict[str, Source]:
+    """The formats that can be read, by the names that reports show, in the order of detection."""
+    found = (module(folder, "source").SOURCE for folder in files_named("source.py"))
+    return {source.name: source for source in found}
+
+
+def target(name: str) -> Target:
+    found: Target = module(name, "target").TARGET
+    return found
+
+
+def reference(source: str) -> ModuleType:
+    """The module that reads a source format with torch's own loaders. It imports torch."""
+    folders = dict(zip(sources(), files_named("source.py"), strict=True))
+    return module(folders[source], "reference")

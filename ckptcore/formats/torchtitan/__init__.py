@@ -1,0 +1,1 @@
+"""torchtitan's names and fixed settings. Its files are a plain DCP."""

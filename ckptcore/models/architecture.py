@@ -1,0 +1,165 @@
+"""Which model a config and its tensors are: its family, and its class in transformers."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from ckptcore.checkpoint.config import Config
+from ckptcore.checkpoint.names import skeleton
+from ckptcore.models import catalogue
+from ckptcore.models.catalogue import ClassFacts, TieGroup
+from ckptcore.models.family import Family, family_of
+from ckptcore.models.names.pretrained import Pretrained
+from ckptcore.models.names.wrappers import Prefix, find_prefix, root
+from ckptcore.models.sizes import Sizes
+from ckptcore.models.ties import Ties
+from ckptcore.tensors.boxes import Shape
+
+_TIE_KEY = "tie_word_embeddings"
+_PRETRAINING = ("ForMaskedLM", "ForPreTraining")
+_CLASSIFIERS = ("score.", "classifier.")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """
+    Attributes:
+        config: Empty if there is none.
+        name: The class, as the config names it or else as the tensors suggest.
+        entry: What the catalogue knows of it, which may be nothing.
+        is_custom: Whether its code may be other than transformers'.
+    """
+
+    config: Config
+    model_type: str | None
+    family: Family | None
+    name: str | None
+    entry: ClassFacts
+    is_custom: bool
+
+    @property
+    def is_known(self) -> bool:
+        return bool(self.entry.roots)
+
+    @cached_property
+    def pretrained(self) -> Pretrained:
+        return Pretrained(self.entry, self.config)
+
+    @cached_property
+    def ties(self) -> Ties:
+        return Ties(self.entry, self.config)
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        return self.family.sizes_in(self.config) if self.family else {}
+
+    def prefix_in(self, names: Iterable[str]) -> Prefix:
+        return find_prefix(names, self.entry.roots, self.entry.base) if self.is_known else Prefix()
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape] | None:
+        """Every published tensor, tied copies included, if a family file has this class."""
+        if self.family is None:
+            return None
+        family, name = self.family, self.name or self.family.heads[0]
+        head = next((head for head in family.heads if name.endswith(head)), "")
+        shapes = family.shapes(family.tensors, self.config, head)
+        if head or (self.is_custom and name not in catalogue.classes(family.model_type)):
+            return shapes
+        if family.body and name.endswith("Model"):
+            return {name.removeprefix(family.body): shape for name, shape in shapes.items()}
+        return None
+
+
+def identify(config: Config | None, names: Collection[str] = ()) -> Architecture:
+    """`names` choose among the model type's classes, if the config names none of them."""
+    config = config or {}
+    stated = next(iter(config.get("architectures") or ()), None)
+    model_type = config.get("model_type") or (stated and catalogue.model_type_of(stated))
+    family = family_of(model_type)
+    classes = catalogue.classes(family.model_type if family else model_type) if model_type else {}
+    if stated and stated not in classes and not family:
+        classes = catalogue.classes(catalogue.model_type_of(stated) or "") or classes
+    is_foreign, has_code = bool(stated) and stated not in classes, "auto_map" in config
+    name = stated
+    if stated in classes:
+        entry = classes[stated]
+    elif family and not classes:
+        entry = _of_family(family)
+    elif classes and (family or not (is_foreign and has_code)):
+        likeliest = _likeliest(classes, names)
+        name, entry = (stated if family and stated else likeliest), classes[likeliest]
+    else:
+        entry = ClassFacts()
+    is_custom = is_foreign or (has_code and not family)
+    return Architecture(
+        config, model_type, family, name, catalogue.for_config(entry, config), is_custom
+    )
+
+
+def _of_family(family: Family) -> ClassFacts:
+    """For a family that is newer than the catalogue, or is not in transformers."""
+    is_tied = bool(family.defaults.get(_TIE_KEY))
+    return ClassFacts(
+        base=(family.body or "").removesuffix("."),
+        roots=tuple({root(template) for template in family.tensors}),
+        ties=(TieGroup(copies=family.ties, switch=(_TIE_KEY,), default=is_tied),),
+    )
+
+
+def _roots(entry: ClassFacts, names: Collection[str]) -> tuple[Prefix, list[str]]:
+    """The root of each kind of name, as this class would have it."""
+    kinds = {skeleton(name): name for name in names}.values()
+    prefix = find_prefix(kinds, entry.roots, entry.base)
+    return prefix, [root(prefix.apply(name)) for name in kinds]
+
+
+def _head(entry: ClassFacts) -> set[str]:
+    """The roots outside the body. A class that is a body has none."""
+    outside = {each for each in entry.roots if not each.startswith(skeleton(f"{entry.base}."))}
+    return outside if len(outside) < len(entry.roots) else set()
+
+
+def _likeliest(classes: dict[str, ClassFacts], names: Collection[str]) -> str:
+    def fit(name: str) -> tuple[int, ...]:
+        prefix, found = _roots(entry := classes[name], names)
+        copies = {root(copy) for group in entry.ties for copy in group.copies}
+        absent = _head(entry) - set(found) - copies
+        return sum(each in entry.roots for each in found), -len(absent), prefix == Prefix()
+
+    return max(classes, key=fit) if names else next(iter(classes))
+
+
+def classifier_for(architecture: Architecture, names: Collection[str]) -> str | None:
+    """The one class whose head the tensors have, if the config's own head is not among them."""
+    entry, family = architecture.entry, architecture.family
+    if architecture.is_custom or not any(word in name for name in names for word in _CLASSIFIERS):
+        return None
+    found = set(_roots(entry, names)[1])
+    is_stated = bool(architecture.config.get("architectures"))
+    fits = all(each in entry.roots for each in found if each.startswith(_CLASSIFIERS))
+    has_own = any(not each.startswith(_CLASSIFIERS) for each in _head(entry) & found)
+    if is_stated and (fits or has_own):
+        return None
+    classes = catalogue.classes(family.model_type if family else architecture.model_type or "")
+    misfits = {
+        name: len(set(other.roots) ^ theirs)
+        for name, other in classes.items()
+        if other.labels and _head(other) <= (theirs := set(_roots(other, names)[1]))
+    }
+    best = [name for name, count in misfits.items() if count == min(misfits.values())]
+    return best[0] if len(best) == 1 else None
+
+
+def body_for(architecture: Architecture, names: Collection[str]) -> str | None:
+    """The bare class, if it saved these tensors under the config of an encoder's pretraining.
+
+    Embedding models are published so. Any other head that is missing is a loss.
+    """
+    entry, name = architecture.entry, architecture.name or ""
+    if architecture.is_custom or not name.endswith(_PRETRAINING):
+        return None
+    prefix, found = _roots(entry, names)
+    if not prefix.add or _head(entry) & set(found):
+        return None
+    return next(reversed(catalogue.classes(architecture.model_type or "")), None)

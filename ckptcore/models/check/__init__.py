@@ -1,0 +1,1 @@
+"""Checks that names and shapes are those of the model that a config describes."""

@@ -1,0 +1,1 @@
+"""Translates tensor names and layouts between transformers and the trainers."""

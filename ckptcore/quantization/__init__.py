@@ -1,0 +1,1 @@
+"""Recognizes quantized weights, and has one module per quantization scheme."""

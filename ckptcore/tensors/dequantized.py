@@ -1,0 +1,182 @@
+"""Nodes that turn codes and their scales into numbers."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+
+from ckptcore.tensors import floats
+from ckptcore.tensors.boxes import Box, Shape, row_major_strides, slab_boxes, with_item
+from ckptcore.tensors.dtypes import E8M0, U8, DType
+from ckptcore.tensors.node import Cast, Decode, Node, immutable
+from ckptcore.tensors.reader import Extent, Reader
+from ckptcore.tensors.scratch import Array, scratch
+
+Codes = Literal["float8_e4m3fn", "float8_e5m2", "int4", "float4"]
+
+_FLOAT4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+_STEP = 2**17  # elements at a time, whose indices fit the CPU's cache
+
+
+@immutable
+class Nibbles(Node):
+    """The 4-bit fields of the integers `words` as bytes: along `axis`, the lowest first."""
+
+    words: Node
+    axis: int
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return (self.words,)
+
+    @property
+    def _block(self) -> Shape:
+        return with_item((1,) * len(self.shape), self.axis, 2 * self.words.dtype.size)
+
+    def read(self, box: Box, out: Array, reader: Reader) -> None:
+        held = _blocks_of(box, self._block)
+        with scratch(held.shape, self.words.dtype.carrier) as words:
+            self.words.read(held, words, reader)
+            pairs = np.ascontiguousarray(words.swapaxes(self.axis, -1)).view(np.uint8).astype("<u2")
+        pairs |= pairs << 4
+        pairs &= 0x0F0F
+        within = box.seen_from(_elements_of(held, self._block, self.shape).start)
+        out[...] = pairs.view(np.uint8).swapaxes(self.axis, -1)[within.slices]
+
+    def extents(self, box: Box) -> Iterator[Extent]:
+        return self.words.extents(_blocks_of(box, self._block))
+
+    def _crop(self, box: Box) -> Node:
+        held = _blocks_of(box, self._block)
+        kept = _elements_of(held, self._block, self.shape)
+        inner = replace(self, shape=kept.shape, words=self.words.crop(held))
+        return inner.window(box.seen_from(kept.start))
+
+    def _fields(self) -> tuple[Any, ...]:
+        return self.words.encode(), self.axis
+
+    @staticmethod
+    def decode_fields(fields: list[Any], decode: Decode) -> tuple[Any, ...]:
+        return decode(fields[0]), fields[1]
+
+
+def nibbles(words: Node, axis: int, length: int) -> Node:
+    return Nibbles(U8, with_item(words.shape, axis, length), words, axis)
+
+
+@immutable
+class Scaled(Node):
+    """What the bytes `values` mean as `codes`, times one of `scales` per `block`, rounded once.
+
+    The last block of a dim may be short. A scale of one byte is an exponent. `zeros` has the code
+    that means 0 in each block, if that is not the usual one.
+    """
+
+    codes: Codes
+    block: Shape
+    values: Node
+    scales: Node
+    zeros: Node | None = None
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.values, self.scales, *filter(None, [self.zeros])
+
+    def read(self, box: Box, out: Array, reader: Reader) -> None:
+        meanings = _meanings(self.codes)
+        # However small the blocks, their tables are no larger than the parts.
+        per_block = int(np.minimum(self.block, box.shape).prod())
+        size = reader.slab // 4 * min(per_block, len(meanings)) // len(meanings)
+        for part in slab_boxes(box.shape, size):
+            at = part.moved(box.start)
+            tables = self._tables(_blocks_of(at, self.block), meanings, reader)
+            with scratch(at.shape, np.uint8) as values:
+                self.values.read(at, values, reader)
+                self._look_up(at, values, tables, out[part.slices])
+
+    def _tables(self, blocks: Box, meanings: Array, reader: Reader) -> Array:
+        """For each block, what each code becomes. That is less work than the elements would be."""
+        raw = np.empty(blocks.shape, self.scales.dtype.carrier)
+        self.scales.read(blocks, raw, reader)
+        scales = np.empty(blocks.shape, np.float32)
+        floats.widen(raw, E8M0 if raw.itemsize == 1 else self.scales.dtype, scales)
+        if self.zeros:
+            self.zeros.read(blocks, zeros := np.empty(blocks.shape, np.uint8), reader)
+            meanings = meanings - meanings[zeros][..., None]
+        tables = np.empty((*blocks.shape, meanings.shape[-1]), self.dtype.carrier)
+        with np.errstate(all="ignore"):
+            floats.narrow(meanings * scales[..., None], self.dtype, tables)
+        return tables
+
+    def _look_up(self, box: Box, values: Array, tables: Array, out: Array) -> None:
+        *outer, columns = (
+            (np.arange(start, start + size) // block - start // block) * stride
+            for start, size, block, stride in zip(
+                *box, self.block, row_major_strides(tables.shape), strict=False
+            )
+        )
+        rows = np.asarray(sum(np.ix_(*outer)))[..., None]
+        for part in slab_boxes(box.shape, _STEP):
+            with scratch(part.shape, np.intp) as index:
+                np.copyto(index, values[part.slices])
+                index += columns[part.slices[-1]]
+                first = rows[part.slices[:-1]]
+                if first.flat[0] != first.flat[-1]:
+                    index += first - first.flat[0]
+                # "wrap" only spares numpy a buffer: the indices are in range.
+                np.take(tables.reshape(-1)[first.flat[0] :], index, None, out[part.slices], "wrap")
+
+    def extents(self, box: Box) -> Iterator[Extent]:
+        yield from self.values.extents(box)
+        for child in self.children[1:]:
+            yield from child.extents(_blocks_of(box, self.block))
+
+    def _crop(self, box: Box) -> Node:
+        blocks = _blocks_of(box, self.block)
+        # Nothing after the box is needed, since a last block may be short.
+        start = _elements_of(blocks, self.block, self.shape).start
+        kept = Box(start, box.seen_from(start).stop)
+        parts = self.values.crop(kept), *(child.crop(blocks) for child in self.children[1:])
+        inner = Scaled(self.dtype, kept.shape, self.codes, self.block, *parts)
+        return inner.window(box.seen_from(start))
+
+    def recast(self, dtype: DType, cast: Cast) -> Node:
+        return replace(self, dtype=dtype)
+
+    def _fields(self) -> tuple[Any, ...]:
+        return self.codes, self.block, *(child.encode() for child in self.children)
+
+    @staticmethod
+    def decode_fields(fields: list[Any], decode: Decode) -> tuple[Any, ...]:
+        codes, block, *children = fields
+        return codes, tuple(block), *map(decode, children)
+
+
+def is_dequantized(node: Node) -> bool:
+    return any(isinstance(each, Scaled) for each in node.walk())
+
+
+def block_counts(shape: Shape, block: Shape) -> Shape:
+    return _blocks_of(Box.whole(shape), block).shape
+
+
+def _meanings(codes: Codes) -> Array:
+    if codes == "int4":
+        return np.arange(-8, 8, dtype=np.float32)
+    if codes == "float4":
+        return np.outer([1.0, -1.0], _FLOAT4).astype(np.float32).reshape(-1)
+    return floats.float8_table(codes)
+
+
+def _blocks_of(box: Box, block: Shape) -> Box:
+    """The blocks that a box meets."""
+    first = tuple(at // size for at, size in zip(box.start, block, strict=True))
+    stop = tuple(-(-at // size) for at, size in zip(box.stop, block, strict=True))
+    return Box(first, tuple(b - a for a, b in zip(first, stop, strict=True)))
+
+
+def _elements_of(blocks: Box, block: Shape, shape: Shape) -> Box:
+    first = tuple(at * size for at, size in zip(blocks.start, block, strict=True))
+    stop = (min(at * size, end) for at, size, end in zip(blocks.stop, block, shape, strict=True))
+    return Box(first, tuple(b - a for a, b in zip(first, stop, strict=True)))
