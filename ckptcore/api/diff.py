@@ -27,6 +27,7 @@ from ckptcore.tensors.floats import widen
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.reader import Extent, Reader
 from ckptcore.tensors.scratch import Array
+from ckptcore.transforms.dequantize import dequantize as make_plain
 from ckptcore.transforms.dequantize import dequantize_if_able
 from ckptcore.transforms.inputs import JobInputs
 from ckptcore.transforms.lora.adapter import is_lora

@@ -219,6 +219,9 @@ class Options(Schema):
         description="A command that gets the verified export as its last argument. Unless it "
         "exits with 0, nothing is published.",
     )
+    gate_timeout: int = Field(
+        6 * 3600, ge=1, description="The seconds after which a gate is ended and counts as failed."
+    )
     within: Urls = Field(
         (), description="Read nothing outside these folders, also not through symlinks."
     )
@@ -309,7 +312,7 @@ class Job(Options, _Ends):
     def output_options(self) -> dict[str, Any]:
         """The fields that decide the bytes of the export, for a job whose paths are absolute."""
         how = {"dest", "run_folder", "within", "workers", "memory", "dask", "overwrite"}
-        checks = {"verify", "reference_logits", "check_finite", "gate"}
+        checks = {"verify", "reference_logits", "check_finite", "gate", "gate_timeout"}
         # An export of a version that lacked a field is still this job's, if that is not used.
         unused = {name for name in _NEWER if not getattr(self, name)}
         fields = self.model_dump(mode="json", exclude=how | checks | unused)
