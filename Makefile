@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
-SOURCES := ckptcore cli client flows service tasks
+SOURCES := ckptcore cli client flows intake service tasks
 
 .PHONY: demo test lint bench fuzz catalogue
 

@@ -6,6 +6,7 @@ from typing import Any, NoReturn, get_args, get_origin
 from ckptcore.errors import OptionError, suggestion
 from ckptcore.job.options import Options
 from ckptcore.version import VERSION
+from ckptflow.cli.output import say
 
 _PLACEHOLDERS = {
     "select": "model|all|PREFIX",
@@ -29,6 +30,7 @@ _PLACEHOLDERS = {
     "workers": "N",
     "dask": "ADDRESS",
     "gate": "COMMAND",
+    "gate_timeout": "SECONDS",
 }
 _EXIT_CODES = (
     "Exit codes: 0 done; 1 diff found differences; 2 wrong options; 3 source damaged, incomplete "
@@ -37,8 +39,41 @@ _EXIT_CODES = (
 
 
 class _Parser(argparse.ArgumentParser):
+    """Raises `OptionError`, and refuses a flag that is given twice with different values."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.register("action", None, _SingleValue)
+
     def error(self, message: str) -> NoReturn:
-        raise OptionError(f"{message}. See `{self.prog} --help`.")
+        raise OptionError(f"{message}.", f"See `{self.prog} --help`.")
+
+
+class _SingleValue(argparse.Action):
+    """Stores a value. argparse's own action would drop an earlier value in silence."""
+
+    _earlier: Any = None
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if flag and self._earlier not in (None, value):
+            raise OptionError(
+                f"{flag} is given twice, as {self._earlier!r} and as {value!r}.",
+                "It takes one value, so give it once.",
+            )
+        self._earlier = value
+        setattr(namespace, self.dest, value)
+
+
+class _Switch(argparse.BooleanOptionalAction):
+    """A flag with a `--no-` form. If both forms are given the later one holds, with a warning."""
+
+    _earlier: str | None = None
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if self._earlier not in (None, flag):
+            say(f"Warning: {flag} cancels the earlier {self._earlier}.")
+        self._earlier = flag
+        super().__call__(parser, namespace, value, flag)
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
@@ -94,13 +129,13 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         if name.startswith("-"):
             parser.parse_args([name])  # --help and --version end here
         hint = suggestion(name, commands.choices)
-        raise OptionError(f"{name} is no command.{hint} See `ckptflow --help`.")
+        raise OptionError(f"{name} is no command.", f"{hint} See `ckptflow --help`.".lstrip())
     # Intermixed, so that flags may stand between SOURCE and DEST.
     sub = commands.choices[name]
     parsed, unknown = sub.parse_known_intermixed_args(rest, argparse.Namespace(command=name))
     if unknown:
         hint = suggestion(unknown[0], (f for action in sub._actions for f in action.option_strings))
-        raise OptionError(f"Unexpected: {unknown[0]}.{hint} See `{sub.prog} --help`.")
+        raise OptionError(f"Unexpected: {unknown[0]}.", f"{hint} See `{sub.prog} --help`.".lstrip())
     return parsed
 
 
@@ -116,7 +151,7 @@ def _convert(parser: argparse.ArgumentParser) -> None:
         kind: Any = field.annotation
         settings: dict[str, Any] = {"metavar": _PLACEHOLDERS.get(name, "PATH")}
         if kind is bool:
-            settings = {"action": argparse.BooleanOptionalAction}
+            settings = {"action": _Switch}
         elif get_origin(kind) is tuple:
             settings["action"] = "append"
         elif get_args(kind) and all(isinstance(choice, str) for choice in get_args(kind)):

@@ -1,25 +1,19 @@
 """One function per command. Each imports what it needs, so that none pays for another."""
 
-import json
-import math
 from argparse import Namespace
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ckptcore.errors import CkptError, OptionError, redact
+from ckptcore.errors import OptionError
 from ckptcore.job.options import Job
 from ckptflow.cli import output
 
 
 def _emit(args: Namespace, data: Any, lines: Callable[[Any], Iterable[str]]) -> None:
-    output.show([json.dumps(_plain(data))] if args.json else lines(data))
-
-
-def _plain(data: Any) -> Any:
-    """JSON has no infinity."""
-    if isinstance(data, dict):
-        return {key: _plain(value) for key, value in data.items()}
-    return str(data) if isinstance(data, float) and not math.isfinite(data) else data
+    if args.json:
+        output.show_json(data)
+    else:
+        output.show(lines(data))
 
 
 def _options_file(path: str | None) -> dict[str, Any]:
@@ -37,7 +31,7 @@ def _job(args: Namespace) -> Job:
         k: v for k, v in _options_file(args.config).items() if Job.key(k) not in flags
     } | flags
     if not {"source", "dest"} <= set(map(Job.key, fields)) and not args.config:
-        raise OptionError("Give SOURCE and DEST. See `ckptflow convert --help`.")
+        raise OptionError("SOURCE or DEST is missing.", "See `ckptflow convert --help`.")
     return Job.parse(fields, f"{args.config} or the flags" if args.config else "the flags")
 
 
@@ -57,7 +51,7 @@ def _convert(args: Namespace) -> None:
         with progress(job.dest):
             result = convert_through_prefect(job, output.say)
     if args.json:
-        output.show([json.dumps(result.public())])
+        output.show_json(result.public())
     else:
         output.show(output.summary(result))
 
@@ -74,7 +68,7 @@ def _verify(args: Namespace) -> None:
     files = verify_export(args.dest)["files"]
     found = {
         "status": "verified",
-        "dest": redact(args.dest),
+        "dest": args.dest,
         "files": len(files),
         "tensors": len({piece["name"] for file in files.values() for piece in file["tensors"]}),
         "size": sum(file["size"] for file in files.values()),
@@ -98,17 +92,6 @@ def _clean(args: Namespace) -> None:
 
 
 def _notify(args: Namespace) -> None:
-    from ckptflow.client import NotifyError
-
-    try:
-        _send_and_follow(args)
-    except NotifyError as error:
-        failure = CkptError(str(error))
-        failure.exit_code = error.exit_code
-        raise failure from error
-
-
-def _send_and_follow(args: Namespace) -> None:
     from ckptflow.client.api import Api
     from ckptflow.client.events import PATIENCE_SECONDS, TRAINING_FINISHED, payload_of, send
     from ckptflow.client.following import Follower
@@ -116,19 +99,19 @@ def _send_and_follow(args: Namespace) -> None:
     payload, api = payload_of(args.source, args.name, _options_file(args.config)), Api()
     follower = Follower(api, payload, PATIENCE_SECONDS) if args.wait else None
     event = send(api, TRAINING_FINISHED, payload, PATIENCE_SECONDS)
-    sent = {"status": "delivered", "event": event, "source": redact(payload["source"])}
+    sent = {"status": "delivered", "event": event, "source": payload["source"]}
     if follower is None:
         _emit(args, sent, output.delivery)
         return
     output.say(f"Prefect flow run: {follower.link()}")
-    ending = follower.ending()
+    ending = follower.wait()
     ended = sent | {"status": "exported", "run": follower.link()} | ending._asdict()
     _emit(args, ended, lambda _: [str(ending)])
 
 
 def _serve(args: Namespace) -> None:
+    from ckptflow.intake.site import Site
     from ckptflow.service.serve import serve
-    from ckptflow.tasks.intake.site import Site
 
     defaults = _options_file(args.config)
     if args.gate is not None:

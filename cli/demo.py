@@ -20,7 +20,7 @@ _PATIENCE_SECONDS = 300
 
 def demo(where: str) -> None:
     if find_spec("transformers") is None:
-        raise OptionError("The demo needs transformers: install ckptflow with its `hf` extra.")
+        raise OptionError("The demo needs transformers.", "Install ckptflow with its `hf` extra.")
     folder, port = _fresh(Path(where).expanduser().absolute()), servers.free_port()
     runs, models, log = folder / "runs", folder / "models", folder / "serve.log"
     checkpoint, logits = runs / "tiny-llama" / "step-20", folder / "trainer-logits.safetensors"
@@ -40,14 +40,16 @@ def demo(where: str) -> None:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while READY not in log.read_text():
             if service.poll() is not None or time.monotonic() > deadline:
-                raise StorageError(f"The demo's service did not start. See {log}.")
+                raise StorageError("The demo's service did not start.", f"See {log}.")
             time.sleep(0.5)
         os.environ["PREFECT_API_URL"] = servers.api_address(port)
         show([f"2. Sending training.finished for {checkpoint}, and following its run"])
         try:
             export = notify(checkpoint, wait=True)
         except NotifyError as error:
-            raise VerificationError(f"The demo's run failed: {error}") from error
+            raise VerificationError(
+                f"The demo's run failed: {error.cause}", error.remedy
+            ) from error
         show([f"3. {_compare(Path(export), logits)}"])
     show(
         [
@@ -62,7 +64,9 @@ def _fresh(folder: Path) -> Path:
     if (folder / _MARK).exists():
         shutil.rmtree(folder)
     elif folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise OptionError(f"{folder} is in use, and not by an earlier demo. Give another --folder.")
+        raise OptionError(
+            f"{folder} is in use, and not by an earlier demo.", "Give another --folder."
+        )
     folder.mkdir(parents=True, exist_ok=True)
     (folder / _MARK).touch()
     return folder

@@ -1,13 +1,13 @@
 """The entry point: run a command, and turn its end into an exit code."""
 
 import gc
-import json
 import os
 import signal
 import sys
+import traceback
 from types import FrameType
 
-from ckptcore.errors import CkptError, GateError, storage_faults
+from ckptcore.errors import CkptError, GateError, Stopped, redact, storage_faults
 from ckptflow.cli import arguments
 
 
@@ -26,25 +26,32 @@ def main(argv: list[str]) -> int:
 
         with storage_faults():
             return commands.run(parsed)
-    except GateError as error:
-        return _fail(str(error), error.exit_code, argv, gate=error.output)
     except CkptError as error:
-        return _fail(str(error), error.exit_code, argv)
-    except KeyboardInterrupt as stop:
-        code = 128 + (signal.SIGTERM if isinstance(stop, _Terminated) else signal.SIGINT)
-        return _fail("Stopped. The same command resumes, and keeps the finished files.", code, argv)
+        return _fail(error, "--json" in argv)
+    except KeyboardInterrupt as interrupt:
+        stop = Stopped("Stopped.", "The same command resumes, and keeps the finished files.")
+        number = signal.SIGTERM if isinstance(interrupt, _Terminated) else signal.SIGINT
+        stop.exit_code = 128 + number
+        return _fail(stop, "--json" in argv)
 
 
-def _fail(message: str, code: int, argv: list[str], gate: str | None = None) -> int:
-    from ckptflow.cli.output import say
+def _fail(error: CkptError, as_json: bool) -> int:
+    """Print the error, and return its exit code."""
+    from ckptflow.cli import output
 
-    for line in (gate or "").splitlines():
-        say(f"gate: {line}")
-    say(f"Error: {message}" if code < 128 else message)
-    if "--json" in argv:
-        about_gate = {} if gate is None else {"gate": gate}
-        print(json.dumps({"status": "failed", "error": message, "exit_code": code} | about_gate))
-    return code
+    about_gate = {"gate": error.output} if isinstance(error, GateError) else {}
+    for line in about_gate.get("gate", "").splitlines():
+        output.say(f"gate: {line}")
+    output.say(f"Error: {error}" if error.exit_code < 128 else str(error))
+    if as_json:
+        texts = {"error": str(error), "cause": error.cause, "remedy": error.remedy}
+        output.show_json({"status": "failed", **texts, "exit_code": error.exit_code, **about_gate})
+    return error.exit_code
+
+
+def _print_traceback(kind: object, error: BaseException, trace: object) -> None:
+    """Print a bug's traceback, without the password of a URL that it may quote."""
+    print(redact("".join(traceback.format_exception(error))), end="", file=sys.stderr)
 
 
 def run() -> None:
@@ -54,6 +61,7 @@ def run() -> None:
     gc.set_threshold(50_000)  # imports and plans make many objects, and next to no garbage
     signal.signal(signal.SIGTERM, _terminate)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` leaves it ignored
+    sys.excepthook = _print_traceback
     code = main(sys.argv[1:])
     if "prefect" in sys.modules:  # its own exit waits for a server that may be gone
         sys.stdout.flush()

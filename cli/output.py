@@ -1,6 +1,8 @@
 """What people read: results on standard output, warnings on standard error."""
 
+import json
 import logging
+import math
 import os
 import sys
 from collections.abc import Iterable, Iterator
@@ -8,6 +10,7 @@ from functools import cache
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
+from ckptcore.errors import redact
 from ckptcore.text import one_line
 from ckptcore.util.sizes import format_size
 
@@ -19,12 +22,33 @@ _PLANNED = 1000  # and that --dry-run shows: all of a large dense model's
 
 
 def say(text: str) -> None:
-    print(one_line(text), file=sys.stderr, flush=True)
+    """Print one line on standard error."""
+    print(one_line(redact(text)), file=sys.stderr, flush=True)
 
 
 def show(lines: Iterable[str]) -> None:
+    """Print a result on standard output."""
+    _print("\n".join(one_line(redact(line)) for line in lines))
+
+
+def show_json(data: Any) -> None:
+    _print(json.dumps(_printable(data)))
+
+
+def _printable(data: Any) -> Any:
+    """Return `data` without passwords, and with text for the numbers that JSON lacks."""
+    if isinstance(data, dict):
+        return {_printable(key): _printable(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_printable(item) for item in data]
+    if isinstance(data, str):
+        return redact(data) if "://" in data else data
+    return str(data) if isinstance(data, float) and not math.isfinite(data) else data
+
+
+def _print(text: str) -> None:
     try:
-        print("\n".join(map(one_line, lines)), flush=True)
+        print(text, flush=True)
     except BrokenPipeError:  # `| head` has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 

@@ -11,18 +11,20 @@ import urllib.request
 import uuid
 from typing import Any
 
-from ckptcore.errors import redact
+from ckptcore.errors import CkptError, StorageError, redact
 from ckptflow.client.settings import api_setting, setting
 
-_PASSING = (408, 429, 500, 502, 503, 504)
+_TRANSIENT = (408, 429, 500, 502, 503, 504)
 _CLOUD = re.compile(r"https://api\.(prefect\.cloud)/api/accounts/([^/]+)/workspaces/([^/]+)")
 
 
-class NotifyError(RuntimeError):
+class NotifyError(CkptError, RuntimeError):
     """The event did not arrive, or the export that was waited for has failed."""
 
-    def __init__(self, message: str = "", exit_code: int = 5) -> None:
-        super().__init__(redact(message))
+    def __init__(
+        self, cause: str, remedy: str = "", exit_code: int = StorageError.exit_code
+    ) -> None:
+        super().__init__(cause, remedy)
         self.exit_code = exit_code
 
 
@@ -40,8 +42,9 @@ class Api:
         url = api_setting("url")
         if not url or not url.startswith(("http://", "https://")):
             raise NotifyError(
-                "No Prefect server is configured. Set PREFECT_API_URL to what `ckptflow serve` "
-                "prints, such as http://127.0.0.1:4200/api."
+                "No Prefect server is configured.",
+                "Set PREFECT_API_URL to what `ckptflow serve` prints, such as "
+                "http://127.0.0.1:4200/api.",
             )
         self.url, self._headers = url.rstrip("/"), _headers()
         tls = [urllib.request.HTTPSHandler(context=_tls())] if url.startswith("https") else []
@@ -59,7 +62,7 @@ class Api:
         return f"{self.ui}/runs/flow-run/{run}"
 
     def call(self, path: str, body: object, patience: float) -> Any:
-        """POST `body`, or GET without one. Passing faults are retried for `patience` seconds."""
+        """POST `body`, or GET without one. Transient errors are retried for `patience` seconds."""
         deadline, pause = time.monotonic() + patience, 0.25
         while True:
             try:
@@ -68,19 +71,20 @@ class Api:
                 fault = getattr(error, "reason", error)
             if isinstance(fault, ssl.SSLCertVerificationError):
                 raise NotifyError(
-                    f"{self.url} has a certificate that is not trusted ({fault.verify_message}). "
-                    "For a private CA, set PREFECT_API_SSL_CERT_FILE."
+                    f"{self.url} has a certificate that is not trusted ({fault.verify_message}).",
+                    "For a private CA, set PREFECT_API_SSL_CERT_FILE.",
                 )
             if time.monotonic() + pause > deadline:
                 raise NotifyError(
-                    f"The request did not reach {self.url} in {patience:g} s: {fault}."
+                    f"The request did not reach {self.url} in {patience:g} s: {fault}.",
+                    "Check that the server is running, and that PREFECT_API_URL names it.",
                 )
             time.sleep(pause)
             pause = min(2 * pause, 5)
 
-    def answers(self) -> bool:
+    def is_reachable(self) -> bool:
         try:
-            return self._request("/health", None, seconds=5)[0] not in _PASSING
+            return self._request("/health", None, seconds=5)[0] not in _TRANSIENT
         except (OSError, http.client.HTTPException):
             return False
 
@@ -91,7 +95,7 @@ class Api:
             token = self._call(f"/csrf-token?client={client}", None)["token"]
             self._headers |= {"Prefect-Csrf-Client": client, "Prefect-Csrf-Token": token}
             status, data = self._request(path, body)
-        if status in _PASSING:
+        if status in _TRANSIENT:
             raise ConnectionError(f"HTTP {status}")
         if status == 204:
             return None
@@ -99,7 +103,7 @@ class Api:
             return json.loads(data)
         secret = "PREFECT_API_AUTH_STRING or PREFECT_API_KEY"
         check = secret if status in (401, 403) else "PREFECT_API_URL, which ends in /api"
-        raise NotifyError(f"{self.url}{path} answered HTTP {status}. Check {check}.")
+        raise NotifyError(f"{self.url}{path} answered HTTP {status}.", f"Check {check}.")
 
     def _request(self, path: str, body: object, seconds: float = 10) -> tuple[int, bytes]:
         data = None if body is None else json.dumps(body, default=str).encode()
@@ -121,7 +125,9 @@ def _headers() -> dict[str, str]:
     try:
         return headers | dict(json.loads(custom) if isinstance(custom, str) else custom)
     except (ValueError, TypeError):
-        raise NotifyError("PREFECT_CLIENT_CUSTOM_HEADERS must be a JSON object.") from None
+        raise NotifyError(
+            "PREFECT_CLIENT_CUSTOM_HEADERS is no JSON object.", 'Write it as {"NAME": "VALUE"}.'
+        ) from None
 
 
 def _tls() -> ssl.SSLContext:

@@ -38,7 +38,7 @@ def notify(
     follower = Follower(api, payload, timeout)
     send(api, TRAINING_FINISHED, payload, timeout)
     print(f"Prefect flow run: {follower.link()}", file=sys.stderr, flush=True)
-    ending = follower.ending()
+    ending = follower.wait()
     print(ending, file=sys.stderr, flush=True)
     return ending.dest
 
@@ -52,7 +52,7 @@ def payload_of(
 
 
 def _as_sent(source: str | os.PathLike[str]) -> str:
-    """A path that exists here is made absolute. The service looks for any other under its root."""
+    """Make a path absolute if it exists here. The service looks for any other under its root."""
     path = os.path.expanduser(source)
     return os.path.abspath(path) if os.path.exists(path) else path
 
@@ -83,5 +83,5 @@ def send(api: Api, event: str, payload: Mapping[str, Any], timeout: float) -> st
         "payload": payload,
     }
     if api.call("/events", [body], timeout) is not None:
-        raise NotifyError(f"{api.url} is no Prefect server. Check PREFECT_API_URL.")
+        raise NotifyError(f"{api.url} is no Prefect server.", "Check PREFECT_API_URL.")
     return identity

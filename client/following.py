@@ -1,14 +1,13 @@
 """Follows the run that an event has started, to its end."""
 
 import json
-import re
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ckptcore.errors import Stopped
+from ckptcore.errors import Stopped, redact
 from ckptcore.text import one_line
 from ckptflow.client import labels
 from ckptflow.client.api import Api, NotifyError
@@ -16,21 +15,24 @@ from ckptflow.client.api import Api, NotifyError
 _START_SECONDS = 60  # a busy server takes this long to fire an automation
 _OUTAGE_SECONDS = 120  # outlasts a restart of `serve` and its server
 _SLOWEST_POLL_SECONDS = 10
-_PREAMBLE = re.compile(r"^Flow run encountered an exception: (\w+Error: )?")
 
 
 class Ending(NamedTuple):
     dest: str
-    state: str  # its name
+    state: str  # the name of the run's last state
     message: str | None
 
     def __str__(self) -> str:
         caveat = f" ({self.state}: {self.message})" if self.message else ""
-        return one_line(f"Exported to {self.dest}{caveat}")
+        return one_line(redact(f"Exported to {self.dest}{caveat}"))
 
 
 class Follower:
-    """Make it before sending the event. A run does not know its event, only the payload."""
+    """Finds and follows the run of one event.
+
+    A run knows only its event's payload, so the follower takes the first new run with that
+    payload. Create the follower before sending the event.
+    """
 
     def __init__(self, api: Api, payload: Mapping[str, Any], timeout: float) -> None:
         self._api, self._payload = api, json.loads(json.dumps(payload, default=str))
@@ -39,8 +41,8 @@ class Follower:
     def link(self) -> str:
         return self._api.link(self._run)
 
-    def ending(self) -> Ending:
-        """Raises unless the export is there."""
+    def wait(self) -> Ending:
+        """Wait for the run to end. Raises `NotifyError` unless the export is there."""
         pause, alive = 0.5, time.monotonic()
         while True:
             run = self._api.call(f"/flow_runs/{self._run}", None, _OUTAGE_SECONDS)
@@ -48,10 +50,11 @@ class Follower:
             if state["type"] == "COMPLETED":
                 return Ending(marks.get(labels.DEST, ""), state["name"], state["message"])
             if state["type"] == "CANCELLED":
-                raise NotifyError("The run was cancelled.", Stopped.exit_code)
+                raise NotifyError("The run was cancelled.", exit_code=Stopped.exit_code)
             if state["type"] == "FAILED":
-                cause = _PREAMBLE.sub("", state["message"] or "The run has failed.")
-                raise NotifyError(cause, marks.get(labels.EXIT_CODE) or 1)
+                cause = marks.get(labels.CAUSE) or state["message"] or "The run has failed."
+                remedy, exit_code = marks.get(labels.REMEDY, ""), marks.get(labels.EXIT_CODE) or 1
+                raise NotifyError(cause, remedy, exit_code)
             if state["type"] != "CRASHED":
                 alive = time.monotonic()
             elif time.monotonic() - alive > _OUTAGE_SECONDS:  # `serve` would have run it again
@@ -65,14 +68,14 @@ class Follower:
         while not (new := self._runs(_OUTAGE_SECONDS) - self._earlier):
             if time.monotonic() > deadline:
                 raise NotifyError(
-                    f"The event has arrived, but started no run in {_START_SECONDS} s. Has "
-                    f"`ckptflow serve` been started on {self._api.url}?"
+                    f"The event has arrived, but started no run in {_START_SECONDS} s.",
+                    f"Start `ckptflow serve` on {self._api.url}.",
                 )
             time.sleep(0.5)
         return min(new)
 
     def _runs(self, patience: float) -> set[str]:
-        """The recent ones with our payload."""
+        """Return the ids of the recent runs that have our payload."""
         newest = {"flows": {"name": {"any_": [labels.EVENT_FLOW]}}, "limit": 100}
         newest["sort"] = "EXPECTED_START_TIME_DESC"
         found = set()

@@ -5,7 +5,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-EMBEDDED = "CKPTFLOW_EMBEDDED_SERVER"  # set while the API's address is that of one
+EMBEDDED = "CKPTFLOW_EMBEDDED_SERVER"  # set while the API's address is an embedded server's
 
 
 def prefect_home() -> Path:
@@ -13,12 +13,12 @@ def prefect_home() -> Path:
 
 
 def api_setting(name: str) -> str | None:
-    """Such as `url`, `key` or `auth_string`."""
+    """Return a setting of the API, such as `url`, `key` or `auth_string`."""
     return str(value) if (value := setting("api", name)) else None
 
 
 def setting(*path: str) -> Any:
-    """In Prefect's order of precedence. `path` is its place in prefect.toml."""
+    """Look a setting up in Prefect's order of precedence. `path` is its key in prefect.toml."""
     variable = "_".join(("prefect", *path)).upper()
     if variable in os.environ:
         return os.environ[variable]

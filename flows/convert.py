@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from prefect import flow, unmapped
-from prefect.context import FlowRunContext, TagsContext
+from prefect.context import FlowRunContext
 from prefect.futures import as_completed
 from prefect.runtime import flow_run
 from prefect.task_runners import ThreadPoolTaskRunner
@@ -19,14 +19,16 @@ from ckptcore.stages.result import Result
 from ckptcore.workspace.plan_store import Workspace
 from ckptcore.workspace.run import FILES_AT_ONCE, Run
 from ckptflow.client.labels import TAG
+from ckptflow.intake.ownership import note_as_ours
+from ckptflow.intake.remedies import with_service_remedies
+from ckptflow.intake.retention import keep_newest
+from ckptflow.intake.runs import title
+from ckptflow.intake.site import Site
 from ckptflow.tasks import stages
-from ckptflow.tasks.intake.keeping import keep_newest
-from ckptflow.tasks.intake.ownership import note_as_ours
-from ckptflow.tasks.intake.site import Site
+from ckptflow.tasks.prefect_internals import without_tag
 from ckptflow.tasks.reporting.outbox import Outbox
 from ckptflow.tasks.reporting.outcome import completed, failures_announced, tell_caller
 from ckptflow.tasks.reporting.report import live_progress
-from ckptflow.tasks.runs import title
 
 T = TypeVar("T")
 
@@ -52,7 +54,7 @@ def export_for_site(job: Job, site: Site) -> Result:
     with suppress(OSError, CkptError):  # then --keep leaves it alone
         note_as_ours(site, job.dest)
     keep_newest(site, [job.dest], spared=job.dest)
-    return result
+    return with_service_remedies(result)
 
 
 def export(job: Job, outbox: Outbox) -> Result:
@@ -64,8 +66,7 @@ def export(job: Job, outbox: Outbox) -> Result:
 
     run, tasks = Run(job), stages.TASKS._replace(publish=publish)
     # Prefect would ask its server about a task's tags before it starts each one.
-    untagged = TagsContext(current_tags=TagsContext.get().current_tags - {TAG})
-    with live_progress(run), untagged:
+    with live_progress(run), without_tag(TAG):
         # Left in reverse: the writers are stopped before the runner waits for them.
         with _task_runner(job) as runner, run:
             result = run_stages(run, tasks, partial(_per_file, run, runner))
@@ -102,13 +103,19 @@ def _task_runner(job: Job) -> Iterator[Any]:
         from distributed import KilledWorker
         from prefect_dask import DaskTaskRunner
     except ImportError as error:
-        raise OptionError("--dask needs prefect-dask: install the `dask` extra.") from error
+        raise OptionError(
+            "--dask needs prefect-dask, which is not installed.", "Install the `dask` extra."
+        ) from error
     with DaskTaskRunner(address=job.dask) as runner:
         try:
             runner.client.scheduler_info()
         except (OSError, ValueError) as error:
-            raise OptionError(f"No Dask scheduler answers at {job.dask}: {error}") from error
+            raise OptionError(
+                f"No Dask scheduler answers at {job.dask}: {error}.", "Check the address of --dask."
+            ) from error
         try:
             yield runner
         except KilledWorker as error:
-            raise StorageError(f"Dask's workers keep dying: {error}") from error
+            raise StorageError(
+                f"Dask's workers keep dying: {error}", "Give them more memory, or lower --memory."
+            ) from error

@@ -11,12 +11,12 @@ from prefect.states import Scheduled
 from ckptcore.errors import BusyError, storage_faults
 from ckptcore.stages.result import Result
 from ckptflow.flows.convert import export_for_site, thread_runner
-from ckptflow.tasks.intake.site import Site, source_in
-from ckptflow.tasks.intake.staleness import replacing_if_stale
-from ckptflow.tasks.intake.waiting import wait_for_job
-from ckptflow.tasks.reporting.advice import without_flags
+from ckptflow.intake.remedies import service_remedies
+from ckptflow.intake.runs import title
+from ckptflow.intake.site import Site, source_in
+from ckptflow.intake.staleness import replacing_if_stale
 from ckptflow.tasks.reporting.outcome import completed, failures_announced
-from ckptflow.tasks.runs import title
+from ckptflow.tasks.waiting import wait_for_job
 
 _AGAIN = timedelta(seconds=5)
 
@@ -35,7 +35,7 @@ def on_training_finished(payload: str, site: Site) -> Result:
         site: The roots and the defaults, which no event can change.
     """
     # The payload is text because Prefect makes no run at all of parameters that it rejects.
-    with without_flags(), failures_announced(source_in(payload)):
+    with failures_announced(source_in(payload)), service_remedies():
         while job := wait_for_job(payload, site):
             with storage_faults():
                 job = replacing_if_stale(site, job)

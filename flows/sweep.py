@@ -13,15 +13,16 @@ from ckptcore.stages.result import Result
 from ckptcore.text import one_line
 from ckptflow.client.labels import TAG
 from ckptflow.flows.convert import export_for_site, thread_runner
-from ckptflow.tasks.intake.event_runs import events_of
-from ckptflow.tasks.intake.site import Site
-from ckptflow.tasks.intake.sweeping import Outcome, Status, Sweep
-from ckptflow.tasks.reporting.advice import without_flags
+from ckptflow.intake.remedies import service_remedies
+from ckptflow.intake.runs import title
+from ckptflow.intake.site import Site
+from ckptflow.intake.sweeping import Outcome, Status, Sweep
+from ckptflow.tasks.event_runs import events_of
 from ckptflow.tasks.reporting.logs import forward_logs
 from ckptflow.tasks.reporting.outbox import Outbox
 from ckptflow.tasks.reporting.outcome import completed, failures_announced
 from ckptflow.tasks.reporting.report import literal, post, table
-from ckptflow.tasks.runs import title
+from ckptflow.tasks.run_names import named_after_root
 
 # The first status that occurs names the sweep's state.
 _STATES = {
@@ -32,7 +33,7 @@ _STATES = {
 _NO_NEWS = (Status.EXPORTED, Status.TOO_OLD)
 
 
-@flow(flow_run_name="sweep {site.source_root}", persist_result=False)
+@flow(flow_run_name=named_after_root("sweep", "source_root"), persist_result=False)
 def sweep(site: Site) -> dict[str, str]:
     """Convert each finished checkpoint under the source root that has no export."""
     forward_logs()
@@ -43,7 +44,7 @@ def sweep(site: Site) -> dict[str, str]:
         result = state.result(raise_on_failure=False)
         return result if isinstance(result, BaseException) else None
 
-    with without_flags(), storage_faults():
+    with storage_faults():
         Outbox.of_site(site).deliver_all()
         outcomes = Sweep(site, convert, events_of(site)).run()
     _report(outcomes)
@@ -62,7 +63,7 @@ def _run_name() -> str:
 @flow(name="convert", flow_run_name=_run_name, task_runner=thread_runner(), persist_result=False)
 def _convert(site: Site, source: str, job: Job | None, fault: str) -> Result:
     """One checkpoint's run. If it has no job, `fault` says why."""
-    with failures_announced(source):
+    with failures_announced(source), service_remedies():
         if job is None:
             raise OptionError(fault)
         return completed(export_for_site(job, site))

@@ -20,7 +20,7 @@ from prefect.types.entrypoint import EntrypointType
 from ckptcore.errors import OptionError, StorageError
 from ckptflow.client.api import Api
 from ckptflow.client.events import send
-from ckptflow.tasks.intake.site import Site
+from ckptflow.intake.site import Site
 
 _PROBE = "ckptflow.probe"
 
@@ -62,7 +62,9 @@ def _schedule(text: str) -> Schedule | None:
             return Interval(timedelta(seconds=float(text)))
     except (ValueError, OverflowError):
         pass
-    raise OptionError(f"{text!r} is no schedule. Give seconds, a cron line of five fields, or off.")
+    raise OptionError(
+        f"{text!r} is no schedule.", "Give seconds, a cron line of five fields, or off."
+    )
 
 
 def register(wanted: dict[str, RunnerDeployment]) -> dict[UUID, str]:
@@ -90,5 +92,5 @@ def _wait_until_heard(seconds: float = 60) -> None:
         finally:
             client.delete_automation(identity)
     raise StorageError(
-        "The Prefect server takes events but fires no automation. Are its services on?"
+        "The Prefect server takes events but fires no automation.", "Turn its services on."
     )

@@ -15,7 +15,7 @@ from typing import Any
 from ckptflow.client.settings import EMBEDDED, prefect_home, setting
 from ckptflow.service.servers import HOST, api_address, importing, wait_until_ready
 
-# It only records: nobody watches it, and an automation's action would not get to run.
+# The server only records: nobody watches it, and an automation's action would not get to run.
 _LEAN = {
     "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
     "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",  # which imports every integration
@@ -29,7 +29,7 @@ _USED_ROUTES = ("/flows", "/flow_runs", "/artifacts", "/logs", "/events", "/csrf
 
 @contextmanager
 def embedded_server() -> Iterator[None]:
-    """Call this before anything imports Prefect."""
+    """Run the server while the block lasts. Call this before anything imports Prefect."""
     listener = socket.create_server((HOST, 0))
     os.environ["PREFECT_API_URL"] = api_address(listener.getsockname()[1])
     os.environ[EMBEDDED] = "1"
@@ -50,19 +50,16 @@ def embedded_server() -> Iterator[None]:
 def _server() -> Any:
     with importing():
         import uvicorn
-        from prefect.server.api import server
 
-        # FastAPI compiles each router that a request passes on the way to its own.
-        server.API_ROUTERS = tuple(  # type: ignore[assignment]
-            sorted(server.API_ROUTERS, key=lambda router: router.prefix not in _USED_ROUTES)
-        )
-        app = server.create_app(ephemeral=True)
+        from ckptflow.tasks.prefect_internals import server_app
+
+        app = server_app(is_ephemeral=True, first_routes=_USED_ROUTES)
     return uvicorn.Server(uvicorn.Config(app, log_config=None, timeout_graceful_shutdown=1))
 
 
 @contextmanager
 def _migrating_once() -> Iterator[None]:
-    """Two first starts would both migrate the one SQLite file, and later ones need not."""
+    """Let one start at a time migrate the SQLite file, and let later starts skip that."""
     prefect_home().mkdir(parents=True, exist_ok=True)
     with (prefect_home() / "ckptflow-start.lock").open("a+") as note:
         with suppress(OSError):
@@ -76,7 +73,7 @@ def _migrating_once() -> Iterator[None]:
 
 
 def _database() -> str:
-    """Names the default database and the version that it must suit. Empty for any other."""
+    """Identify the default database and Prefect's version. Empty for any other database."""
     file = prefect_home() / "prefect.db"
     is_other = any(setting(part, "database", "connection_url") for part in ("api", "server"))
     if is_other or not file.exists() or not file.stat().st_size:

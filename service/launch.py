@@ -13,7 +13,7 @@ from ckptcore.stages.result import Result
 from ckptcore.storage.folder import Inputs
 from ckptcore.util.periodic import every
 from ckptcore.workspace.run import Run
-from ckptflow.client.api import Api, NotifyError
+from ckptflow.client.api import Api
 from ckptflow.client.labels import TAG
 from ckptflow.client.settings import api_setting
 from ckptflow.service import servers
@@ -38,17 +38,17 @@ def convert_through_prefect(job: Job, say: Callable[[str], None]) -> Result:
 def _run_flow(job: Job, say: Callable[[str], None], is_embedded: bool) -> Result:
     with servers.importing():
         from prefect import tags
-        from prefect.context import SyncClientContext
         from prefect.exceptions import Abort, PrefectHTTPStatusError, TerminationSignal
 
         from ckptflow.flows.convert import convert
         from ckptflow.service import watchdog
+        from ckptflow.tasks.prefect_internals import flush_logs_and_events, shared_client
         from ckptflow.tasks.reporting.outcome import outcomes
 
     known: list[Result | BaseException] = []
     outcomes.set(known)
     try:
-        with server_faults(), _patience(job), SyncClientContext.get_or_create(), tags(TAG):
+        with server_faults(), _abort_on_outage(job), shared_client(), tags(TAG):
             if not is_embedded:
                 check_reachable()
                 with suppress(PrefectHTTPStatusError):  # this user may not be allowed automations
@@ -67,19 +67,19 @@ def _run_flow(job: Job, say: Callable[[str], None], is_embedded: bool) -> Result
             return outcome
         raise (StorageError(str(outcome)) if isinstance(outcome, Abort) else outcome) from None
     finally:
-        flush()
+        flush_logs_and_events()
 
 
 @contextmanager
-def _patience(job: Job) -> Iterator[None]:
-    """Interrupts what waits for a server that is gone. An export that is under way goes on."""
+def _abort_on_outage(job: Job) -> Iterator[None]:
+    """Interrupt a wait for a server that is gone. An export that is under way goes on."""
     from prefect.exceptions import Abort
 
     api, heard = Api(), time.monotonic()
 
     def look() -> None:
         nonlocal heard
-        if Run.on(job.dest) or api.answers():
+        if Run.on(job.dest) or api.is_reachable():
             heard = time.monotonic()
         elif time.monotonic() - heard > _OUTAGE_SECONDS and not Run.on(job.dest):
             os.kill(os.getpid(), signal.SIGUSR1)
@@ -97,29 +97,19 @@ def _patience(job: Job) -> Iterator[None]:
 
 @contextmanager
 def server_faults() -> Iterator[None]:
+    """Turn the errors of Prefect's client into ours."""
     import httpx
 
     try:
         yield
-    except NotifyError as error:
-        raise StorageError(str(error)) from error
     except httpx.HTTPError as error:
         cause = (str(error) or repr(error)).splitlines()[0]
         raise StorageError(
-            f"The Prefect server at {api_setting('url')} cannot be used: {cause}. Check "
-            "PREFECT_API_URL and its credentials. `convert --direct` needs no server."
+            f"The Prefect server at {api_setting('url')} cannot be used: {cause}.",
+            "Check PREFECT_API_URL and its credentials. `convert --direct` needs no server.",
         ) from error
 
 
 def check_reachable() -> None:
-    """The health check would pass without credentials."""
+    """Raise unless the server takes our credentials, which its health check does not ask for."""
     Api().call("/flows/filter", {"limit": 1}, patience=3)
-
-
-def flush() -> None:
-    """Prefect sends logs and events in the background, and at exit would wait for ever."""
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    APILogWorker.drain_all(timeout=5)
-    EventsWorker.drain_all(timeout=5)

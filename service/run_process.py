@@ -10,13 +10,11 @@ from pkgutil import resolve_name
 from uuid import UUID
 
 from prefect import get_client
-from prefect.context import SyncClientContext
+from prefect.client.schemas.responses import SetStateStatus
 from prefect.exceptions import Abort, Pause
-from prefect.flow_engine import run_flow
 from prefect.states import Pending
-from prefect.utilities.engine import propose_state_sync
 
-from ckptflow.service.launch import flush
+from ckptflow.tasks.prefect_internals import flush_logs_and_events, run_existing, shared_client
 from ckptflow.tasks.reporting.outcome import label_as_ours
 
 STOP = signal.SIGUSR1  # on SIGTERM, Prefect would end the run as Crashed
@@ -25,21 +23,21 @@ _ORPHAN_SECONDS = 3
 
 
 def execute(entry_point: str, identity: UUID) -> None:
-    os.setpgrp()  # Ctrl-C is for `serve`, which then stops this
+    os.setpgrp()  # Ctrl-C is for `serve`, which then stops this process
     signal.signal(STOP, _abort)
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    with suppress(Abort, Pause), SyncClientContext.get_or_create():
+    with suppress(Abort, Pause), shared_client():
         client = get_client(sync_client=True)
         label_as_ours(identity)
-        if propose_state_sync(client, Pending(), flow_run_id=identity).is_pending():
+        if client.set_flow_run_state(identity, Pending()).status is SetStateStatus.ACCEPT:
             run = client.read_flow_run(identity)
-            run_flow(resolve_name(entry_point), run, return_type="state")
+            run_existing(resolve_name(entry_point), run)
     signal.signal(STOP, signal.SIG_IGN)
-    flush()
+    flush_logs_and_events()
 
 
 def _abort(number: int, frame: object) -> None:
-    """Prefect's engine passes this on, and leaves the run's state to the runner."""
+    """Stop the run. Prefect's engine passes `Abort` on, and leaves the state to the runner."""
     signal.signal(STOP, signal.SIG_IGN)
     raise Abort("The run was stopped.")
 

@@ -25,9 +25,9 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Scheduled
 
 from ckptcore.errors import StorageError
+from ckptflow.intake.site import Site
 from ckptflow.service import watchdog
 from ckptflow.service.run_process import STOP, STOP_SECONDS, execute
-from ckptflow.tasks.intake.site import Site
 from ckptflow.tasks.reporting.outbox import Outbox
 
 log = logging.getLogger(__name__)

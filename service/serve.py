@@ -12,9 +12,9 @@ from ckptcore.stages.gate import require_program
 from ckptcore.storage import urls
 from ckptflow.client.api import Api
 from ckptflow.client.settings import api_setting
+from ckptflow.intake.site import Site
 from ckptflow.service import servers
 from ckptflow.service.launch import check_reachable, server_faults
-from ckptflow.tasks.intake.site import Site
 
 READY = "Listening for training.finished"
 
@@ -24,8 +24,10 @@ def serve(site: Site, schedules: dict[str, str | None], port: int, limit: int) -
     site = site.absolute()
     if urls.is_local(site.sources) and not os.path.isdir(site.sources):
         raise OptionError(f"The source root {site.sources} does not exist, or is not a folder.")
-    if site.sources == site.exports or limit < 1:
-        raise OptionError("The two roots must differ, and --limit must be at least 1.")
+    if site.sources == site.exports:
+        raise OptionError("The two roots are the same folder.", "Give another --dest-root.")
+    if limit < 1:
+        raise OptionError(f"With --limit {limit} nothing would run.", "Give at least 1.")
     if site.defaults.gate:
         require_program(site.defaults.gate)
     servers.quiet_defaults()
@@ -50,7 +52,7 @@ def serve(site: Site, schedules: dict[str, str | None], port: int, limit: int) -
 
 
 def _start_forkserver() -> None:
-    """Now, so that its imports are done by the first event."""
+    """Start the process that runs are forked from, so that its imports precede the first event."""
     multiprocessing.set_forkserver_preload(["ckptflow.service.preload"])
     os.environ["PYTHONSAFEPATH"] = "1"  # or it imports from the working folder
     multiprocessing.forkserver.ensure_running()
@@ -60,17 +62,17 @@ def _start_forkserver() -> None:
 def _run(
     site: Site, entry_points: dict[UUID, str], limit: int, has_server_ended: Callable[[], bool]
 ) -> None:
-    from prefect.context import SyncClientContext
     from prefect.settings import temporary_settings
 
     from ckptflow.service.runner import Runner
+    from ckptflow.tasks.prefect_internals import shared_client
     from ckptflow.tasks.reporting.logs import forward_logs
 
     forward_logs()
     runner = Runner(site, entry_points, limit)
     # The runner tries again by itself, and must notice a server that hangs.
     impatient: Any = {"client.max_retries": 0, "api.request_timeout": 15}
-    with temporary_settings(impatient), SyncClientContext.get_or_create():
+    with temporary_settings(impatient), shared_client():
         try:
             runner.run(has_server_ended)
         finally:

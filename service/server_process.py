@@ -8,7 +8,7 @@ import time
 
 import uvicorn
 
-from ckptflow.service.servers import HOST
+from ckptflow.service.servers import HOST, importing
 
 _GRACE_SECONDS = 3
 
@@ -23,9 +23,10 @@ def _end_with_parent() -> None:
 
 if __name__ == "__main__":
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    with importing():
+        from ckptflow.tasks.prefect_internals import server_app
     uvicorn.run(
-        "prefect.server.api.server:create_app",
-        factory=True,
+        server_app(is_ephemeral=False),
         host=HOST,
         port=int(sys.argv[1]),
         timeout_graceful_shutdown=_GRACE_SECONDS,

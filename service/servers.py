@@ -37,7 +37,7 @@ _TUNED = {
 
 
 def quiet_defaults() -> None:
-    """Prefect reads its settings when it is imported, so this comes first."""
+    """Turn telemetry off. Call this first: Prefect reads its settings when it is imported."""
     for name, value in _QUIET.items():
         os.environ.setdefault(name, value)
     if not any(setting(section, "heartbeat_frequency") for section in ("flows", "runner")):
@@ -46,7 +46,7 @@ def quiet_defaults() -> None:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Prefect's import makes millions of objects that stay. Collecting among them is wasted."""
+    """Import Prefect without garbage collection: the import makes millions of lasting objects."""
     with without_gc():
         yield
         gc.freeze()
@@ -63,7 +63,7 @@ def free_port() -> int:
 
 @contextmanager
 def own_server(port: int) -> Iterator["subprocess.Popen[bytes]"]:
-    """A full server with its UI, as a child process."""
+    """Run a full server with its UI as a child process, while the block lasts."""
     _require_free(port)
     api = api_address(port)
     environment = {**_TUNED, **os.environ, "PREFECT_API_URL": api}
@@ -80,7 +80,7 @@ def own_server(port: int) -> Iterator["subprocess.Popen[bytes]"]:
 
 
 def _require_free(port: int) -> None:
-    """The server of a `serve` that was just killed may still be ending."""
+    """Wait briefly for the port: the server of a `serve` that was killed may still be ending."""
     deadline = time.monotonic() + 5
     while True:
         try:
@@ -88,8 +88,9 @@ def _require_free(port: int) -> None:
         except (OSError, OverflowError) as error:
             if time.monotonic() > deadline or isinstance(error, OverflowError):
                 raise OptionError(
-                    f"Port {port} cannot be used ({error}). Choose another with --port, or join a "
-                    "Prefect server there by setting PREFECT_API_URL."
+                    f"Port {port} cannot be used ({error}).",
+                    "Choose another with --port, or join a Prefect server there by setting "
+                    "PREFECT_API_URL.",
                 ) from error
         time.sleep(0.2)
 
@@ -98,7 +99,7 @@ def _require_free(port: int) -> None:
 def child(
     command: list[str], environment: dict[str, str], log: Path
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """In a session of its own: on Ctrl-C, those who depend on it have to end first."""
+    """Run a command in a session of its own, so that on Ctrl-C its clients can end first."""
     with log.open("ab") as file:
         process = subprocess.Popen(
             command,
@@ -129,5 +130,5 @@ def wait_until_ready(is_ready: Callable[[], bool], is_alive: Callable[[], bool],
     deadline = time.monotonic() + _START_SECONDS
     while not is_ready():
         if not is_alive() or time.monotonic() > deadline:
-            raise StorageError(f"{what} did not start. `convert --direct` needs no server.")
+            raise StorageError(f"{what} did not start.", "`convert --direct` needs no server.")
         time.sleep(0.02)

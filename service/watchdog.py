@@ -12,11 +12,11 @@ from prefect.events.schemas.automations import AutomationCore, EventTrigger
 from prefect.settings import get_current_settings
 from prefect.states import Cancelled, Crashed, Failed, Scheduled
 
-from ckptcore.errors import Stopped, StorageError
+from ckptcore.errors import CkptError, Stopped, StorageError
 from ckptcore.storage.lock import is_dead
 from ckptflow.client import labels
-from ckptflow.tasks.intake.site import source_in
-from ckptflow.tasks.reporting.outcome import emit_failure, label
+from ckptflow.intake.site import source_in
+from ckptflow.tasks.reporting.outcome import emit_failure, label, label_failure
 
 AUTOMATION = "ckptflow: crash runs without a heartbeat"
 MAX_CRASHES = 3  # of one run, which may be what kills its process
@@ -37,19 +37,19 @@ def set_state(run: UUID, state: State[Any]) -> None:
 
 
 def end_dead_runs() -> None:
-    """Those of this machine, at once. The embedded server runs no automations."""
+    """End this machine's dead runs now. An embedded server has no automation that would."""
     for run in runs_in("PENDING", "RUNNING", "CANCELLING"):
         pid = run.labels.get(labels.PID)
         if isinstance(pid, int) and is_dead(str(run.labels.get(labels.MACHINE)), pid):
             if run.state_type is StateType.CANCELLING:
                 set_state(run.id, Cancelled())
-                _announce(run, "The run was cancelled.", Stopped.exit_code)
+                _announce(run, Stopped("The run was cancelled."))
             else:
                 set_state(run.id, Crashed(message=_DIED))
 
 
 def run_crashed_again(deployments: list[UUID], alive: list[UUID]) -> None:
-    """With its parameters, so that the export has the name and options of its event."""
+    """Schedule crashed runs again, so that an export keeps the name and options of its event."""
     recent = {"expected_start_time": {"after_": datetime.now(UTC) - _REMEMBERED}}
     for run in runs_in("CRASHED", deployment_id={"any_": deployments}, **recent):
         if run.id in alive:
@@ -59,18 +59,21 @@ def run_crashed_again(deployments: list[UUID], alive: list[UUID]) -> None:
             label(run.id, {labels.CRASHES: crashes})
             set_state(run.id, Scheduled(message="Its process died, so it runs again."))
         else:
-            cause = f"Its process died {crashes} times. Did the machine run out of memory?"
-            label(run.id, {labels.EXIT_CODE: StorageError.exit_code})
-            set_state(run.id, Failed(message=cause))
-            _announce(run, cause, StorageError.exit_code)
+            error = StorageError(
+                f"The run's process died {crashes} times.",
+                "Check whether the machine ran out of memory.",
+            )
+            label_failure(run.id, error)
+            set_state(run.id, Failed(message=str(error)))
+            _announce(run, error)
 
 
-def _announce(run: FlowRun, cause: str, exit_code: int) -> None:
+def _announce(run: FlowRun, error: CkptError) -> None:
     given = run.parameters
     if "payload" in given:
-        emit_failure(source_in(str(given["payload"])), cause, exit_code)
+        emit_failure(source_in(str(given["payload"])), error)
     elif given.get("job"):
-        emit_failure(str(given["job"].get("source")), cause, exit_code)
+        emit_failure(str(given["job"].get("source")), error)
 
 
 def heartbeat_patience() -> timedelta | None:

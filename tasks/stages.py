@@ -1,6 +1,6 @@
 """The stages of ckptcore as Prefect tasks. Only addresses and small receipts pass through Prefect.
 
-None has Prefect's retries: storage retries its own passing faults, and no other fault passes.
+None has Prefect's retries: storage retries transient errors itself, and other errors last.
 """
 
 from prefect import task

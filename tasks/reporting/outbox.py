@@ -14,7 +14,6 @@ from uuid import uuid4
 import httpx
 from prefect import get_client
 from prefect.context import FlowRunContext
-from prefect.events.related import object_as_related_resource, tags_as_related_resources
 from prefect.settings import get_current_settings
 
 from ckptcore.containers import manifest
@@ -24,9 +23,8 @@ from ckptcore.workspace.destination import export_at
 from ckptcore.workspace.leftovers import is_taken
 from ckptcore.workspace.plan_store import Summary, Workspace
 from ckptflow.client.settings import EMBEDDED
-from ckptflow.tasks.intake.site import Site
-from ckptflow.tasks.records import Record, Records, digest
-from ckptflow.tasks.reporting.advice import worded
+from ckptflow.intake.records import Record, Records, digest
+from ckptflow.intake.site import Site
 from ckptflow.tasks.reporting.outcome import resource_of
 
 log = logging.getLogger(__name__)
@@ -48,7 +46,7 @@ class Outbox:
 
     @classmethod
     def at_home(cls) -> Self:
-        """For `convert`, which leaves nothing beside its export."""
+        """Return the outbox of `convert`, which leaves nothing beside its export."""
         settings = get_current_settings()
         # An embedded server has another port each time.
         server = "embedded" if EMBEDDED in os.environ else digest(settings.api.url)
@@ -56,7 +54,7 @@ class Outbox:
         return cls(Records(str(folder)), until_stored=False)
 
     def hold(self, workspace: Workspace) -> None:
-        """Just before publishing."""
+        """Write down the event of a staged export. Call this just before publishing."""
         plan, staged = workspace.plan(), manifest.require(workspace.export)
         event = _event(
             plan.summary.model_copy(update=staged["model"]), "published", plan.job.verify
@@ -69,7 +67,7 @@ class Outbox:
             log.warning(f"If the server is down, {PUBLISHED} will be lost: {error}")
 
     def announce(self, dest: str, result: Result) -> None:
-        """After a run, which has succeeded whatever becomes of this."""
+        """Send the event of a finished export. If that fails, the run still succeeds."""
         try:
             if record := self._held.pop(dest, None) or self._records.get(dest):
                 self._deliver(record)
@@ -81,6 +79,7 @@ class Outbox:
             log.warning(f"{PUBLISHED} is kept for a later run to send: {error!r}")
 
     def deliver_all(self) -> None:
+        """Send the events that earlier runs have left."""
         for record in self._records.all():
             try:
                 if not is_taken(record["dest"]):
@@ -96,7 +95,7 @@ class Outbox:
         if is_due:
             _send(event)
         if self._records.get(dest).get("event") != event:
-            return  # a newer export's by now
+            return  # the record belongs to a newer export by now
         if is_due and self._until_stored:
             self._records.put(dest, record | {"sent": time.time()})
         else:
@@ -116,17 +115,17 @@ def _event(summary: Summary, status: str, verified: str | None) -> dict[str, Any
         "event": PUBLISHED,
         "resource": resource_of(summary.dest),
         "related": _related(),
-        "payload": payload | {"warnings": list(map(worded, summary.warnings))},
+        "payload": payload | {"warnings": summary.warnings},
     }
 
 
 def _related() -> list[dict[str, str]]:
-    """What `emit_event` would add, so that automations can match a flow, a deployment or a tag."""
+    """List the resources by which automations match a flow, a deployment or a tag."""
     context = FlowRunContext.get()
     assert context and context.flow_run and context.flow
     run = context.flow_run
-    known = [object_as_related_resource("flow-run", "flow-run", run)]
-    related = [each.root for each in (*known, *tags_as_related_resources(run.tags))]
+    related = [_resource("flow-run", run.id) | {"prefect.resource.name": run.name}]
+    related += [_resource("tag", tag) for tag in sorted(run.tags)]
     related.append(_resource("flow", run.flow_id) | {"prefect.resource.name": context.flow.name})
     others = {"deployment": run.deployment_id, "work-pool": run.work_pool_id}
     others["work-queue"] = run.work_queue_id

@@ -17,12 +17,10 @@ from prefect.settings import temporary_settings
 from prefect.states import Completed
 
 from ckptcore.errors import CkptError, GateError, Stopped, redact
-from ckptcore.report import Message
 from ckptcore.stages.result import Result
 from ckptcore.storage import urls
 from ckptcore.storage.lock import this_machine
 from ckptflow.client import labels
-from ckptflow.tasks.reporting.advice import worded
 from ckptflow.tasks.reporting.logs import forward_logs
 from ckptflow.tasks.reporting.report import report, report_failure
 
@@ -38,7 +36,7 @@ def tell_caller(outcome: Result | BaseException) -> None:
 
 
 def label(run: UUID, values: dict[str, Any]) -> None:
-    """On SQLite this often gets a 503 for some milliseconds, on which Prefect would wait 2 s."""
+    """Set labels on a run. SQLite often answers 503 for a moment, and Prefect would wait 2 s."""
     at_once: Any = {"client.max_retries": 0}
     with get_client(sync_client=True) as client:
         with temporary_settings(at_once):
@@ -50,13 +48,13 @@ def label(run: UUID, values: dict[str, Any]) -> None:
 
 
 def label_as_ours(run: UUID) -> None:
-    """So that a later process can tell if this one has died."""
+    """Note this process on the run, so that a later process can tell whether it has died."""
     label(run, {labels.MACHINE: this_machine(), labels.PID: os.getpid()})
 
 
 @contextmanager
 def failures_announced(source: str) -> Iterator[None]:
-    """Around the whole body of a flow that exports."""
+    """Log, report and announce whatever error ends the body of a flow that exports."""
     forward_logs()
     label_as_ours(flow_run.id)
     try:
@@ -65,31 +63,38 @@ def failures_announced(source: str) -> Iterator[None]:
         raise  # whoever has stopped the run says what becomes of it
     except BaseException as error:
         tell_caller(error)
-        cause, code = _explained(error)
-        announce_failure(source, cause, code)
-        report_failure(
-            redact(source), cause, error.output if isinstance(error, GateError) else None
-        )
-        label(flow_run.id, {labels.EXIT_CODE: code or 1})
+        failure = _as_failure(error)
+        announce_failure(source, failure)
+        gate_output = error.output if isinstance(error, GateError) else None
+        report_failure(redact(source), str(failure), gate_output)
+        label_failure(flow_run.id, failure)
         raise
 
 
-def _explained(error: BaseException) -> tuple[str, int | None]:
+def _as_failure(error: BaseException) -> CkptError:
     if isinstance(error, CkptError):
-        error.args = (worded(str(error)),)  # for the run's state too
-        return str(error), error.exit_code
+        return error
     if isinstance(error, Exception):
-        return redact(repr(error)), None
-    return "The run was stopped. Running it again resumes it.", Stopped.exit_code
+        return CkptError(repr(error))
+    return Stopped("The run was stopped.", "Run it again to resume it.")
 
 
-def announce_failure(source: str, cause: str, exit_code: int | None) -> None:
-    get_run_logger().error("%s", cause)
-    emit_failure(source, cause, exit_code)
+def label_failure(run: UUID, error: CkptError) -> None:
+    """Leave the error on the run, where `notify --wait` reads it."""
+    texts = {labels.CAUSE: error.cause, labels.REMEDY: error.remedy}
+    label(run, {labels.EXIT_CODE: error.exit_code, **texts})
 
 
-def emit_failure(source: str, cause: str, exit_code: int | None) -> None:
-    payload = {"source": redact(source), "error": cause, "exit_code": exit_code}
+def announce_failure(source: str, error: CkptError) -> None:
+    """Log the error in the current run, and send `checkpoint.failed`."""
+    get_run_logger().error("%s", error)
+    emit_failure(source, error)
+
+
+def emit_failure(source: str, error: CkptError) -> None:
+    is_bug = type(error) is CkptError
+    payload = {"source": redact(source), "exit_code": None if is_bug else error.exit_code}
+    payload |= {"error": str(error), "cause": error.cause, "remedy": error.remedy}
     emit_event(FAILED, resource_of(source), payload=payload)
 
 
@@ -101,13 +106,12 @@ def resource_of(url: str) -> dict[str, str]:
 
 
 def completed(result: Result) -> Result:
-    """For a flow to return. Its caller gets `result`, whatever the state is called."""
-    warnings = list(map(worded, result.warnings))
+    """Report an export, and return what its flow returns. The flow's caller gets `result`."""
     with suppress(httpx.HTTPError):  # it is published, so the run must not fail any more
         label(flow_run.id, {labels.DEST: result.dest, labels.EXIT_CODE: 0})
-        report(result.model_copy(update={"messages": list(map(Message, warnings))}))
-    if not warnings and result.loads is not False:
+        report(result)
+    if not result.warnings and result.loads is not False:
         return result
     name = "DoesNotLoad" if result.loads is False else "CompletedWithWarnings"
-    message = " ".join(warnings)[:2000] or result.about_model
+    message = " ".join(result.warnings)[:2000] or result.about_model
     return cast(Result, Completed(name=name, message=message, data=result))

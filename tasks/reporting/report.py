@@ -4,14 +4,12 @@ import base64
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, cast
+from typing import cast
 from uuid import UUID
 
-from prefect.artifacts import (
-    create_markdown_artifact,
-    create_progress_artifact,
-    update_progress_artifact,
-)
+from prefect import get_client
+from prefect.artifacts import create_markdown_artifact, create_progress_artifact
+from prefect.client.schemas.actions import ArtifactUpdate
 
 from ckptcore.stages.result import Result
 from ckptcore.stages.rounding import Rounding
@@ -120,12 +118,13 @@ def report_failure(source: str, cause: str, gate_output: str | None) -> None:
 
 @contextmanager
 def live_progress(run: Run) -> Iterator[None]:
-    """A progress artifact that follows `run`."""
+    """Show the progress of `run` in an artifact while the block lasts."""
     artifact = cast(UUID, create_progress_artifact(0, key="export-progress", description="plan"))
 
     def update(percent: float, text: str) -> None:
-        with suppress(Exception):  # a busy server must not fail the export
-            cast(Any, update_progress_artifact)(artifact, percent, text, _sync=True)
+        # A busy server must not fail the export.
+        with suppress(Exception), get_client(sync_client=True) as client:
+            client.update_artifact(artifact, ArtifactUpdate(data=percent, description=text))
 
     def follow() -> None:
         stage, done, total = run.progress()

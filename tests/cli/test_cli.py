@@ -109,6 +109,52 @@ def test_mistyped_words_get_a_suggestion_and_json_has_the_error(cli):
     assert "Did you mean convert?" in cli("covert", code=2).err
     failure = cli("convert", "a", "b", "--overwirte", "--json", code=2).json
     assert "Did you mean --overwrite?" in failure["error"] and failure["exit_code"] == 2
+    assert failure["cause"] == "Unexpected: --overwirte."
+    assert failure["error"] == f"{failure['cause']} {failure['remedy']}"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "convert a b --dtype bf16 --dtype=fp16",
+        "convert a --config x b --config y",
+        "diff a b --select model --select all",
+        "notify a --name x --name y",
+        "serve --source-root a --dest-root b --limit 2 --limit 3",
+        "demo --folder x --folder y",
+    ],
+)
+def test_a_flag_of_one_value_is_refused_twice(cli, line):
+    assert "is given twice" in cli(*line.split(), code=2).err
+
+
+def test_a_repeat_of_the_same_value_passes_and_a_switch_says_what_it_cancels(
+    convert, tmp_path, out
+):
+    options = ("--dtype", "bf16", "--dtype", "bf16", "--overwrite", "--no-overwrite")
+    outcome = convert(save_hf(weights(), tmp_path / "in"), *options)
+    assert_same(exported(out), weights(dtype=torch.bfloat16))
+    assert outcome.err.count("--no-overwrite cancels the earlier --overwrite") == 1
+
+
+@pytest.mark.parametrize("as_json", [(), ("--json",)])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "convert URL URL/out --direct",
+        "convert a b --assets URL --assets URL2",
+        "convert a b URL",
+        "inspect URL",
+        "verify URL",
+        "diff URL URL",
+        "clean URL",
+        "notify URL --config URL",
+    ],
+)
+def test_no_command_prints_a_password(cli, line, as_json):
+    words = line.replace("URL", "memory://me:hunter2@host/x").split()
+    outcome = cli(*words, *as_json, code=(0, 2, 3, 4))
+    assert "host/x" in outcome.out + outcome.err and "hunter2" not in outcome.out + outcome.err
 
 
 def test_inspect(cli, trained):

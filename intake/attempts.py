@@ -5,9 +5,9 @@ import time
 from ckptcore.errors import redact
 from ckptcore.job.options import Job
 from ckptcore.version import VERSION
-from ckptflow.tasks.intake.files import watched
-from ckptflow.tasks.intake.site import Site
-from ckptflow.tasks.records import digest
+from ckptflow.intake.files import watched
+from ckptflow.intake.records import digest
+from ckptflow.intake.site import Site
 
 MAX_ATTEMPTS = 3
 

@@ -12,10 +12,10 @@ from ckptcore.stages.plan import plan_ahead
 from ckptcore.storage import store, urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder, Inputs
-from ckptflow.tasks.intake.finding import final_model, steps_in
-from ckptflow.tasks.intake.jobs import run_files
-from ckptflow.tasks.intake.site import Site
-from ckptflow.tasks.runs import folders_between, position
+from ckptflow.intake.discovery import final_model, steps_in
+from ckptflow.intake.jobs import run_files
+from ckptflow.intake.runs import folders_between, position
+from ckptflow.intake.site import Site
 
 _LOGS = re.compile(r".*(\.(log|out|err|jsonl|csv)|tfevents.*)")  # they may grow for ever
 
@@ -60,7 +60,7 @@ def why_unfinished(job: Job, settle_seconds: float) -> str | None:
     try:
         plan_ahead(job)
     except IncompleteError as error:
-        return str(error)
+        return error.cause
     except Exception:
         pass  # the conversion meets it again, and reports it
     return None if snapshot(job.source) == before else f"{job.source} is still being written."

@@ -13,8 +13,8 @@ from ckptcore.formats.hf.index import USUAL_FILES
 from ckptcore.formats.steps import step_of
 from ckptcore.storage import urls
 from ckptcore.storage.folder import Folder, Inputs
-from ckptflow.tasks.intake.site import Site
-from ckptflow.tasks.runs import UNNUMBERED, folders_between, is_step
+from ckptflow.intake.runs import UNNUMBERED, folders_between, is_step
+from ckptflow.intake.site import Site
 
 log = logging.getLogger(__name__)
 

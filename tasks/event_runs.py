@@ -1,9 +1,7 @@
 """What events have asked for, so that the sweep exports nothing without its name and options."""
 
-from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from typing import NamedTuple
 
 from prefect import get_client
 from prefect.client.schemas.filters import FlowFilter
@@ -12,16 +10,9 @@ from prefect.client.schemas.sorting import FlowRunSort
 from ckptcore.errors import OptionError
 from ckptcore.formats.steps import PICKING
 from ckptflow.client import labels
-from ckptflow.tasks.intake.naming import with_final_model
-from ckptflow.tasks.intake.site import Payload, Site
-
-
-class Asked(NamedTuple):
-    payload: Payload
-    has_ended: bool
-
-
-Events = Callable[[], dict[str, Asked]]
+from ckptflow.intake.export_paths import with_final_model
+from ckptflow.intake.site import Payload, Site
+from ckptflow.intake.sweeping import Asked, Events
 
 
 def events_of(site: Site) -> Events:

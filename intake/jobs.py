@@ -16,14 +16,14 @@ from ckptcore.job.paths import MAY_BE_HUB
 from ckptcore.storage import store, urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Inputs
-from ckptflow.tasks.intake.naming import dest_for, with_final_model
-from ckptflow.tasks.intake.site import Payload, Site, is_relative
-from ckptflow.tasks.runs import folders_between, position
+from ckptflow.intake.export_paths import dest_for, with_final_model
+from ckptflow.intake.runs import folders_between, position
+from ckptflow.intake.site import Payload, Site, is_relative
 
 RUN_FILES = ("ckptflow.yaml", "ckptflow.yml")
 SITE_ONLY = (
     *("source", "dest", "overwrite", "within", "run_folder"),
-    *("gate", "dask", "workers", "memory"),
+    *("gate", "gate_timeout", "dask", "workers", "memory"),
 )
 _HUB_ID = re.compile(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*)", re.ASCII)
 
@@ -72,8 +72,8 @@ def _run_layer(site: Site, file: Entry) -> _Layer:
     layer = _layer(file.url, urls.parent(file.url), options)
     if picking := [key for key in PICKING if key in layer.options]:
         raise OptionError(
-            f"{file.url} holds for each checkpoint below it, so it cannot have {picking[0]}. Send "
-            "that in an event for the run's folder."
+            f"{file.url} holds for each checkpoint below it, so it cannot have {picking[0]}.",
+            "Send that option in an event for the run's folder.",
         )
     return layer
 
@@ -123,8 +123,8 @@ def _on_hub(site: Site, layer: _Layer, text: str) -> str | None:
     if is_relative(text) and _exists(_fenced(site, layer, urls.parent(text))):
         return None  # a folder that may still come
     raise OptionError(
-        f"Wrong in {layer.origin}: {text} is outside the source root. If it is a model of the Hub, "
-        f"the operator can allow it with `serve --allow-hub {found[1]}`."
+        f"Wrong in {layer.origin}: {text} is outside the source root.",
+        f"If it is a model of the Hub, the operator can allow it: `serve --allow-hub {found[1]}`.",
     )
 
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 import ckptcore
-from ckptflow.tasks.intake.jobs import job_for
-from ckptflow.tasks.intake.site import Payload, Site
+from ckptflow.intake.jobs import job_for
+from ckptflow.intake.site import Payload, Site
 from tests.support.tensors import assert_same, exported, save_dcp, save_hf, weights
 
 

@@ -4,14 +4,13 @@ import pytest
 
 import ckptcore
 from ckptcore.containers import manifest
-from ckptflow.tasks.intake.event_runs import Asked
-from ckptflow.tasks.intake.finding import exports_under
-from ckptflow.tasks.intake.jobs import job_for
-from ckptflow.tasks.intake.keeping import keep_newest
-from ckptflow.tasks.intake.ownership import note_as_ours
-from ckptflow.tasks.intake.site import Payload, Site
-from ckptflow.tasks.intake.staleness import is_stale, replacing_if_stale
-from ckptflow.tasks.intake.sweeping import Sweep
+from ckptflow.intake.discovery import exports_under
+from ckptflow.intake.jobs import job_for
+from ckptflow.intake.ownership import note_as_ours
+from ckptflow.intake.retention import keep_newest
+from ckptflow.intake.site import Payload, Site
+from ckptflow.intake.staleness import is_stale, replacing_if_stale
+from ckptflow.intake.sweeping import Asked, Sweep
 
 
 class Team:

@@ -21,19 +21,24 @@ from ckptcore.storage import urls
 from ckptcore.storage.folder import Inputs
 from ckptcore.workspace.destination import export_at
 from ckptcore.workspace.leftovers import is_taken
-from ckptflow.tasks.intake.attempts import Attempts
-from ckptflow.tasks.intake.event_runs import Asked, Events
-from ckptflow.tasks.intake.files import saved_at, why_unfinished
-from ckptflow.tasks.intake.finding import Found, checkpoints_under, exports_under
-from ckptflow.tasks.intake.jobs import job_for
-from ckptflow.tasks.intake.keeping import keep_newest, was_removed
-from ckptflow.tasks.intake.naming import has_own_name, sources_of
-from ckptflow.tasks.intake.ownership import is_ours
-from ckptflow.tasks.intake.site import Payload, Site
-from ckptflow.tasks.intake.staleness import is_stale, job_of
-from ckptflow.tasks.reporting.outcome import announce_failure
-from ckptflow.tasks.runs import by_age, position
+from ckptflow.intake.attempts import Attempts
+from ckptflow.intake.discovery import Found, checkpoints_under, exports_under
+from ckptflow.intake.export_paths import has_own_name, sources_of
+from ckptflow.intake.files import saved_at, why_unfinished
+from ckptflow.intake.jobs import job_for
+from ckptflow.intake.ownership import is_ours
+from ckptflow.intake.retention import keep_newest, was_removed
+from ckptflow.intake.runs import by_age, position
+from ckptflow.intake.site import Payload, Site
+from ckptflow.intake.staleness import is_stale, job_of
 
+
+class Asked(NamedTuple):
+    payload: Payload
+    has_ended: bool
+
+
+Events = Callable[[], dict[str, Asked]]
 # Given a source, and its job or why it has none. Returns the error, if it fails.
 Convert = Callable[[str, Job | None, str], BaseException | None]
 
@@ -103,7 +108,7 @@ class Sweep:
             with storage_faults():
                 return self._outcome(found)
         except CkptError as error:
-            announce_failure(found.source, str(error), error.exit_code)
+            self._convert(found.source, None, str(error))
             return Outcome(Status.FAILED, str(error))
 
     def _outcome(self, found: Found) -> Outcome:

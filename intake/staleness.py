@@ -11,11 +11,11 @@ from ckptcore.job.paths import MAY_BE_HUB
 from ckptcore.storage import store, urls
 from ckptcore.version import VERSION
 from ckptcore.workspace.destination import export_at
-from ckptflow.tasks.intake.files import watched
-from ckptflow.tasks.intake.jobs import is_allowed_on_hub, job_for, sites_part
-from ckptflow.tasks.intake.naming import sources_of
-from ckptflow.tasks.intake.site import Payload, Site
-from ckptflow.tasks.records import digest
+from ckptflow.intake.export_paths import sources_of
+from ckptflow.intake.files import watched
+from ckptflow.intake.jobs import is_allowed_on_hub, job_for, sites_part
+from ckptflow.intake.records import digest
+from ckptflow.intake.site import Payload, Site
 
 
 def job_of(site: Site, dest: str, export: manifest.Manifest) -> Job:

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import ckptcore
-from ckptflow.tasks.intake import sweeping
-from ckptflow.tasks.runs import position
+from ckptflow.intake import sweeping
+from ckptflow.intake.runs import position
 from tests.formats.test_megatron_source import MOE, STEP
 from tests.support import training
 from tests.support.tensors import assert_same, exported, save_hf, saved_long_ago, weights

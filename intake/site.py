@@ -9,7 +9,7 @@ from ckptcore.errors import OptionError
 from ckptcore.job.options import Options, Texts, Url
 from ckptcore.job.schema import Schema
 from ckptcore.storage import urls
-from ckptflow.tasks.records import Records
+from ckptflow.intake.records import Records
 
 
 class Payload(Schema):

@@ -14,9 +14,9 @@ from ckptcore.job.options import Job
 from ckptcore.storage import store
 from ckptcore.workspace.leftovers import is_taken
 from ckptflow.client import labels
-from ckptflow.tasks.intake.files import why_unfinished
-from ckptflow.tasks.intake.jobs import job_for
-from ckptflow.tasks.intake.site import Payload, Site
+from ckptflow.intake.files import why_unfinished
+from ckptflow.intake.jobs import job_for
+from ckptflow.intake.site import Payload, Site
 from ckptflow.tasks.reporting.outcome import label
 
 _POLL_SECONDS = 3
@@ -54,7 +54,10 @@ def _this_run() -> FlowRun:
 
 def _give_up_if_late(job: Job, reason: str, waited: float, limit: float) -> None:
     if waited >= limit or (waited >= _ABSENT_SECONDS and not store(job.source).stat(job.source)):
-        raise IncompleteError(f"{reason} Gave up after waiting {waited:.0f} s.")
+        raise IncompleteError(
+            f"{reason} Gave up after waiting {waited:.0f} s.",
+            "Send the event again once the save has finished.",
+        )
 
 
 def _others_are_due() -> bool:

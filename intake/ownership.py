@@ -1,8 +1,8 @@
 """Which exports the service may remove or replace. Others may use `convert` in the same root."""
 
 from ckptcore.containers import manifest
-from ckptflow.tasks.intake.naming import has_own_name
-from ckptflow.tasks.intake.site import Site
+from ckptflow.intake.export_paths import has_own_name
+from ckptflow.intake.site import Site
 
 
 def note_as_ours(site: Site, dest: str) -> None:

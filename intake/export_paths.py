@@ -6,9 +6,9 @@ from ckptcore.formats import detection, registry
 from ckptcore.storage import store, urls
 from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.workspace.destination import export_at
-from ckptflow.tasks.intake.finding import exports_under, final_model, steps_in
-from ckptflow.tasks.intake.site import Site
-from ckptflow.tasks.runs import folders_between
+from ckptflow.intake.discovery import exports_under, final_model, steps_in
+from ckptflow.intake.runs import folders_between
+from ckptflow.intake.site import Site
 
 
 def with_final_model(source: str) -> str:
@@ -36,7 +36,7 @@ def dest_for(site: Site, source: str, name: str | None, default: str | None = No
     if urls.real(dest) != dest:
         raise OptionError(f"{dest} leads through a symlink, so it is not written.")
     if outer := _outer_export(site, dest):
-        raise OptionError(f"{name!r} would lie inside the export {outer}.")
+        raise OptionError(f"{name!r} would lie inside the export {outer}.", "Give another `name`.")
     return dest
 
 
@@ -50,8 +50,8 @@ def has_own_name(site: Site, dest: str, source: str) -> bool:
 def _check(name: str) -> None:
     if not urls.stays_inside(name) or any(part.startswith(".") for part in name.split("/")):
         raise OptionError(
-            f"{name!r} cannot name an export. Give `name` as a relative path, of which no "
-            "part is empty or begins with a dot."
+            f"{name!r} cannot name an export.",
+            "Give `name` as a relative path, of which no part is empty or begins with a dot.",
         )
 
 

@@ -11,13 +11,13 @@ from ckptcore.errors import CkptError, storage_faults
 from ckptcore.storage import read_bytes, store, urls
 from ckptcore.workspace.destination import export_at
 from ckptcore.workspace.removal import remove_export
-from ckptflow.tasks.intake.files import saved_at, snapshot
-from ckptflow.tasks.intake.finding import exports_under
-from ckptflow.tasks.intake.naming import sources_of
-from ckptflow.tasks.intake.ownership import is_ours
-from ckptflow.tasks.intake.site import Site
-from ckptflow.tasks.records import digest
-from ckptflow.tasks.runs import by_age, position
+from ckptflow.intake.discovery import exports_under
+from ckptflow.intake.export_paths import sources_of
+from ckptflow.intake.files import saved_at, snapshot
+from ckptflow.intake.ownership import is_ours
+from ckptflow.intake.records import digest
+from ckptflow.intake.runs import by_age, position
+from ckptflow.intake.site import Site
 
 log = logging.getLogger(__name__)
 

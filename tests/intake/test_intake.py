@@ -1,23 +1,21 @@
 """From a checkpoint to its export's name and options, and what becomes of that export later."""
 
 import os
-import re
 import shutil
 from itertools import permutations
-from pathlib import Path
 
 import pytest
 import torch
 
 import ckptcore
+from ckptcore.errors import SourceError, TakenError
 from ckptflow.client.events import payload_of
-from ckptflow.tasks.intake.finding import checkpoints_under
-from ckptflow.tasks.intake.jobs import job_for
-from ckptflow.tasks.intake.keeping import was_removed
-from ckptflow.tasks.intake.site import Payload
-from ckptflow.tasks.reporting import advice
-from ckptflow.tasks.reporting.advice import without_flags, worded
-from ckptflow.tasks.runs import title
+from ckptflow.intake.discovery import checkpoints_under
+from ckptflow.intake.jobs import job_for
+from ckptflow.intake.remedies import FLAGS_ARE_KEYS, service_remedies
+from ckptflow.intake.retention import was_removed
+from ckptflow.intake.runs import title
+from ckptflow.intake.site import Payload
 from tests.support import training
 from tests.support.tensors import assert_same, exported, save_dcp, save_hf, saved_long_ago, weights
 
@@ -185,12 +183,17 @@ def test_titles_tell_the_run():
     assert title("s3://me:pw@r/team/sft/step-5", "s3://r") == "team/sft/step-5"
 
 
-def test_advice_for_an_event_has_no_flags():
-    with without_flags():
-        text = worded("Pass --select model, --set vocab_size=... or --assets. See a--b/--dtype.")
-    assert text.startswith(
-        "Pass `select: model`, `set: vocab_size=...` or `assets`. See a--b/--dtype."
-    )
+def test_a_remedy_is_worded_for_the_service_by_the_errors_type():
+    def remedy_of(error):
+        with pytest.raises(type(error)) as caught, service_remedies(), service_remedies():
+            raise error
+        assert caught.value.cause == "Wrong with --dtype."
+        return caught.value.remedy
+
+    cause = "Wrong with --dtype."
+    assert remedy_of(SourceError(cause, "Pass --assets.")) == f"Pass --assets. {FLAGS_ARE_KEYS}"
+    assert remedy_of(SourceError(cause, "Restore it.")) == "Restore it."
+    assert "another `name`" in remedy_of(TakenError(cause, "Pass --overwrite."))
 
 
 def test_notify_makes_the_paths_of_options_absolute(tmp_path, monkeypatch):
@@ -199,9 +202,3 @@ def test_notify_makes_the_paths_of_options_absolute(tmp_path, monkeypatch):
     options = {"File-Map": "a", "average": ["a:2", "b"], "base": "Qwen/Qwen3", "select": "a"}
     sent = options | {"File-Map": f"{tmp_path}/a", "average": [f"{tmp_path}/a:2", "b"]}
     assert payload_of("a", None, options) == {"source": f"{tmp_path}/a", "options": sent}
-
-
-def test_the_phrases_that_are_reworded_are_still_said():
-    code = "".join(path.read_text() for path in Path(ckptcore.__file__).parent.rglob("*.py"))
-    joined = re.sub(r'"\s+f?"', "", code)
-    assert [phrase for phrase in advice._PHRASES if phrase not in joined] == []
