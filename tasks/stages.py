@@ -73,7 +73,7 @@ def verify_published(workspace: Workspace) -> None:
 
 
 @task(task_run_name="gate", cache_policy=NO_CACHE, persist_result=False)
-def gate(workspace: Workspace, is_published: bool) -> str | None:
+def gate(workspace: Workspace, is_published: bool) -> gating.GateResult:
     """Let the job's own command judge the export."""
     return gating.gate(workspace, is_published)
 

@@ -47,6 +47,7 @@ class Manifest(TypedDict):
     job: dict[str, Any]
     model: NotRequired[ModelRecord]  # since 0.2.0
     gate: NotRequired[str]  # a hash of the command that passed it
+    metrics: NotRequired[dict[str, float]]  # what that command printed
     files: dict[str, FileRecord]
 
 
@@ -57,7 +58,7 @@ def region_of(piece: Piece) -> Region:
 
 
 def dump(manifest: Manifest) -> bytes:
-    """One line per tensor: readable, and small for a hundred thousand of them."""
+    """Serialize with one line per tensor, which stays readable and small for 100,000 tensors."""
     head = json.dumps({k: v for k, v in manifest.items() if k != "files"}, indent=2)
     files = []
     for name, record in manifest["files"].items():
@@ -68,7 +69,7 @@ def dump(manifest: Manifest) -> bytes:
 
 
 def read(folder: str) -> Manifest | None:
-    """The manifest of an export, or None if the folder has none."""
+    """Read an export's manifest. Returns None if the folder has none."""
     url = urls.join(folder, NAME)
     data = read_bytes(url, limit=4 * GiB)
     if data is None:
@@ -78,7 +79,8 @@ def read(folder: str) -> Manifest | None:
         if document["format_version"] != FORMAT_VERSION:
             raise VerificationError(
                 f"{url} has format version {document['format_version']}, and this ckptflow reads "
-                f"{FORMAT_VERSION}. Upgrade ckptflow."
+                f"{FORMAT_VERSION}.",
+                "Upgrade ckptflow.",
             )
         _check(document)
     except _FAULTS as error:
@@ -102,6 +104,8 @@ def _check(document: dict[str, Any]) -> None:
         texts += model["names"], model["checked"], *model["warnings"]
         if model["loads"] not in (True, False, None):
             raise ValueError("`loads` is neither true, false nor null")
+    if not all(type(value) in (int, float) for value in document.get("metrics", {}).values()):
+        raise ValueError("a metric is no number")
     for name, record in document["files"].items():
         if not urls.stays_inside(name):
             raise ValueError(f"the file {name!r} is outside the export")

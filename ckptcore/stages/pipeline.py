@@ -13,7 +13,7 @@ from ckptcore.models.check.judge import CheckResult
 from ckptcore.stages.check import check
 from ckptcore.stages.consolidate import consolidate
 from ckptcore.stages.dedup import Savings, dedup
-from ckptcore.stages.gate import gate
+from ckptcore.stages.gate import GateResult, gate
 from ckptcore.stages.plan import PlanReceipt, plan
 from ckptcore.stages.publish import publish
 from ckptcore.stages.result import Result
@@ -37,7 +37,7 @@ class Stages(NamedTuple):
     verify_file: Callable[[Workspace, str], list[str]] = verify_file
     verify: Callable[[Workspace, list[str]], None] = verify
     verify_published: Callable[[Workspace], None] = verify_published
-    gate: Callable[[Workspace, bool], str | None] = gate
+    gate: Callable[[Workspace, bool], GateResult] = gate
     publish: Callable[[Workspace], None] = publish
 
 
@@ -66,15 +66,15 @@ def run_stages(run: Run, stages: Stages, per_file: PerFile) -> Result:
     with run.timed("verify", size):
         not_finite = per_file(stages.verify_file, planned)
         stages.verify(workspace, [name for names in not_finite for name in names])
-    gate_output = _gated(run, stages, planned)
+    gated = _gated(run, stages, planned)
     with run.timed("publish"):
         stages.publish(workspace)
-    return Result.of(run, planned, gate_output, verdict, savings, written, rounding)
+    return Result.of(run, planned, gated, verdict, savings, written, rounding)
 
 
-def _gated(run: Run, stages: Stages, planned: PlanReceipt) -> str | None:
+def _gated(run: Run, stages: Stages, planned: PlanReceipt) -> GateResult:
     if not run.job.gate:
-        return None
+        return GateResult(None, {})
     with run.timed("gate"):
         return stages.gate(planned.workspace, planned.is_published)
 

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from ckptcore.models.check.judge import CheckResult
 from ckptcore.stages.dedup import Savings
+from ckptcore.stages.gate import GateResult
 from ckptcore.stages.plan import PlanReceipt
 from ckptcore.stages.rounding import Rounding
 from ckptcore.stages.write import Written
@@ -29,6 +30,7 @@ class Result(Summary):
     savings: Savings = Field(default_factory=Savings)
     quantization: Rounding | None = None  # if this run quantized
     gate: str | None = None  # the end of its output, if this run ran one
+    metrics: dict[str, float] = Field({}, description="What the gate has printed.")
     seconds: dict[str, float] = Field({}, description="By stage.")
     contents: dict[str, dict[str, Any]] = Field({}, description="If dry, each dtype and shape.")
 
@@ -36,7 +38,7 @@ class Result(Summary):
     def of(
         run: Run,
         planned: PlanReceipt,
-        gate: str | None,
+        gate: GateResult,
         verdict: CheckResult | None = None,
         savings: Savings | None = None,
         written: Sequence[Written] = (),
@@ -49,7 +51,8 @@ class Result(Summary):
             kept=sum(file.kept for file in written),
             savings=savings or Savings(),
             quantization=rounding,
-            gate=gate,
+            gate=gate.output,
+            metrics=gate.metrics,
             seconds=run.seconds,
         )
 

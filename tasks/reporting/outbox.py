@@ -56,9 +56,9 @@ class Outbox:
     def hold(self, workspace: Workspace) -> None:
         """Write down the event of a staged export. Call this just before publishing."""
         plan, staged = workspace.plan(), manifest.require(workspace.export)
-        event = _event(
-            plan.summary.model_copy(update=staged["model"]), "published", plan.job.verify
-        )
+        summary = plan.summary.model_copy(update=staged["model"])
+        event = _event(summary, "published", plan.job.verify, staged.get("metrics", {}))
+        event["payload"]["warnings"] = staged["model"]["warnings"]  # with those of the check
         record = {"dest": workspace.dest, "fingerprint": staged["fingerprint"], "event": event}
         self._held[workspace.dest] = record
         try:
@@ -72,7 +72,7 @@ class Outbox:
             if record := self._held.pop(dest, None) or self._records.get(dest):
                 self._deliver(record)
             if result.status == "unchanged":
-                _send(_event(result, result.status, result.verified))
+                _send(_event(result, result.status, result.verified, result.metrics))
             if not self._until_stored:
                 self.deliver_all()
         except (httpx.HTTPError, OSError) as error:
@@ -107,9 +107,11 @@ def _is_published(record: Record) -> bool:
     return bool(found and found["fingerprint"] == record["fingerprint"])
 
 
-def _event(summary: Summary, status: str, verified: str | None) -> dict[str, Any]:
+def _event(
+    summary: Summary, status: str, verified: str | None, metrics: dict[str, float]
+) -> dict[str, Any]:
     payload = {field: getattr(summary, field) for field in _FIELDS}
-    payload |= {"status": status, "verified": verified}
+    payload |= {"status": status, "verified": verified, "metrics": metrics}
     return {
         "id": str(uuid4()),
         "event": PUBLISHED,

@@ -72,6 +72,7 @@ def report(result: Result) -> None:
         ("Model", result.about_model),
         ("Verified", _LEVELS[str(result.verified)]),
         *([("Gate", "passed")] if result.gate is not None else []),
+        *((literal(name, True), f"{value:.6g}") for name, value in result.metrics.items()),
     ]
     stages = [
         (

@@ -1,13 +1,18 @@
 """A gate sees the whole export before anybody else does, and can refuse it."""
 
+import json
+import os
 import shlex
 import sys
+from contextlib import suppress
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from tests.support import training
+from tests.support.servers import wait_for
 from tests.support.tensors import assert_same, exported, save_dcp, weights
 from tests.test_docs import blocks
 
@@ -52,6 +57,43 @@ def test_it_may_not_change_what_was_verified(convert, source):
 @pytest.mark.parametrize("gate", ["no-such-program", "'unclosed", " "])
 def test_one_that_cannot_run_is_refused_before_writing(convert, source, gate):
     assert "gate" in convert(source, "--gate", gate, code=2).err
+
+
+def test_a_gate_that_hangs_is_ended_with_its_children(convert, source, tmp_path):
+    gate = shlex.join(["sh", "-c", f"echo begun; sleep 20 & echo $! > {tmp_path}/pid; wait"])
+    refused = convert(source, "--gate", gate, "--gate-timeout", 1, "--json", code=4).json
+    assert refused["gate"] == "begun" and "--gate-timeout" in refused["remedy"]
+    with suppress(psutil.NoSuchProcess):
+        child = psutil.Process(int((tmp_path / "pid").read_text()))
+        wait_for(lambda: child.status() == "zombie", 5)
+
+
+def test_on_a_store_it_gets_a_local_copy(cli, source, tmp_path):
+    code = f"import shutil; shutil.copytree(sys.argv[1], {str(tmp_path / 'seen')!r})"
+    gate = python(f"{code}; print(sys.argv[1], os.environ['CKPTFLOW_EXPORT_URL'])")
+    dest = f"memory://bucket/{tmp_path.name}"
+    result = cli("convert", source, dest, "--direct", "--gate", gate, "--json").json
+    copy, url = result["gate"].split()
+    assert_same(exported(tmp_path / "seen"), weights())
+    assert not os.path.exists(copy) and url.startswith("memory://bucket/")
+
+
+@pytest.mark.parametrize(
+    ("printed", "metrics"),
+    [
+        ('{"loss": 1.5, "n": 3, "set": "a", "ok": true, "gap": NaN}', {"loss": 1.5, "n": 3}),
+        ('{"loss": 1.5}\ndone', {}),
+        ("[1.5]", {}),
+        ('{"loss": 1e999, "huge": 1' + "0" * 400 + "}", {}),
+    ],
+)
+def test_metrics_are_the_numbers_on_its_last_line(cli, convert, source, out, printed, metrics):
+    gate = python(f"print({printed!r}, flush=True); print('a late warning', file=sys.stderr)")
+    for status in ("published", "unchanged"):
+        result = convert(source, "--gate", gate, "--json").json
+        assert (result["status"], result["metrics"]) == (status, metrics)
+    assert json.loads((out / "ckptflow.json").read_text()).get("metrics", {}) == metrics
+    cli("verify", out)
 
 
 def test_the_loss_gate_of_the_docs(convert, tmp_path):
