@@ -112,6 +112,9 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     )
     clean.add_argument("--remove", action="store_true", help="Remove what no live run is using.")
     _serve(command("serve", "Convert on training.finished events and on a schedule."))
+    status = command("status", "List the steps of each training run, and what became of them.")
+    status.add_argument("--dest-root", required=True, metavar="B", help="As `serve` has it.")
+    status.add_argument("--source-root", metavar="A", help="By default, the one `serve` last had.")
     notify = command("notify", "Tell `serve` that a checkpoint is done.", source="A path or URL.")
     notify.add_argument("--name", help="The export's name. By default, the path under the root.")
     notify.add_argument("--config", metavar="FILE", help="Job options to send with the event.")
@@ -170,9 +173,18 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     add("--newest", action="store_true", help="Sweep only the newest checkpoint of each run.")
     add("--only", action="append", metavar="GLOB", help="Sweep only these paths under A.")
     add("--skip", action="append", metavar="GLOB", help="Do not sweep these paths under A.")
-    add("--refresh", action="store_true", help="Replace an export whose source has changed.")
+    add("--refresh", action="store_true", help="Replace an export whose source or options changed.")
     add("--keep", type=int, metavar="N", help="Remove all but the newest N exports of each run.")
+    add(
+        "--keep-best",
+        nargs=2,
+        metavar=("N", "METRIC"),
+        help="Keep the N best exports by a metric that the gate prints, beside the newest. "
+        "min:METRIC and max:METRIC say which way is better.",
+    )
     add("--gate", metavar="COMMAND", help=Options.model_fields["gate"].description)
+    add("--gate-timeout", metavar="SECONDS", help=Options.model_fields["gate_timeout"].description)
+    add("--allow-unloadable", action="store_true", help="Publish exports that do not load.")
     add(
         "--allow-hub",
         action="append",

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Iterable
+from importlib.util import find_spec
 from typing import Any
 
 from ckptcore.errors import OptionError
@@ -46,6 +47,7 @@ def _convert(args: Namespace) -> None:
         with progress(job.dest):
             result = convert.convert(job)
     else:
+        _require_prefect("convert", "`convert --direct` writes the same files without Prefect.")
         from ckptflow.service.launch import convert_through_prefect
 
         with progress(job.dest):
@@ -110,19 +112,22 @@ def _notify(args: Namespace) -> None:
 
 
 def _serve(args: Namespace) -> None:
+    _require_prefect("serve")
     from ckptflow.intake.site import Site
     from ckptflow.service.serve import serve
 
     defaults = _options_file(args.config)
-    if args.gate is not None:
-        defaults = {k: v for k, v in defaults.items() if Job.key(k) != "gate"} | {"gate": args.gate}
-    fields = {
-        name: getattr(args, name) for name in ("only", "skip", "refresh", "keep", "allow_hub")
+    flags = {
+        key: value for key in ("gate", "gate_timeout") if (value := getattr(args, key)) is not None
     }
+    defaults = {key: value for key, value in defaults.items() if Job.key(key) not in flags} | flags
+    same_names = ("only", "skip", "refresh", "keep", "allow_hub", "allow_unloadable")
+    fields = {name: getattr(args, name) for name in same_names}
     fields |= {
         "source_root": args.source_root,
         "dest_root": args.dest_root,
         "defaults": defaults,
+        "keep_best": args.keep_best and dict(zip(("count", "metric"), args.keep_best, strict=True)),
         "newest_only": args.newest,
         "wait_seconds": args.wait,
         "settle_seconds": args.settle,
@@ -131,7 +136,35 @@ def _serve(args: Namespace) -> None:
     serve(site, {"sweep": args.sweep, "audit": args.audit}, args.port, args.limit)
 
 
+def _status(args: Namespace) -> None:
+    from ckptcore.storage import store
+    from ckptflow.intake.observation import Observer
+    from ckptflow.intake.site import Site
+    from ckptflow.intake.status import describe_runs
+
+    site = Site.read_back(args.dest_root, args.source_root)
+    if not store(site.sources).stat(site.sources):
+        output.say(
+            f"Warning: The source root {site.sources} is not there, so only exports are listed."
+        )
+    runs = [
+        {"name": run.name, "steps": [step._asdict() for step in run.steps]}
+        for run in describe_runs(site, Observer(site, site.cache()).observe_site({}))
+    ]
+    found = {"source_root": site.sources, "dest_root": site.exports, "runs": runs}
+    _emit(args, found, output.training_runs)
+
+
+def _require_prefect(command: str, instead: str = "") -> None:
+    if find_spec("prefect") is None:
+        raise OptionError(
+            f"`ckptflow {command}` needs Prefect, which is not installed.",
+            f"Install ckptflow with its `service` or `hf` extra. {instead}".rstrip(),
+        )
+
+
 def _demo(args: Namespace) -> None:
+    _require_prefect("demo")
     from ckptflow.cli.demo import demo
 
     demo(args.folder)
@@ -145,6 +178,7 @@ _COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "clean": _clean,
     "notify": _notify,
     "serve": _serve,
+    "status": _status,
     "demo": _demo,
 }
 

@@ -91,6 +91,10 @@ def summary(result: "Result") -> Iterator[str]:
     if result.gate is not None:
         yield from (f"gate: {line}" for line in result.gate.splitlines())
         yield "The gate has passed it"
+    if result.metrics:
+        yield "Metrics: " + ", ".join(
+            f"{name} {value:.6g}" for name, value in result.metrics.items()
+        )
     if result.kept:
         yield f"Resumed: kept {result.kept} of {_count(files, 'file')} from an earlier run"
     seconds = sum(result.seconds.values())
@@ -150,6 +154,23 @@ def delivery(found: dict[str, Any]) -> Iterator[str]:
     yield f"Delivered event {found['event']} for {source}. The Prefect UI shows how its run ends."
     if not os.path.isabs(source) and "://" not in source:
         yield "There is no such path here, so the service looks for it under its source root."
+
+
+def training_runs(found: dict[str, Any]) -> Iterator[str]:
+    for run in found["runs"]:
+        yield run["name"]
+        width = max(len(step["name"]) for step in run["steps"])
+        for step in run["steps"]:
+            details = [mark for mark in ("latest", "best") if step[mark]]
+            details += [f"{name}={value:.5g}" for name, value in step["metrics"].items()]
+            if step["dest"] and not step["dest"].endswith(
+                f"{run['name']}/{step['name']}".removeprefix(".")
+            ):
+                details.append(f"at {step['dest']}")
+            details += filter(None, [f"{step['cause']} {step['remedy']}".strip()])
+            yield f"  {step['name']:{width}}  {step['state']:9}  {'  '.join(details)}".rstrip()
+    if not found["runs"]:
+        yield f"No checkpoints under {found['source_root']}, and no exports of any."
 
 
 def leftovers(found: dict[str, Any]) -> Iterator[str]:

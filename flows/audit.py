@@ -5,7 +5,8 @@ from prefect.cache_policies import NO_CACHE
 
 from ckptcore.api.convert import verify_export
 from ckptcore.errors import CkptError, VerificationError, some, storage_faults
-from ckptflow.intake.discovery import exports_under
+from ckptflow.intake.discovery import find_exports
+from ckptflow.intake.listings import Listings
 from ckptflow.intake.site import Site
 from ckptflow.tasks.reporting.logs import forward_logs
 from ckptflow.tasks.reporting.outcome import announce_failure
@@ -23,9 +24,8 @@ def audit(site: Site) -> list[str]:
     """Verify each export under the destination root. Fails if any is damaged, after trying all."""
     forward_logs()
     with storage_faults():
-        names = {
-            url: url.removeprefix(site.exports).strip("/") for url in exports_under(site.exports)
-        }
+        exports = find_exports(site.exports, Listings())
+    names = {url: url.removeprefix(site.exports).strip("/") for url in exports}
     faults = {}
     for url, name in names.items():
         try:

@@ -1,7 +1,7 @@
 """The flow `convert`: the stages of ckptcore, each as a task."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,22 +13,22 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from ckptcore.errors import CkptError, OptionError, StorageError
 from ckptcore.job.options import Job
-from ckptcore.stages.pipeline import run_stages
+from ckptcore.stages.pipeline import Stages, run_stages
 from ckptcore.stages.plan import PlanReceipt
 from ckptcore.stages.result import Result
 from ckptcore.workspace.plan_store import Workspace
 from ckptcore.workspace.run import FILES_AT_ONCE, Run
 from ckptflow.client.labels import TAG
-from ckptflow.intake.ownership import note_as_ours
-from ckptflow.intake.remedies import with_service_remedies
-from ckptflow.intake.retention import keep_newest
+from ckptflow.intake.orders import Order, fulfil
 from ckptflow.intake.runs import title
 from ckptflow.intake.site import Site
 from ckptflow.tasks import stages
+from ckptflow.tasks.cancellation import is_cancelled, raise_if_cancelled, stopping_on_cancel
 from ckptflow.tasks.prefect_internals import without_tag
 from ckptflow.tasks.reporting.outbox import Outbox
 from ckptflow.tasks.reporting.outcome import completed, failures_announced, tell_caller
 from ckptflow.tasks.reporting.report import live_progress
+from ckptflow.tasks.reporting.training_runs import show_run_of
 
 T = TypeVar("T")
 
@@ -49,24 +49,34 @@ def convert(job: Job) -> Result:
         return completed(export(job, Outbox.at_home()))
 
 
-def export_for_site(job: Job, site: Site) -> Result:
-    result = export(job, Outbox.of_site(site))
-    with suppress(OSError, CkptError):  # then --keep leaves it alone
-        note_as_ours(site, job.dest)
-    keep_newest(site, [job.dest], spared=job.dest)
-    return with_service_remedies(result)
+def export_for_site(order: Order, site: Site) -> Result:
+    """Fulfil an order of the service, and bring its training run's artifact up to date."""
+
+    def run_job(job: Job, wrap_stages: Callable[[Stages], Stages]) -> Result:
+        return export(job, Outbox.of_site(site), wrap_stages)
+
+    try:
+        result = fulfil(site, order, run_job, is_cancelled)
+    except CkptError:
+        show_run_of(site, order.source)
+        raise
+    show_run_of(site, order.source)
+    return result
 
 
-def export(job: Job, outbox: Outbox) -> Result:
-    """The pipeline, as tasks of the flow that calls it."""
+def export(
+    job: Job, outbox: Outbox, wrap_stages: Callable[[Stages], Stages] = lambda stages: stages
+) -> Result:
+    """Run the pipeline as tasks of the calling flow."""
 
     def publish(workspace: Workspace) -> None:
+        raise_if_cancelled()
         outbox.hold(workspace)
         stages.publish(workspace)
 
-    run, tasks = Run(job), stages.TASKS._replace(publish=publish)
+    run, tasks = Run(job), wrap_stages(stages.TASKS._replace(publish=publish))
     # Prefect would ask its server about a task's tags before it starts each one.
-    with live_progress(run), without_tag(TAG):
+    with live_progress(run), stopping_on_cancel(run), without_tag(TAG):
         # Left in reverse: the writers are stopped before the runner waits for them.
         with _task_runner(job) as runner, run:
             result = run_stages(run, tasks, partial(_per_file, run, runner))
@@ -93,7 +103,7 @@ def _per_file(
 
 @contextmanager
 def _task_runner(job: Job) -> Iterator[Any]:
-    """The flow's own runner, unless the job names a Dask cluster."""
+    """Yield the flow's own runner, unless the job names a Dask cluster."""
     if not job.dask:
         context = FlowRunContext.get()
         assert context is not None

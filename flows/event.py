@@ -8,13 +8,13 @@ from prefect import flow
 from prefect.runtime import flow_run
 from prefect.states import Scheduled
 
-from ckptcore.errors import BusyError, storage_faults
+from ckptcore.errors import BusyError
 from ckptcore.stages.result import Result
 from ckptflow.flows.convert import export_for_site, thread_runner
+from ckptflow.intake.orders import Order
 from ckptflow.intake.remedies import service_remedies
 from ckptflow.intake.runs import title
-from ckptflow.intake.site import Site, source_in
-from ckptflow.intake.staleness import replacing_if_stale
+from ckptflow.intake.site import Payload, Site, source_in
 from ckptflow.tasks.reporting.outcome import completed, failures_announced
 from ckptflow.tasks.waiting import wait_for_job
 
@@ -37,9 +37,8 @@ def on_training_finished(payload: str, site: Site) -> Result:
     # The payload is text because Prefect makes no run at all of parameters that it rejects.
     with failures_announced(source_in(payload)), service_remedies():
         while job := wait_for_job(payload, site):
-            with storage_faults():
-                job = replacing_if_stale(site, job)
+            order = Order.of_event(site, Payload.read(payload), job)
             with suppress(BusyError):
-                return completed(export_for_site(job, site))
+                return completed(export_for_site(order, site))
     message = "It waits for its checkpoint, and has let other runs go first."
     return cast(Result, Scheduled(scheduled_time=datetime.now(UTC) + _AGAIN, message=message))

@@ -1,27 +1,32 @@
 """The flow `sweep`: converts the finished checkpoints that no event has brought."""
 
 from collections import Counter
+from functools import partial
 from typing import cast
 
 from prefect import flow, get_run_logger, tags
+from prefect.exceptions import Abort
 from prefect.runtime import flow_run
 from prefect.states import Completed
 
-from ckptcore.errors import OptionError, storage_faults
-from ckptcore.job.options import Job
+from ckptcore.errors import CkptError, storage_faults
 from ckptcore.stages.result import Result
 from ckptcore.text import one_line
 from ckptflow.client.labels import TAG
 from ckptflow.flows.convert import export_for_site, thread_runner
-from ckptflow.intake.remedies import service_remedies
+from ckptflow.intake.decisions import Outcome, Status
+from ckptflow.intake.orders import Order
 from ckptflow.intake.runs import title
 from ckptflow.intake.site import Site
-from ckptflow.intake.sweeping import Outcome, Status, Sweep
-from ckptflow.tasks.event_runs import events_of
+from ckptflow.intake.status import describe_runs
+from ckptflow.intake.sweep import Host, Sweep
+from ckptflow.tasks.cancellation import is_cancelled
+from ckptflow.tasks.event_runs import event_reader
 from ckptflow.tasks.reporting.logs import forward_logs
 from ckptflow.tasks.reporting.outbox import Outbox
 from ckptflow.tasks.reporting.outcome import completed, failures_announced
 from ckptflow.tasks.reporting.report import literal, post, table
+from ckptflow.tasks.reporting.training_runs import show_runs
 from ckptflow.tasks.run_names import named_after_root
 
 # The first status that occurs names the sweep's state.
@@ -37,22 +42,29 @@ _NO_NEWS = (Status.EXPORTED, Status.TOO_OLD)
 def sweep(site: Site) -> dict[str, str]:
     """Convert each finished checkpoint under the source root that has no export."""
     forward_logs()
-
-    def convert(source: str, job: Job | None, fault: str) -> BaseException | None:
-        with tags(TAG):
-            state = _convert(site, source, job, fault, return_state=True)
-        result = state.result(raise_on_failure=False)
-        return result if isinstance(result, BaseException) else None
-
+    host = Host(event_reader(site), partial(_export, site), partial(_report_error, site))
     with storage_faults():
         Outbox.of_site(site).deliver_all()
-        outcomes = Sweep(site, convert, events_of(site)).run()
+        outcomes, observation = Sweep(site, host).run()
     _report(outcomes)
+    show_runs(describe_runs(site, observation))
     texts = {name: str(outcome) for name, outcome in outcomes.items()}
     statuses = {outcome.status for outcome in outcomes.values()}
     if name := next((name for status, name in _STATES.items() if status in statuses), None):
         return cast(dict[str, str], Completed(name=name, message=_summary(outcomes), data=texts))
     return texts
+
+
+def _export(site: Site, order: Order) -> None:
+    if is_cancelled():
+        raise Abort("The sweep was cancelled.")
+    with tags(TAG):
+        _export_flow(site, order.source, order)
+
+
+def _report_error(site: Site, source: str, error: CkptError) -> None:
+    with tags(TAG):
+        _failing_flow(site, source, error.cause, error.remedy, error.exit_code, return_state=True)
 
 
 def _run_name() -> str:
@@ -61,12 +73,19 @@ def _run_name() -> str:
 
 
 @flow(name="convert", flow_run_name=_run_name, task_runner=thread_runner(), persist_result=False)
-def _convert(site: Site, source: str, job: Job | None, fault: str) -> Result:
-    """One checkpoint's run. If it has no job, `fault` says why."""
-    with failures_announced(source), service_remedies():
-        if job is None:
-            raise OptionError(fault)
-        return completed(export_for_site(job, site))
+def _export_flow(site: Site, source: str, order: Order) -> Result:
+    """Export one checkpoint that a sweep has found."""
+    with failures_announced(source):
+        return completed(export_for_site(order, site))
+
+
+@flow(name="convert", flow_run_name=_run_name, persist_result=False)
+def _failing_flow(site: Site, source: str, cause: str, remedy: str, exit_code: int) -> None:
+    """Show as a failed run that a checkpoint has no job, for want of valid options for instance."""
+    error = CkptError(cause, remedy)
+    error.exit_code = exit_code
+    with failures_announced(source):
+        raise error
 
 
 def _summary(outcomes: dict[str, Outcome]) -> str:

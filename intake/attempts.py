@@ -1,54 +1,70 @@
-"""The sweep's memory of what has failed, so that no checkpoint is tried for ever."""
+"""The record of a checkpoint's failed exports, so that the sweep tries none for ever."""
 
 import time
+from typing import NamedTuple, Self
 
-from ckptcore.errors import redact
+from ckptcore.containers import manifest
+from ckptcore.errors import CkptError, OptionError, SourceError, VerificationError, redact
 from ckptcore.job.options import Job
 from ckptcore.version import VERSION
-from ckptflow.intake.files import watched
-from ckptflow.intake.records import digest
+from ckptflow.intake.files import extra_paths, identify_inputs
+from ckptflow.intake.jobs import identify_options
+from ckptflow.intake.listings import Listings
+from ckptflow.intake.records import Record, digest
 from ckptflow.intake.site import Site
 
 MAX_ATTEMPTS = 3
+LASTING_ERRORS = (OptionError, SourceError, VerificationError)  # trying again does not mend these
 
 
-class Attempts:
-    """The count starts again when the checkpoint's files, the job or ckptflow change."""
+class Attempts(NamedTuple):
+    """The attempts on one checkpoint since its files, its options or ckptflow last changed."""
 
-    def __init__(self, site: Site, source: str, job: Job | None) -> None:
-        """Without a job, if the checkpoint's options are what is wrong."""
-        self._records, self._source = site.records("attempts"), source
-        settings = job.model_dump() if job else [site.defaults.model_dump(), site.allow_hub]
-        self._state = digest([settings, watched(site, source, job), VERSION])
-        stored = self._records.get(source)
-        stored = stored if stored.get("state") == self._state else {}
-        self._count: int = stored.get("count", 0)
-        self._since: float = stored.get("since", time.time())
-        self.cause: str = stored.get("cause", "")
+    source: str
+    state: str  # a hash of all that makes the count start again
+    dest: str | None  # None if the checkpoint's options are too wrong to give a job
+    paths: list[str]  # what its job reads beside the source
+    since: float  # when this state was first seen
+    tries: int = 0
+    cause: str = ""  # why the last attempt failed, or why none has begun
+    remedy: str = ""
+
+    @classmethod
+    def read(cls, site: Site, source: str, record: Record, listings: Listings) -> Self | None:
+        """Return the attempts in `record`, unless something has changed since."""
+        if record.keys() != set(cls._fields):
+            return None
+        stored = cls(**record)._replace(source=source)
+        is_current = stored.state == _state(site, source, stored.dest, stored.paths, listings)
+        return stored if is_current else None
+
+    @classmethod
+    def of_job(cls, site: Site, source: str, job: Job | None) -> Self:
+        """Return the attempts so far on the job of a checkpoint, which may be none."""
+        listings = Listings()
+        dest, paths = (job.dest, extra_paths(site, job)) if job else (None, [])
+        new = cls(source, _state(site, source, dest, paths, listings), dest, paths, time.time())
+        stored = cls.read(site, source, site.records("attempts").get(source), listings)
+        return stored if stored and stored.state == new.state else new
 
     @property
-    def used_up(self) -> bool:
-        return self._count >= MAX_ATTEMPTS
+    def are_used_up(self) -> bool:
+        return self.tries >= MAX_ATTEMPTS
 
-    def wait(self) -> float:
-        """For one that is unfinished. Returns the seconds for which its files have not changed."""
-        self._note(self._count, self.cause)
-        return time.time() - self._since
+    def begin(self) -> Self:
+        """Count an attempt before it is made, so that one which kills its process counts too."""
+        return self._replace(tries=self.tries + 1, cause="Its process died.", remedy="")
 
-    def begin(self) -> None:
-        """Counted before the try, so that one which kills its process counts too."""
-        self._note(self._count + 1, "its process died")
+    def fail(self, error: CkptError) -> Self:
+        tries = MAX_ATTEMPTS if isinstance(error, LASTING_ERRORS) else self.tries + 1
+        return self._replace(tries=tries, cause=error.cause, remedy=error.remedy)
 
-    def take_back(self) -> None:
-        self._note(self._count - 1, self.cause)
+    def write(self, site: Site) -> None:
+        site.records("attempts").put(self.source, self._asdict() | {"source": redact(self.source)})
 
-    def fail(self, cause: str, is_final: bool) -> None:
-        self._note(MAX_ATTEMPTS if is_final else self._count, cause)
 
-    def forget(self) -> None:
-        self._records.drop(self._source)
-
-    def _note(self, count: int, cause: str) -> None:
-        self._count = count
-        record = {"source": redact(self._source), "count": count, "cause": cause}
-        self._records.put(self._source, record | {"state": self._state, "since": self._since})
+def _state(site: Site, source: str, dest: str | None, paths: list[str], listings: Listings) -> str:
+    inputs = identify_inputs(site, source, paths, listings)
+    in_the_way = dest and listings.file(dest, manifest.NAME)
+    options = identify_options(site, source, listings)
+    return digest([inputs, options, dest, in_the_way, VERSION])

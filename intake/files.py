@@ -1,60 +1,50 @@
-"""The files on which a checkpoint's export depends, as they are now."""
+"""The files on which a checkpoint's export depends, and whether its save has finished."""
 
-import re
 import time
-from contextlib import suppress
 
 from ckptcore.errors import IncompleteError
-from ckptcore.formats import detection
-from ckptcore.formats.assets import is_shared
 from ckptcore.job.options import Job
 from ckptcore.stages.plan import plan_ahead
-from ckptcore.storage import store, urls
+from ckptcore.storage import urls
 from ckptcore.storage.base import Entry
-from ckptcore.storage.folder import Folder, Inputs
-from ckptflow.intake.discovery import final_model, steps_in
-from ckptflow.intake.jobs import run_files
+from ckptflow.intake.listings import Listings
+from ckptflow.intake.records import digest
 from ckptflow.intake.runs import folders_between, position
 from ckptflow.intake.site import Site
 
-_LOGS = re.compile(r".*(\.(log|out|err|jsonl|csv)|tfevents.*)")  # they may grow for ever
+
+def identify_save(source: str, listings: Listings) -> str:
+    """Return a hash that changes when the checkpoint is saved again, but not on a `chmod`."""
+    files = listings.checkpoint_files(source)
+    return digest([(file.url, file.size, file.modified) for file in files])
 
 
-def snapshot(url: str, depth: int = detection.MAX_DEPTH) -> list[Entry]:
-    """The files that may belong to the checkpoint at `url`."""
-    entry = store(url).stat(url)
-    if entry is None or not entry.is_folder:
-        return [entry] if entry else []
-    folder, files = Folder(url, Inputs()), []
-    others = steps_in(folder) if final_model(folder) else []
-    for name, inner in folder.entries.items():
-        if not inner.is_folder:
-            files += [] if _LOGS.fullmatch(name) else [inner]
-        elif depth and name not in others and name[0] != "." and urls.real(inner.url) == inner.url:
-            files += snapshot(inner.url, depth - 1)
-    return sorted(files)
+def extra_paths(site: Site, job: Job) -> list[str]:
+    """List what a job reads beside its source, as far as the service watches it for changes."""
+    paths = job.model_copy(update={"run_folder": None}).paths
+    return [url for url in paths if urls.is_local(url) or urls.contains(site.sources, url)]
 
 
-def saved_at(url: str) -> float:
-    with suppress(PermissionError):  # its conversion reports that
-        return max((entry.modified for entry in snapshot(url)), default=0)
-    return 0
+def identify_inputs(site: Site, source: str, paths: list[str], listings: Listings) -> str:
+    """Return a hash that changes when anything touches a file that the export would read.
 
-
-def watched(site: Site, source: str, job: Job | None) -> list[Entry]:
-    """The checkpoint, its run's files, and what its job takes from elsewhere under the root."""
+    Those files are the checkpoint's, the ones that its run shares, and the ones at `paths`.
+    """
     run = position(source, site.sources).run
-    files = snapshot(source) + run_files(site, source)
+    files: list[Entry] = [*listings.checkpoint_files(source)]
     for folder in (run, *folders_between(run, source)[:-1]):
-        files += [e for name, e in store(folder).entries(folder).items() if is_shared(name)]
-    for url in job.model_copy(update={"run_folder": None}).paths if job else ():
-        files += snapshot(url, 0) if urls.is_local(url) or urls.contains(site.sources, url) else []
-    return sorted({entry for entry in files if not entry.is_folder})
+        files += listings.shared_files(folder)
+    for url in paths:
+        files += listings.checkpoint_files(url, 0)
+    return digest(files)
 
 
 def why_unfinished(job: Job, settle_seconds: float) -> str | None:
-    """None if the checkpoint is whole and at rest, or has a fault that waiting will not mend."""
-    before = snapshot(job.source)
+    """Say why the job must wait for its checkpoint.
+
+    Returns None if the checkpoint is whole and at rest, or has a fault that waiting cannot mend.
+    """
+    before = Listings().checkpoint_files(job.source)
     age = time.time() - max((entry.modified for entry in before), default=0)
     time.sleep(min(max(settle_seconds - age, 0), settle_seconds))
     try:
@@ -62,5 +52,6 @@ def why_unfinished(job: Job, settle_seconds: float) -> str | None:
     except IncompleteError as error:
         return error.cause
     except Exception:
-        pass  # the conversion meets it again, and reports it
-    return None if snapshot(job.source) == before else f"{job.source} is still being written."
+        pass  # the export meets the error again, and reports it
+    is_at_rest = Listings().checkpoint_files(job.source) == before
+    return None if is_at_rest else f"{job.source} is still being written."

@@ -16,11 +16,12 @@ from ckptcore.job.paths import MAY_BE_HUB
 from ckptcore.storage import store, urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Inputs
-from ckptflow.intake.export_paths import dest_for, with_final_model
+from ckptflow.intake.export_paths import choose_dest
+from ckptflow.intake.listings import Listings
+from ckptflow.intake.records import digest
 from ckptflow.intake.runs import folders_between, position
 from ckptflow.intake.site import Payload, Site, is_relative
 
-RUN_FILES = ("ckptflow.yaml", "ckptflow.yml")
 SITE_ONLY = (
     *("source", "dest", "overwrite", "within", "run_folder"),
     *("gate", "gate_timeout", "dask", "workers", "memory"),
@@ -34,23 +35,32 @@ class _Layer(NamedTuple):
     options: dict[str, Any]
 
 
-def job_for(site: Site, payload: Payload, default_name: str | None = None) -> Job:
+def make_job(site: Site, payload: Payload, default_name: str | None = None) -> Job:
     source = site.inside(payload.source)
-    layers = [_run_layer(site, file) for file in run_files(site, source)]
-    layers.append(_layer("the event's options", site.sources, payload.options))
-    options, from_hub = _merged(site, layers)
-    dest = dest_for(site, source, payload.name, default_name)
-    if not any(options[key] for key in PICKING):
-        source = with_final_model(source)
-    fields = options | sites_part(site, source) | {"source": source, "dest": dest}
-    return Job.parse(fields | {"within": [*fields["within"], *from_hub]})
+    event = _layer("the event's options", site.sources, payload.options)
+    fields = _job_fields(site, source, [event])
+    if not any(fields[key] for key in PICKING) and (final := Listings().final_model(source)):
+        fields |= {"source": final, "run_folder": site_fields(site, final)["run_folder"]}
+    return Job.parse(fields | {"dest": choose_dest(site, source, payload.name, default_name)})
 
 
-def sites_part(site: Site, source: str) -> dict[str, Any]:
-    """The fields that say how any job on `source` runs here."""
+def inherited_fields(site: Site, source: str) -> dict[str, Any]:
+    """Return the job that the site and the run's files give a source, without its `dest`."""
+    return _job_fields(site, source, [])
+
+
+def _job_fields(site: Site, source: str, nearest: list[_Layer]) -> dict[str, Any]:
+    layers = [_run_layer(site, file) for file in _find_run_files(site, source, Listings())]
+    options, from_hub = _merge(site, [*layers, *nearest])
+    fields = options | site_fields(site, source) | {"source": source}
+    return fields | {"within": [*fields["within"], *from_hub]}
+
+
+def site_fields(site: Site, source: str) -> dict[str, Any]:
+    """Return the fields that say how any job on `source` runs at this site."""
     run, step = position(source, site.sources)
     return site.defaults.model_dump(include=set(SITE_ONLY)) | {
-        "within": _roots(site),
+        "within": _readable_roots(site),
         "run_folder": run if step or run != site.sources else None,
     }
 
@@ -60,11 +70,16 @@ def is_allowed_on_hub(site: Site, text: str) -> bool:
     return bool(found and any(fnmatchcase(found[1], glob) for glob in site.allow_hub))
 
 
-def run_files(site: Site, source: str) -> list[Entry]:
-    """Those from the source root down to the source."""
+def identify_options(site: Site, source: str, listings: Listings) -> str:
+    """Return a hash that changes with the options that `source` inherits."""
+    files = _find_run_files(site, source, listings)
+    return digest([site.options_hash, [(file.url, file.size, file.stamp) for file in files]])
+
+
+def _find_run_files(site: Site, source: str, listings: Listings) -> list[Entry]:
+    """List each ckptflow.yaml from the source root down to the source."""
     folders = [site.sources, *folders_between(site.sources, source)]
-    found = (store(source).stat(urls.join(f, name)) for f in folders for name in RUN_FILES)
-    return list(filter(None, found))
+    return [file for folder in folders for file in listings.run_files(folder)]
 
 
 def _run_layer(site: Site, file: Entry) -> _Layer:
@@ -82,7 +97,8 @@ def _layer(origin: str, folder: str, typed: dict[str, Any]) -> _Layer:
     given = [(Options.key(key), value) for key, value in typed.items() if value is not None]
     if forbidden := [key for key, value in given if key in SITE_ONLY and value]:
         raise OptionError(
-            f"Wrong in {origin}: they may not set {', '.join(forbidden)}. The site decides that."
+            f"Wrong in {origin}: they may not set {', '.join(forbidden)}.",
+            "Leave that to the operator's `serve --config`.",
         )
     options = {key: value for key, value in given if key not in SITE_ONLY}
     if twice := [key for key, value in given if options.get(key, value) != value]:
@@ -90,8 +106,8 @@ def _layer(origin: str, folder: str, typed: dict[str, Any]) -> _Layer:
     return _Layer(origin, folder, options)
 
 
-def _merged(site: Site, layers: list[_Layer]) -> tuple[dict[str, Any], list[str]]:
-    """The options with their paths fenced, and the models of the Hub that they may read."""
+def _merge(site: Site, layers: list[_Layer]) -> tuple[dict[str, Any], list[str]]:
+    """Return the options with their paths fenced, and the Hub's models that they may read."""
     givers = {key: layer for layer in layers for key in layer.options}
     typed = {key: layer.options[key] for key, layer in givers.items()}
     origins = " or ".join(layer.origin for layer in layers if layer.options)
@@ -103,12 +119,12 @@ def _merged(site: Site, layers: list[_Layer]) -> tuple[dict[str, Any], list[str]
             from_hub.append(model)
         else:
             alone = Options.model_construct(**{key: options[key]})
-            options[key] = getattr(alone.with_paths(partial(_fenced, site, layer)), key)
+            options[key] = getattr(alone.with_paths(partial(_fence, site, layer)), key)
     return options, from_hub
 
 
-def _fenced(site: Site, layer: _Layer, path: str) -> str:
-    """A relative path is looked for beside the file that has it, and then under the root."""
+def _fence(site: Site, layer: _Layer, path: str) -> str:
+    """Resolve a path, which must stay in the root. It may be relative to its file, or the root."""
     beside = urls.join(layer.folder, path)
     is_beside = is_relative(path) and urls.contains(site.sources, beside) and _exists(beside)
     return site.inside(beside if is_beside else path)
@@ -116,11 +132,11 @@ def _fenced(site: Site, layer: _Layer, path: str) -> str:
 
 def _on_hub(site: Site, layer: _Layer, text: str) -> str | None:
     found = _HUB_ID.fullmatch(text)
-    if not found or (is_relative(text) and _exists(_fenced(site, layer, text))):
+    if not found or (is_relative(text) and _exists(_fence(site, layer, text))):
         return None
     if is_allowed_on_hub(site, text):
         return f"hf://{found[1]}"
-    if is_relative(text) and _exists(_fenced(site, layer, urls.parent(text))):
+    if is_relative(text) and _exists(_fence(site, layer, urls.parent(text))):
         return None  # a folder that may still come
     raise OptionError(
         f"Wrong in {layer.origin}: {text} is outside the source root.",
@@ -132,8 +148,8 @@ def _exists(url: str) -> bool:
     return store(url).stat(urls.real(url)) is not None
 
 
-def _roots(site: Site) -> list[str]:
-    """The source root, and what the site's own defaults name, wherever its symlinks lead."""
+def _readable_roots(site: Site) -> list[str]:
+    """List the source root, and what the site's defaults name, wherever its symlinks lead."""
     named = site.defaults.absolute().paths
     outside = (url for url in named if urls.is_local(url) and not urls.contains(site.sources, url))
     inner = (entry.url for url in outside for entry in store(url).entries(url).values())

@@ -1,127 +1,162 @@
-"""`serve --keep`: removes the older exports of each run, and names the newest in `latest`."""
+"""Which exports of a training run are kept. Each policy is a small value, and nothing here does IO.
 
-import logging
-import os
-from collections.abc import Iterable
-from contextlib import suppress
-from typing import NamedTuple
+An export is removed only if it is the service's own, is named like a step, and no policy keeps it.
+"""
 
-from ckptcore.containers import manifest
-from ckptcore.errors import CkptError, storage_faults
-from ckptcore.storage import read_bytes, store, urls
-from ckptcore.workspace.destination import export_at
-from ckptcore.workspace.removal import remove_export
-from ckptflow.intake.discovery import exports_under
-from ckptflow.intake.export_paths import sources_of
-from ckptflow.intake.files import saved_at, snapshot
-from ckptflow.intake.ownership import is_ours
-from ckptflow.intake.records import digest
-from ckptflow.intake.runs import by_age, position
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from ckptflow.intake.facts import Export, Observation, TrainersBest
+from ckptflow.intake.runs import group_by_age, position, step_number
 from ckptflow.intake.site import Site
 
-log = logging.getLogger(__name__)
-
-LATEST = "latest"
-
-
-class _Export(NamedTuple):
-    dest: str
-    source: str
-    sources: set[str]
-    run: str  # the source's
-    step: str | None
-    saved: float  # when its source was; or when it was made, if that is gone
-    has_source: bool
-    may_load: bool
+Ages = list[
+    list[Export]
+]  # newest first; the exports of one step, such as actor and critic, together
 
 
-def was_removed(site: Site, source: str) -> bool:
-    """Whether `--keep` has removed the export of this very save."""
-    record = site.records("removed").get(source)
-    return bool(record) and record["save"] == _save(source)
+class Policy(Protocol):
+    def select(self, ages: Ages) -> Iterable[Export]:
+        """Return the exports that this policy keeps."""
 
 
-def _save(source: str) -> str:
-    return digest([(entry.url, entry.size, entry.modified) for entry in snapshot(source)])
+@dataclass(frozen=True)
+class KeepNewest:
+    count: int
+
+    def select(self, ages: Ages) -> Iterable[Export]:
+        return _flatten(ages[: self.count])
 
 
-def keep_newest(site: Site, dests: Iterable[str], spared: str | None = None) -> None:
-    """Tidy the runs that `dests` belong to. What cannot be done is a warning."""
-    if not site.keep:
-        return
-    for folder in sorted({position(dest, site.exports).run for dest in dests}):
-        try:
-            with storage_faults():
-                _tidy(site, folder, site.keep, spared)
-        except CkptError as error:
-            log.warning(f"Could not tidy {folder}: {error}")
+@dataclass(frozen=True)
+class KeepLatest:
+    """Keeps the newest export that loads. A newer one that does not load cannot displace it."""
+
+    def select(self, ages: Ages) -> list[Export]:
+        return [next((each for each in _flatten(ages) if each.loads is not False), ages[0][0])]
 
 
-def _tidy(site: Site, folder: str, keep: int, spared: str | None) -> None:
-    in_run = (d for d in exports_under(folder) if position(d, site.exports).run == folder)
-    exports = list(filter(None, (_if_ours(site, dest) for dest in in_run)))
-    runs = {export.run for export in exports if export.step}
-    for run in runs:
-        members = (each for each in exports if run in (each.run, each.source))
-        ages = _abandoned_last(by_age(members, site.sources, lambda export: export.saved))
-        # A newer one that does not load must not take the place of the last one that does.
-        latest = next((each for age in ages for each in age if each.may_load), ages[0][0]).dest
-        if len(runs) == 1:
-            _name_latest(site, folder, latest)
-        for export in (each for age in ages[keep:] for each in age):
-            # An event may have given a step a name that is meant to last, such as `best`.
-            is_step = export.step and position(export.dest, site.exports).step
-            if is_step and export.dest not in (spared, latest):
-                _remove(site, export)
+@dataclass(frozen=True)
+class KeepBest:
+    """Keeps the exports with the best value of a metric. Of two equal ones, the newer is better."""
+
+    count: int
+    metric: str
+    is_lower_better: bool
+
+    def select(self, ages: Ages) -> list[Export]:
+        sign = 1 if self.is_lower_better else -1
+        rated = [e for e in _flatten(ages) if self.metric in e.metrics and e.loads is not False]
+        return sorted(rated, key=lambda export: sign * export.metrics[self.metric])[: self.count]
 
 
-def _abandoned_last(ages: list[list[_Export]]) -> list[list[_Export]]:
-    """A run that starts again saves low steps after its high ones were exported and deleted."""
+@dataclass(frozen=True)
+class KeepUnrated:
+    """Keeps the exports that lack a metric, since any of them might be the best."""
 
-    def is_abandoned(age: list[_Export]) -> bool:
-        lower = [e for below in ages[ages.index(age) + 1 :] for e in below if e.has_source]
-        return all(not e.has_source and any(x.saved > e.saved for x in lower) for e in age)
+    metric: str
 
-    return sorted(ages, key=is_abandoned)
-
-
-def _if_ours(site: Site, dest: str) -> _Export | None:
-    found = export_at(dest)
-    if not found or not urls.contains(site.sources, source := found["job"]["source"]):
-        return None
-    if not is_ours(site, dest, found):
-        return None
-    written = store(dest).stat(urls.join(dest, manifest.NAME))
-    saved, place = saved_at(source), position(source, site.sources)
-    time = saved or (written.modified if written else 0)
-    may_load = found.get("model", {}).get("loads") is not False
-    return _Export(dest, source, sources_of(found), *place, time, bool(saved), may_load)
+    def select(self, ages: Ages) -> Iterable[Export]:
+        return (export for export in _flatten(ages) if self.metric not in export.metrics)
 
 
-def _remove(site: Site, export: _Export) -> None:
-    for source in export.sources:  # first, so that no sweep brings it back
-        site.records("removed").put(source, {"save": _save(source)})
-    try:
-        remove_export(export.dest)
-    except CkptError as error:
-        log.warning(f"Keeping {export.dest}: {error}")
-        return
-    if urls.is_local(export.dest):
-        with suppress(OSError):  # unless the step has other exports
-            os.rmdir(position(export.dest, site.exports).step or "")
-    for kind in ("exports", "staleness"):
-        site.records(kind).drop(export.dest)
-    log.info(f"Removed {export.dest}: its run has {site.keep} newer exports")
+@dataclass(frozen=True)
+class KeepSteps:
+    """Keeps the exports of certain steps, such as the one that the trainer names as its best."""
+
+    numbers: frozenset[int]
+    source_root: str
+
+    def select(self, ages: Ages) -> Iterable[Export]:
+        return (
+            e for e in _flatten(ages) if step_number(e.source, self.source_root) in self.numbers
+        )
 
 
-def _name_latest(site: Site, folder: str, dest: str) -> None:
-    url, text = urls.join(folder, LATEST), f"{dest.removeprefix(folder).strip('/')}\n"
-    records, entry = site.records("exports"), store(url).stat(url)
-    held = (read_bytes(url, 4096) or b"").decode(errors="replace")
-    if held == text:
-        return
-    if urls.real(url) != url or (entry and held not in records.get(url).get("texts", ())):
-        log.warning(f"{url} is not ours, so it is not made to name {dest}.")
-        return
-    records.put(url, {"texts": [held or text, text]})
-    store(url).write_bytes(url, text.encode())
+class Series(NamedTuple):
+    """The service's exports of one training run that lie in one folder."""
+
+    folder: str
+    run: str
+    ages: Ages
+    is_alone: bool  # no other run has steps in the folder
+
+
+def find_series(site: Site, exports: Iterable[Export]) -> Iterator[Series]:
+    folders: dict[str, list[Export]] = defaultdict(list)
+    for export in exports:
+        if export.is_ours:
+            folders[position(export.dest, site.exports).run].append(export)
+    for folder, members in sorted(folders.items()):
+        places = [position(export.source, site.sources) for export in members]
+        runs: dict[str, list[Export]] = {place.run: [] for place in places if place.step}
+        for export, place in zip(members, places, strict=True):
+            for run in {
+                place.run,
+                export.source,
+            } & runs.keys():  # a final model's source is its run
+                runs[run].append(export)
+        for run, of_run in runs.items():
+            yield Series(folder, run, order_exports(site, of_run), is_alone=len(runs) == 1)
+
+
+def order_exports(site: Site, exports: Iterable[Export]) -> Ages:
+    """Order the exports of one run, newest first."""
+    return _put_abandoned_last(group_by_age(exports, site.sources))
+
+
+def select_removable(site: Site, series: Series, observation: Observation) -> list[Export]:
+    best = observation.trainers_best.get(series.run, TrainersBest())
+    kept = {e.dest for policy in _policies(site, best) for e in policy.select(series.ages)}
+    return [
+        export
+        for export in _flatten(series.ages)
+        if export.dest not in kept
+        # An event may have given a step a name that is meant to last, such as `best`.
+        and position(export.source, site.sources).step
+        and position(export.dest, site.exports).step
+    ]
+
+
+def select_latest(ages: Ages) -> Export:
+    return KeepLatest().select(ages)[0]
+
+
+def select_best(site: Site, ages: Ages) -> Export | None:
+    """Return the best export by the site's metric, if the site has one."""
+    policy = _keep_best(site)
+    return next(iter(policy.select(ages)), None) if policy else None
+
+
+def _policies(site: Site, best: TrainersBest) -> list[Policy]:
+    policies: list[Policy] = [KeepNewest(site.keep or 1), KeepLatest()]
+    policies.append(KeepSteps(frozenset(best.steps), site.sources))
+    if keep_best := _keep_best(site):
+        policies += keep_best, KeepUnrated(keep_best.metric)
+    return policies
+
+
+def _keep_best(site: Site) -> KeepBest | None:
+    rule = site.keep_best
+    return KeepBest(rule.count, rule.name, rule.is_lower_better) if rule else None
+
+
+def _put_abandoned_last(ages: Ages) -> Ages:
+    """Count a step as the oldest if its checkpoint is gone and a lower step was saved after it.
+
+    That happens when a run starts again in its folder.
+    """
+    current: Ages = []
+    abandoned: Ages = []
+    newest_below = 0.0
+    for age in reversed(ages):
+        is_abandoned = all(not each.has_source and each.saved_at < newest_below for each in age)
+        (abandoned if is_abandoned else current).append(age)
+        newest_below = max([newest_below, *(each.saved_at for each in age if each.has_source)])
+    return current[::-1] + abandoned[::-1]
+
+
+def _flatten(ages: Ages) -> list[Export]:
+    return [export for age in ages for export in age]

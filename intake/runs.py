@@ -1,7 +1,8 @@
 """Which training run a path belongs to, and which of its steps it is."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple, Protocol, TypeVar
 
 from ckptcore.checkpoint.names import natural_key
@@ -11,12 +12,15 @@ from ckptcore.formats.steps import HOLDERS, step_of
 from ckptcore.storage import urls
 
 
-class _HasSource(Protocol):
+class _Saved(Protocol):
     @property
     def source(self) -> str: ...
 
+    @property
+    def saved_at(self) -> float: ...
 
-T = TypeVar("T", bound=_HasSource)
+
+T = TypeVar("T", bound=_Saved)
 
 UNNUMBERED = (*HOLDERS, "last", "latest", "best", "final")  # what else a run saves into
 # Stricter than `--step`, which is told where the run is: `sft-from-step500`, `step1_sft` or a job's
@@ -29,7 +33,7 @@ _LEVELS = 3  # as in global_step_20/actor/dist_ckpt
 
 
 class Position(NamedTuple):
-    run: str  # its folder
+    run: str  # the run's folder
     step: str | None  # the folder or file with the step's number in its name
 
 
@@ -40,8 +44,9 @@ def is_step(url: str) -> bool:
     )
 
 
+@lru_cache(maxsize=2**16)
 def position(url: str, root: str = "") -> Position:
-    """Of a checkpoint or an export. The run is `root` at the highest."""
+    """Find the run and the step of a checkpoint or an export. No run lies above `root`."""
     below = folders_between(root, url)
     step = _step_among(below[-_LEVELS:])
     run = urls.parent(step or detection.outer_folder(url))
@@ -50,8 +55,13 @@ def position(url: str, root: str = "") -> Position:
     return Position(run if run in below else root, step)
 
 
+def step_number(url: str, root: str) -> int | None:
+    step = position(url, root).step
+    return _number(step) if step else None
+
+
 def _step_among(folders: list[str]) -> str | None:
-    """The innermost: a folder that holds other steps, or a `final`, is a run whatever its name."""
+    """Find the innermost step. A folder that holds steps or a `final` is a run by any name."""
     step = None
     for folder in reversed(folders):
         name = urls.name(folder)
@@ -65,43 +75,49 @@ def _step_among(folders: list[str]) -> str | None:
 
 
 def _number(step: str) -> int | None:
-    return step_of(urls.name(step))
+    name = urls.name(step)
+    if (number := step_of(name)) is None and (digits := re.search("[0-9]+", name)):
+        return int(digits[0])  # as in epoch=3-loss=0.2.ckpt
+    return number
 
 
 def folders_between(root: str, url: str) -> list[str]:
-    """From the one below `root` down to `url` itself."""
+    """List the folders from just below `root` down to `url` itself."""
     parts = url.split("/")
     paths = ("/".join(parts[: end + 1]) for end in range(len(parts)))
     return [path for path in paths if len(path) > len(root.rstrip("/"))]
 
 
 def title(url: object, root: str = "") -> str:
-    """A short name that tells the run, such as `run-7/step-5000`."""
+    """Return a short name that tells the run, such as `run-7/step-5000`."""
     path = redact(str(url)).rstrip("/")
     above = root if root and path.startswith(f"{root}/") else urls.parent(position(path).run)
     return path.removeprefix(f"{above}/").lstrip("/")[-100:]
 
 
-def by_age(items: Iterable[T], root: str, saved_at: Callable[[T], float]) -> list[list[T]]:
-    """One run's checkpoints, newest first. Those of one step, such as an actor's and a critic's,
-    are together. One without a number comes first only if it was saved after the last step.
+def group_by_age(items: Iterable[T], root: str) -> list[list[T]]:
+    """Order one run's checkpoints or exports, newest first.
+
+    Those of one step, such as an actor's and a critic's, form one group. One without a number
+    comes first only if it was saved after the last step.
     """
     steps: dict[str, list[T]] = {}
     others: dict[str, list[T]] = {}
     for item in items:
         step = position(item.source, root).step
         (steps if step else others).setdefault(step or item.source, []).append(item)
-
-    def saved(age: list[T]) -> float:
-        return max(map(saved_at, age))
-
-    numbered, rest = _newest_first(steps, saved), _newest_first(others, saved)
-    later = [age for age in rest if not numbered or saved(age) >= saved(numbered[0])]
-    return [*later, *numbered, *(age for age in rest if age not in later)]
+    numbered, rest = _newest_first(steps), _newest_first(others)
+    last_step = _saved_at(numbered[0]) if numbered else 0
+    later = [group for group in rest if _saved_at(group) >= last_step]
+    return [*later, *numbered, *(group for group in rest if _saved_at(group) < last_step)]
 
 
-def _newest_first(ages: dict[str, list[T]], saved: Callable[[list[T]], float]) -> list[list[T]]:
-    """By their numbers if the names differ in nothing else, and otherwise by time."""
-    if len({re.sub("[0-9]+", "0", name) for name in ages}) == 1:
-        return [ages[name] for name in sorted(ages, key=natural_key, reverse=True)]
-    return sorted(ages.values(), key=saved, reverse=True)
+def _newest_first(groups: dict[str, list[T]]) -> list[list[T]]:
+    """Order by the numbers in the names if those differ in nothing else, and otherwise by time."""
+    if len({re.sub("[0-9]+", "0", name) for name in groups}) == 1:
+        return [groups[name] for name in sorted(groups, key=natural_key, reverse=True)]
+    return sorted(groups.values(), key=_saved_at, reverse=True)
+
+
+def _saved_at(group: list[T]) -> float:
+    return max(item.saved_at for item in group)

@@ -1,15 +1,35 @@
 """A site's settings, and what an event carries."""
 
 import json
-from typing import Any, Self
+import re
+from functools import cached_property
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ckptcore.errors import OptionError
+from ckptcore.errors import OptionError, redact
 from ckptcore.job.options import Options, Texts, Url
 from ckptcore.job.schema import Schema
 from ckptcore.storage import urls
-from ckptflow.intake.records import Records
+from ckptflow.intake.records import Cache, Records, digest
+
+RecordKind = Literal[
+    "attempts", "best", "cache", "cancelled", "contents", "exports", "outbox", "removed", "site"
+]
+_SETTINGS = "settings"
+# Words in the name of a metric that tell which way is better.
+_LOWER_IS_BETTER = {"loss", "nll", "ppl", "perplexity", "bpb", "kl", "error", "wer", "cer", "mse"}
+_HIGHER_IS_BETTER = {
+    "acc",
+    "accuracy",
+    "reward",
+    "f1",
+    "auc",
+    "bleu",
+    "rouge",
+    "precision",
+    "recall",
+}
 
 
 class Payload(Schema):
@@ -27,8 +47,38 @@ class Payload(Schema):
             raise OptionError(f"The event's payload is no JSON: {error}") from None
 
 
+class BestRule(Schema):
+    """How many exports of each run are kept for a metric that the gate prints."""
+
+    count: int = Field(ge=1)
+    metric: str = Field(description="`min:NAME` or `max:NAME`; for a usual name, `NAME` alone.")
+
+    @field_validator("metric")
+    @classmethod
+    def _add_direction(cls, metric: str) -> str:
+        """Refuse to guess the direction: a wrong guess would remove the best exports."""
+        if re.fullmatch("(min|max):.+", metric):
+            return metric
+        words = set(re.findall("[a-z0-9]+", metric.lower()))
+        is_lower, is_higher = bool(words & _LOWER_IS_BETTER), bool(words & _HIGHER_IS_BETTER)
+        if is_lower == is_higher or words & {"neg", "negative"}:
+            raise ValueError(
+                f"the name {metric!r} does not tell which way is better, so write min:{metric} "
+                f"or max:{metric}"
+            )
+        return f"{'min' if is_lower else 'max'}:{metric}"
+
+    @property
+    def name(self) -> str:
+        return self.metric.partition(":")[2]
+
+    @property
+    def is_lower_better(self) -> bool:
+        return self.metric.startswith("min:")
+
+
 class Site(Schema):
-    """Where the service reads and writes."""
+    """The service's settings: where it reads and writes, and what it exports and keeps."""
 
     source_root: Url = Field(description="Checkpoints are read under this, and nowhere else.")
     dest_root: Url = Field(description="Exports are written under this, and nowhere else.")
@@ -44,8 +94,10 @@ class Site(Schema):
     newest_only: bool = Field(False, description="Sweep only the newest checkpoint of each run.")
     only: Texts = Field((), description="Sweep only the paths that match one of these globs.")
     skip: Texts = Field((), description="Do not sweep the paths that match one of these globs.")
-    refresh: bool = Field(False, description="Replace an export whose source has changed.")
+    refresh: bool = Field(False, description="Replace an export that is stale.")
     keep: int | None = Field(None, ge=1, description="Keep only so many exports of each run.")
+    keep_best: BestRule | None = Field(None, description="Keep each run's best exports too.")
+    allow_unloadable: bool = Field(False, description="Publish exports that do not load.")
     allow_hub: Texts = Field((), description="Globs of the Hub ids that may be assets or base.")
 
     @field_validator("defaults", mode="before")
@@ -64,20 +116,35 @@ class Site(Schema):
             raise ValueError("run_folder cannot be a default: each checkpoint has its own")
         return self
 
-    @property
+    @cached_property
     def sources(self) -> str:
+        """The source root, with its symlinks resolved."""
         return urls.real(urls.normalize(self.source_root))
 
-    @property
+    @cached_property
     def exports(self) -> str:
+        """The destination root, with its symlinks resolved."""
         return urls.real(urls.normalize(self.dest_root))
+
+    @cached_property
+    def options_hash(self) -> str:
+        """A hash of the settings that go into a job."""
+        return digest(
+            [self.defaults.model_dump(mode="json"), self.allow_hub, self.allow_unloadable]
+        )
+
+    @property
+    def removes_exports(self) -> bool:
+        return bool(self.keep or self.keep_best)
 
     def absolute(self) -> Self:
         roots = {"source_root": self.sources, "dest_root": self.exports}
-        return self.model_copy(update={**roots, "defaults": self.defaults.absolute()})
+        return self.parse(
+            self.model_dump() | roots | {"defaults": self.defaults.absolute().model_dump()}
+        )
 
     def inside(self, path: str) -> str:
-        """Where a path really leads, which must be under the source root. It may be relative."""
+        """Resolve a path, which may be relative to the source root and must lead under it."""
         url = urls.real(
             urls.normalize(urls.join(self.sources, path) if is_relative(path) else path)
         )
@@ -88,8 +155,40 @@ class Site(Schema):
     def name_of(self, source: str) -> str:
         return source.removeprefix(self.sources).strip("/")
 
-    def records(self, kind: str) -> Records:
-        return Records(urls.join(self.exports, f".ckptflow-{kind}"))
+    def records(self, kind: RecordKind) -> Records:
+        return _records(self.exports, kind)
+
+    def cache(self) -> Cache:
+        return Cache(self.records("cache"))
+
+    def write_down(self) -> None:
+        """Leave the settings for `ckptflow status`, without the gate, which may hold a secret."""
+        defaults = self.defaults.absolute().with_paths(redact)
+        fields = self.model_dump(mode="json", exclude={"dest_root", "defaults"})
+        fields["source_root"] = redact(self.sources)
+        fields["defaults"] = defaults.model_dump(mode="json", exclude={"gate", "dask"})
+        record = {"settings": fields, "options_hash": self.options_hash}
+        if self.records("site").get(_SETTINGS) != record:
+            self.records("site").put(_SETTINGS, record)
+
+    @classmethod
+    def read_back(cls, dest_root: str, source_root: str | None) -> Self:
+        """Return the settings that the service last used with this destination root."""
+        record = _records(urls.real(urls.normalize(dest_root)), "site").get(_SETTINGS)
+        if not record and not source_root:
+            raise OptionError(
+                f"No service has left its settings in {dest_root}.",
+                "Check --dest-root, or give --source-root too.",
+            )
+        roots = {"dest_root": dest_root} | ({"source_root": source_root} if source_root else {})
+        site = cls.parse(record.get("settings", {}) | roots, f"the settings in {dest_root}")
+        if record:
+            vars(site)["options_hash"] = record["options_hash"]  # which counts the gate in
+        return site
+
+
+def _records(dest_root: str, kind: RecordKind) -> Records:
+    return Records(urls.join(dest_root, f".ckptflow-{kind}"))
 
 
 def is_relative(path: str) -> bool:
@@ -97,7 +196,7 @@ def is_relative(path: str) -> bool:
 
 
 def source_in(payload: str) -> str:
-    """For names and messages, even if the payload is wrong."""
+    """Return a payload's source for names and messages, even if the payload is wrong."""
     try:
         return Payload.read(payload).source
     except OptionError:

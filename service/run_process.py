@@ -10,6 +10,7 @@ from pkgutil import resolve_name
 from uuid import UUID
 
 from prefect import get_client
+from prefect.client.schemas.objects import FlowRun
 from prefect.client.schemas.responses import SetStateStatus
 from prefect.exceptions import Abort, Pause
 from prefect.states import Pending
@@ -30,10 +31,25 @@ def execute(entry_point: str, identity: UUID) -> None:
         client = get_client(sync_client=True)
         label_as_ours(identity)
         if client.set_flow_run_state(identity, Pending()).status is SetStateStatus.ACCEPT:
-            run = client.read_flow_run(identity)
+            run = _with_current_site(client.read_flow_run(identity))
             run_existing(resolve_name(entry_point), run)
     signal.signal(STOP, signal.SIG_IGN)
     flush_logs_and_events()
+
+
+def _with_current_site(run: FlowRun) -> FlowRun:
+    """Give a run that was created before `serve` last started the settings of that start.
+
+    A run gets its parameters when it is created. Each start gives the deployments a new version.
+    """
+    assert run.deployment_id
+    with get_client(sync_client=True) as client:
+        deployment = client.read_deployment(run.deployment_id)
+        if run.deployment_version == deployment.version or "site" not in deployment.parameters:
+            return run
+        parameters = run.parameters | {"site": deployment.parameters["site"]}
+        client.update_flow_run(run.id, parameters=parameters)
+    return run.model_copy(update={"parameters": parameters})
 
 
 def _abort(number: int, frame: object) -> None:

@@ -19,6 +19,7 @@ from uuid import UUID
 
 import httpx
 from prefect import get_client
+from prefect.client.schemas.responses import FlowRunResponse
 from prefect.events.clients import get_events_subscriber
 from prefect.events.filters import EventFilter
 from prefect.exceptions import ObjectNotFound
@@ -48,7 +49,7 @@ class Runner:
         self._chores_at, self._chores_pause = 0.0, 2.0
 
     def run(self, has_server_ended: Callable[[], bool]) -> None:
-        """Until it is interrupted, or raises because the server is gone."""
+        """Start runs until an interrupt comes. Raises if the server is gone."""
         threading.Thread(target=asyncio.run, args=(self._listen(),), daemon=True).start()
         silent_since = None
         while not has_server_ended():
@@ -66,20 +67,21 @@ class Runner:
         raise StorageError("The Prefect server that `serve` had started has ended.")
 
     def stop(self) -> None:
-        """Stops the runs, and leaves them for the next start."""
+        """Stop the runs, and leave them for the next start.
+
+        The deployments are not paused, so a pause is always an operator's.
+        """
         _stop(list(self._children.values()))
-        with suppress(httpx.HTTPError, ObjectNotFound), get_client(sync_client=True) as client:
+        with suppress(httpx.HTTPError, ObjectNotFound):
             for run in watchdog.runs_in("PENDING", "RUNNING"):
                 if run.id in self._children and run.deployment_id in self._resumed:
                     watchdog.set_state(run.id, Scheduled(message="It resumes when `serve` does."))
                 elif run.id in self._children:
                     watchdog.set_state(run.id, Cancelled(message="`serve` was stopped."))
             watchdog.end_dead_runs()
-            for deployment in self._entry_points:
-                client.pause_deployment(deployment)
 
     def _turn(self) -> float:
-        """Returns the seconds until the next one."""
+        """Do what is due now, and return the seconds until the next turn."""
         self._reap()
         if self._children:
             cancelling = {run.id for run in watchdog.runs_in("CANCELLING")}
@@ -98,7 +100,7 @@ class Runner:
                     self._not_before[key] = time.monotonic() + POLL_SECONDS
 
     def _do_chores(self) -> None:
-        """Often after a start or a run's end, and then ever more rarely."""
+        """Mend dead runs and send held events: often after a run's end, then ever more rarely."""
         watchdog.end_dead_runs()
         watchdog.run_crashed_again(self._resumed, list(self._children))
         for outbox in (Outbox.of_site(self._site), Outbox.at_home()):
@@ -110,12 +112,12 @@ class Runner:
         self._chores_pause = min(2 * self._chores_pause, _CHORES_SECONDS)
 
     def _start_due(self) -> float:
-        """Returns the seconds until the next run is due, or the next poll."""
+        """Start the runs that are due. Returns the seconds until the next run or the next poll."""
         soon = datetime.now(UTC) + timedelta(seconds=POLL_SECONDS)
         with get_client(sync_client=True) as client:
             runs = client.get_scheduled_flow_runs_for_deployments(list(self._entry_points), soon)
         self._not_before = {k: at for k, at in self._not_before.items() if at > time.monotonic()}
-        for run in runs:  # the earliest first
+        for run in self._drop_missed(runs):  # the earliest first
             if run.id in self._children or run.id in self._not_before:
                 continue
             if len(self._children) >= self._limit:
@@ -130,6 +132,25 @@ class Runner:
             process.start()
             self._children[run.id] = process
         return POLL_SECONDS
+
+    def _drop_missed(self, runs: list[FlowRunResponse]) -> list[FlowRunResponse]:
+        """Of a schedule's runs that are overdue, as after an outage, delete all but the last."""
+        now = datetime.now(UTC)
+        overdue = [
+            run
+            for run in runs
+            if run.auto_scheduled
+            and run.deployment_id not in self._resumed
+            and run.id not in self._children
+            and (run.next_scheduled_start_time or now) < now
+        ]
+        last = {run.deployment_id: run.id for run in overdue}
+        missed = {run.id for run in overdue} - set(last.values())
+        with get_client(sync_client=True) as client:
+            for identity in missed:
+                with suppress(ObjectNotFound):
+                    client.delete_flow_run(identity)
+        return [run for run in runs if run.id not in missed]
 
     async def _listen(self) -> None:
         names = ["prefect.flow-run.Scheduled", "prefect.flow-run.Cancelling"]

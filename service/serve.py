@@ -30,6 +30,11 @@ def serve(site: Site, schedules: dict[str, str | None], port: int, limit: int) -
         raise OptionError(f"With --limit {limit} nothing would run.", "Give at least 1.")
     if site.defaults.gate:
         require_program(site.defaults.gate)
+    elif site.keep_best:
+        raise OptionError(
+            "--keep-best ranks exports by a metric that the gate prints, and there is no gate.",
+            "Add --gate.",
+        )
     servers.quiet_defaults()
     configured = api_setting("url")
     os.environ["PREFECT_API_URL"] = configured or servers.api_address(port)
@@ -37,14 +42,17 @@ def serve(site: Site, schedules: dict[str, str | None], port: int, limit: int) -
     with suppress(KeyboardInterrupt), ExitStack() as started:
         with servers.importing():
             from ckptflow.service import deployments, watchdog
+            from ckptflow.tasks.reporting.logs import forward_logs
 
-        wanted = deployments.deployments(site, schedules)
+        forward_logs()
+        wanted = deployments.define(site, schedules)
         _start_forkserver()
         server = None if configured else started.enter_context(servers.own_server(port))
         with server_faults():
             check_reachable()
             watchdog.watch_heartbeats(watchdog.heartbeat_patience(), may_shorten=True)
             entry_points = deployments.register(wanted)
+        site.write_down()
         print(redact(f"{READY}: {site.sources} -> {site.exports}"))
         print(f"For trainers: export PREFECT_API_URL={redact(Api().url)}")
         print(f"UI: {Api().ui}", flush=True)
@@ -66,9 +74,7 @@ def _run(
 
     from ckptflow.service.runner import Runner
     from ckptflow.tasks.prefect_internals import shared_client
-    from ckptflow.tasks.reporting.logs import forward_logs
 
-    forward_logs()
     runner = Runner(site, entry_points, limit)
     # The runner tries again by itself, and must notice a server that hangs.
     impatient: Any = {"client.max_retries": 0, "api.request_timeout": 15}

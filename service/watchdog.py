@@ -12,10 +12,11 @@ from prefect.events.schemas.automations import AutomationCore, EventTrigger
 from prefect.settings import get_current_settings
 from prefect.states import Cancelled, Crashed, Failed, Scheduled
 
-from ckptcore.errors import CkptError, Stopped, StorageError
+from ckptcore.errors import CkptError, StorageError
 from ckptcore.storage.lock import is_dead
 from ckptflow.client import labels
 from ckptflow.intake.site import source_in
+from ckptflow.tasks.cancellation import cancellation_error
 from ckptflow.tasks.reporting.outcome import emit_failure, label, label_failure
 
 AUTOMATION = "ckptflow: crash runs without a heartbeat"
@@ -43,7 +44,7 @@ def end_dead_runs() -> None:
         if isinstance(pid, int) and is_dead(str(run.labels.get(labels.MACHINE)), pid):
             if run.state_type is StateType.CANCELLING:
                 set_state(run.id, Cancelled())
-                _announce(run, Stopped("The run was cancelled."))
+                _announce(run, cancellation_error())
             else:
                 set_state(run.id, Crashed(message=_DIED))
 

@@ -15,7 +15,7 @@ from ckptcore.storage import store
 from ckptcore.workspace.leftovers import is_taken
 from ckptflow.client import labels
 from ckptflow.intake.files import why_unfinished
-from ckptflow.intake.jobs import job_for
+from ckptflow.intake.jobs import make_job
 from ckptflow.intake.site import Payload, Site
 from ckptflow.tasks.reporting.outcome import label
 
@@ -30,7 +30,7 @@ def wait_for_job(payload: str, site: Site) -> Job | None:
     since = float(run.labels.get(labels.WAITING_SINCE) or time.time())
     with storage_faults():
         while True:
-            job = job_for(site, Payload.read(payload))  # anew: its run's files may be arriving too
+            job = make_job(site, Payload.read(payload))  # anew: its run's files may be arriving too
             if is_taken(job.dest):  # the same event twice: the second finds the export done
                 reason, since = f"another run is writing {job.dest}.", time.time()
             elif unfinished := why_unfinished(job, site.settle_seconds):

@@ -14,13 +14,14 @@ from prefect.events import emit_event
 from prefect.exceptions import Abort
 from prefect.runtime import flow_run
 from prefect.settings import temporary_settings
-from prefect.states import Completed
+from prefect.states import Cancelled, Completed
 
 from ckptcore.errors import CkptError, GateError, Stopped, redact
 from ckptcore.stages.result import Result
 from ckptcore.storage import urls
 from ckptcore.storage.lock import this_machine
 from ckptflow.client import labels
+from ckptflow.tasks.cancellation import cancellation_error, is_cancelled
 from ckptflow.tasks.reporting.logs import forward_logs
 from ckptflow.tasks.reporting.report import report, report_failure
 
@@ -59,9 +60,15 @@ def failures_announced(source: str) -> Iterator[None]:
     label_as_ours(flow_run.id)
     try:
         yield
-    except Abort:
-        raise  # whoever has stopped the run says what becomes of it
     except BaseException as error:
+        if (isinstance(error, Stopped) or not isinstance(error, Exception)) and is_cancelled():
+            tell_caller(cancellation_error())
+            with get_client(sync_client=True) as client:
+                client.set_flow_run_state(flow_run.id, Cancelled(), force=True)
+            emit_failure(source, cancellation_error())
+            raise
+        if isinstance(error, Abort):
+            raise  # whoever has stopped the run says what becomes of it
         tell_caller(error)
         failure = _as_failure(error)
         announce_failure(source, failure)
@@ -92,7 +99,7 @@ def announce_failure(source: str, error: CkptError) -> None:
 
 
 def emit_failure(source: str, error: CkptError) -> None:
-    is_bug = type(error) is CkptError
+    is_bug = error.exit_code == CkptError.exit_code
     payload = {"source": redact(source), "exit_code": None if is_bug else error.exit_code}
     payload |= {"error": str(error), "cause": error.cause, "remedy": error.remedy}
     emit_event(FAILED, resource_of(source), payload=payload)

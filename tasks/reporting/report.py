@@ -11,6 +11,7 @@ from prefect import get_client
 from prefect.artifacts import create_markdown_artifact, create_progress_artifact
 from prefect.client.schemas.actions import ArtifactUpdate
 
+from ckptcore.errors import redact
 from ckptcore.stages.result import Result
 from ckptcore.stages.rounding import Rounding
 from ckptcore.text import one_line
@@ -37,8 +38,8 @@ _LEVELS = {
 
 
 def literal(text: object, in_table: bool = False) -> str:
-    """Markdown that shows `text` as it is: a name such as `layers.*.__x__` would lose parts."""
-    line = one_line(str(text))
+    """Return Markdown that shows `text` as it is. Bare, `layers.*.__x__` would lose parts."""
+    line = one_line(redact(str(text)))
     fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
     line = line.replace("|", "\\|") if in_table else line
     return f"{fence} {line} {fence}"
@@ -51,12 +52,16 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) + more
 
 
+def image(description: str, svg: str) -> str:
+    """Return Markdown that shows an SVG. The UI removes an `<svg>` element, but not a data URI."""
+    return f"![{description}](data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()})"
+
+
 def post(key: str, description: str, *sections: str) -> None:
     create_markdown_artifact("\n\n".join(sections), key=key, description=description)
 
 
 def report(result: Result) -> None:
-    svg = base64.b64encode(ranks_to_files(result).encode()).decode()
     saved, ranks = result.savings, "1 rank" if result.ranks == 1 else f"{result.ranks} ranks"
     facts = [
         ("Source", f"{literal(result.source, True)} ({result.format}, {ranks})"),
@@ -95,7 +100,7 @@ def report(result: Result) -> None:
         table(("What", "Result"), facts),
         *_gate_output(result.gate),
         *([_errors(result.quantization)] if result.quantization else []),
-        f"![Source ranks and output files](data:image/svg+xml;base64,{svg})",
+        image("Source ranks and output files", ranks_to_files(result)),
         table(("Stage", "Time", "Rate"), stages),
         table(("File", "Size", "Tensors"), files),
     )

@@ -10,14 +10,19 @@ import torch
 import ckptcore
 from ckptcore.errors import SourceError, TakenError
 from ckptflow.client.events import payload_of
-from ckptflow.intake.discovery import checkpoints_under
-from ckptflow.intake.jobs import job_for
+from ckptflow.intake.discovery import find_checkpoints
+from ckptflow.intake.jobs import make_job
+from ckptflow.intake.listings import Listings
 from ckptflow.intake.remedies import FLAGS_ARE_KEYS, service_remedies
-from ckptflow.intake.retention import was_removed
 from ckptflow.intake.runs import title
 from ckptflow.intake.site import Payload
 from tests.support import training
 from tests.support.tensors import assert_same, exported, save_dcp, save_hf, saved_long_ago, weights
+
+
+@pytest.fixture(autouse=True)
+def bare_weights_are_exported(team):
+    team.settings["allow_unloadable"] = True
 
 
 def save_pickled(tensors, folder):
@@ -26,7 +31,7 @@ def save_pickled(tensors, folder):
 
 
 @pytest.mark.parametrize("save", [save_hf, save_pickled])
-@pytest.mark.parametrize("order", permutations(["run", "run/checkpoint-1", "run/final"]))
+@pytest.mark.parametrize("order", list(permutations(["run", "run/checkpoint-1", "run/final"])))
 def test_a_final_model_and_its_checkpoints_in_any_order(team, order, save):
     seeds = {"run/checkpoint-1": 1, "run/final": 2, "run": 3}
     for name, seed in seeds.items():
@@ -37,7 +42,8 @@ def test_a_final_model_and_its_checkpoints_in_any_order(team, order, save):
         dest = team.models / ("run/final-model" if name == "run" else name)
         assert_same(exported(dest), weights(seed=seed))
     swept = [
-        job_for(team.site, Payload(source=f.source), f.name) for f in checkpoints_under(team.site)
+        make_job(team.site, Payload(source=f.source), f.name)
+        for f in find_checkpoints(team.site, Listings())
     ]
     assert {ckptcore.convert(job).status for job in swept} == {"unchanged"} and len(swept) == 3
 
@@ -74,6 +80,7 @@ def test_options_by_nearness(team):
     [
         ("gate: 'true'", "may not set gate"),
         ("--Gate: [sh]", "may not set gate"),
+        ("gate-timeout: 99999", "may not set gate_timeout"),
         ("overwrite: yes", "may not set overwrite"),
         ("assets: ../..", "outside the source root"),
         ("base: Qwen/Qwen3-8B", "--allow-hub Qwen/Qwen3-8B"),
@@ -138,14 +145,15 @@ def test_keep_removes_only_older_steps_of_our_own(team):
     by_hand = {"source": team.runs / steps[0], "dest": team.models / "run/checkpoint-1-bf16"}
     ckptcore.convert(by_hand | {"dtype": "bf16"})
     (team.models / "run/checkpoint-2/notes.txt").write_text("mine")
-    team.tidy(2)
+    team.settings["keep"] = 2
+    team.sweep()
     kept = ["run/checkpoint-1-bf16", "run/checkpoint-2", "run/checkpoint-10", "run/final"]
     assert team.exports() == sorted(others + kept)
     assert (team.models / "run/latest").read_text() == "final\n"
     assert all((team.runs / name / "model.safetensors").exists() for name in steps)
-    assert was_removed(team.site, str(team.runs / steps[3]))
+    assert team.steps()[steps[3]].state == "removed"
     save_hf(weights(seed=1), team.runs / steps[3])
-    assert not was_removed(team.site, str(team.runs / steps[3]))
+    assert team.steps()[steps[3]].state != "removed"
 
 
 def test_keep_counts_steps_and_leaves_a_strangers_latest(team):
@@ -155,7 +163,8 @@ def test_keep_counts_steps_and_leaves_a_strangers_latest(team):
         team.export(name)
     shutil.rmtree(team.runs / "rl/global_step_9")
     (team.models / "rl/latest").write_text("mine")
-    team.tidy(1)
+    team.settings["keep"] = 1
+    team.sweep()
     assert team.exports() == names[2:] and (team.models / "rl/latest").read_text() == "mine"
     assert not (team.models / "rl/global_step_9").exists()
 
@@ -172,7 +181,7 @@ def test_only_and_skip(team, settings, want):
     for name in ("base/llama", "a/step-1", "a", "b/step-1"):
         save_hf(weights(), team.runs / name)
     team.settings |= settings
-    assert sorted(found.path for found in checkpoints_under(team.site)) == want.split()
+    assert sorted(found.path for found in find_checkpoints(team.site, Listings())) == want.split()
 
 
 def test_titles_tell_the_run():

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import ckptcore
-from ckptflow.intake.jobs import job_for
+from ckptflow.intake.jobs import make_job
 from ckptflow.intake.site import Payload, Site
 from tests.support.tensors import assert_same, exported, save_dcp, save_hf, weights
 
@@ -26,7 +26,7 @@ def run(tmp_path):
     def convert(payload, **defaults):
         site = Site(source_root=runs, dest_root=models, defaults=defaults)
         text = json.dumps(payload).replace("SECRET", str(secret))
-        return ckptcore.convert(job_for(site, Payload.read(text)))
+        return ckptcore.convert(make_job(site, Payload.read(text)))
 
     return convert
 

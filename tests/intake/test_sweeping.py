@@ -6,11 +6,16 @@ import pytest
 import torch
 
 import ckptcore
-from ckptflow.intake import sweeping
+from ckptflow.intake import sweep
 from ckptflow.intake.runs import position
 from tests.formats.test_megatron_source import MOE, STEP
 from tests.support import training
 from tests.support.tensors import assert_same, exported, save_hf, saved_long_ago, weights
+
+
+@pytest.fixture(autouse=True)
+def bare_weights_are_exported(team):
+    team.settings["allow_unloadable"] = True
 
 
 @pytest.mark.parametrize(
@@ -115,7 +120,7 @@ def test_keep_leaves_the_last_export_that_loads(team):
 def test_an_average_is_not_its_last_checkpoint(team):
     for step in (1, 2):
         save_hf(weights(seed=step), team.runs / f"run/step-{step}")
-    team.run(team.job("run", name="soup", options={"average_last": 2}))
+    team.export("run", name="soup", options={"average_last": 2})
     assert team.sweep() == {"run/step-1": "published", "run/step-2": "published"}
 
 
@@ -131,5 +136,5 @@ def test_a_save_that_never_finishes_fails_in_the_end(team, monkeypatch):
     file.write_bytes(file.read_bytes()[:-8])
     saved_long_ago(team.runs)  # as a copy that keeps times has it while it is under way
     assert team.sweep() == team.sweep() == {"run/step-1": "unfinished"}
-    monkeypatch.setattr(sweeping, "ABANDONED_SECONDS", 0)
+    monkeypatch.setattr(sweep, "ABANDONED_SECONDS", 0)
     assert team.sweep() == {"run/step-1": "failed"}

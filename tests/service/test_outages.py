@@ -1,41 +1,17 @@
 """`convert` and `serve` on somebody else's server, which has CSRF protection and goes away."""
 
 import json
-import shlex
 import ssl
 import subprocess
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from ckptflow.client import notify
-from ckptflow.client.api import Api as Client
-from ckptflow.service.servers import api_address, free_port, own_server
-from tests.support.servers import CKPTFLOW, Api, Proxy, process, wait_for
+from tests.support.servers import CKPTFLOW, Proxy, process, wait_for
 from tests.support.tensors import assert_same, exported, save_dcp, weights
 
-
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    port = free_port()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PREFECT_HOME", str(tmp_path_factory.mktemp("home")))
-        patch.setenv("PREFECT_SERVER_CSRF_PROTECTION_ENABLED", "true")
-        patch.setenv("PREFECT_API_URL", api_address(port))
-        with own_server(port):
-            api, client = Api(api_address(port)), Client()
-            api.post = lambda path, body: client.call(path, body, 30)
-            yield api
-
-
-@pytest.fixture
-def gate(tmp_path):
-    """One that holds its run for as long as the file `hold` is there."""
-    hold, holding = tmp_path / "hold", tmp_path / "holding"
-    hold.touch()
-    script = f"touch {holding}; while [ -e {hold} ]; do sleep 0.1; done"
-    return SimpleNamespace(command=shlex.join(["sh", "-c", script]), hold=hold, holding=holding)
+pytestmark = pytest.mark.slow
 
 
 def test_convert_outlives_its_server_and_the_event_comes_later(server, gate, tmp_path, out):
@@ -62,23 +38,25 @@ def test_convert_outlives_its_server_and_the_event_comes_later(server, gate, tmp
 
 def test_a_restart_resumes_an_events_run_and_a_waiting_one_makes_room(server, gate, tmp_path):
     runs, models, log = tmp_path / "runs", tmp_path / "models", tmp_path / "log"
-    save_dcp(weights(), runs / "a/step-1")
-    (save_dcp(weights(), runs / "b/step-1") / ".metadata").rename(tmp_path / ".metadata")
+    save_dcp(weights(), runs / "one/resumed")
+    (save_dcp(weights(), runs / "two/resumed") / ".metadata").rename(tmp_path / ".metadata")
     command = [CKPTFLOW, "serve", "--source-root", runs, "--dest-root", models, "--limit", 1]
-    command += ["--sweep", "off", "--settle", 0, "--gate", gate.command]
+    command += ["--sweep", "off", "--settle", 0, "--allow-unloadable", "--gate", gate.command]
     with process(command, log, PREFECT_FLOWS_HEARTBEAT_FREQUENCY="100"):
         wait_for(lambda: "UI: " in log.read_text())
-        notify(runs / "b/step-1")
+        notify(runs / "two/resumed")
         wait_for(lambda: "Waiting: " in log.read_text())
-        notify(runs / "a/step-1", "named", {"dtype": "bf16"})
+        notify(runs / "one/resumed", "named", {"dtype": "bf16"})
         wait_for(gate.holding.exists)
-    assert server.runs("a/step-1", "SCHEDULED") and not server.events("checkpoint.failed", "step-1")
+    assert server.runs("one/resumed", "SCHEDULED") and not server.events(
+        "checkpoint.failed", "resumed"
+    )
     (watchdog,) = [a for a in server.post("/automations/filter", {}) if "heartbeat" in a["name"]]
     assert watchdog["trigger"]["within"] == 400
     gate.hold.unlink()
-    (tmp_path / ".metadata").rename(runs / "b/step-1/.metadata")
+    (tmp_path / ".metadata").rename(runs / "two/resumed/.metadata")
     with process(command, log):
-        ended = server.ended("/step-1", count=2)
+        ended = server.ended("/resumed", count=2)
     assert [run["state_name"] for run in ended] == ["DoesNotLoad"] * 2
     assert_same(exported(models / "named"), weights(dtype=torch.bfloat16))
     assert "Traceback" not in log.read_text()

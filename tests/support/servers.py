@@ -59,12 +59,16 @@ class Api:
     """Prefect's REST API, by plain HTTP."""
 
     def __init__(self, url):
-        self.url = url
+        self.url, self.headers = url, {"Content-Type": "application/json"}
+
+    def get_csrf_token(self):
+        with urllib.request.urlopen(f"{self.url}/csrf-token?client=tests") as response:
+            token = json.load(response)["token"]
+        self.headers |= {"Prefect-Csrf-Client": "tests", "Prefect-Csrf-Token": token}
 
     def post(self, path, body, method="POST"):
-        headers = {"Content-Type": "application/json"}
         request = urllib.request.Request(
-            self.url + path, json.dumps(body).encode(), headers, method=method
+            self.url + path, json.dumps(body).encode(), self.headers, method=method
         )
         for _ in range(50):
             try:
@@ -91,6 +95,18 @@ class Api:
             return len(runs) >= count and runs
 
         return wait_for(look)
+
+    def deployment(self, flow):
+        return self.post("/deployments/filter", {"flows": {"name": {"any_": [flow]}}})[0]
+
+    def start(self, flow, **parameters):
+        path = f"/deployments/{self.deployment(flow)['id']}/create_flow_run"
+        return self.post(path, {"parameters": parameters})
+
+    def wait_for_end(self, run):
+        ended = {"type": {"any_": ["COMPLETED", "FAILED", "CRASHED", "CANCELLED"]}}
+        wanted = {"flow_runs": {"id": {"any_": [run["id"]]}, "state": ended}}
+        return wait_for(lambda: self.post("/flow_runs/filter", wanted))[0]
 
     def of_run(self, kind, run):
         return self.post(f"/{kind}/filter", {kind: {"flow_run_id": {"any_": [run["id"]]}}})
