@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from ckptcore.job.paths import ONE_PATH, split_weight
+from ckptcore.job.paths import ONE_PATH, SEVERAL_PATHS, split_weight
 from ckptflow.client.api import Api, NotifyError
 from ckptflow.client.following import Follower
 
@@ -59,7 +59,7 @@ def _as_sent(source: str | os.PathLike[str]) -> str:
 
 def _option_as_sent(key: str, value: Any) -> Any:
     name = str(key).strip().lower().lstrip("-").replace("-", "_")
-    if name not in (*ONE_PATH, "diff", "average"):
+    if name not in (*ONE_PATH, *SEVERAL_PATHS, "average"):
         return value
     if isinstance(value, list | tuple):
         return [_option_as_sent(key, each) for each in value]

@@ -7,7 +7,7 @@ from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from ckptcore.job.options import Job
-from ckptcore.models.check.judge import CheckResult
+from ckptcore.models.check.request import CheckResult
 from ckptcore.stages import check as checking
 from ckptcore.stages import consolidate as consolidating
 from ckptcore.stages import dedup as deduplicating

@@ -12,7 +12,7 @@ from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.stream import stream
 from ckptcore.errors import OptionError, TakenError, storage_faults
 from ckptcore.job.options import Job, checkpoints_read
-from ckptcore.models.check.by_class import ask_transformers
+from ckptcore.models.check.by_class import check_by_class
 from ckptcore.stages import repeat
 from ckptcore.stages.pipeline import Stages, run_stages
 from ckptcore.stages.plan import PlanReceipt, lay_out_export
@@ -39,14 +39,14 @@ def convert(job: Job | Mapping[str, Any]) -> Result:
 
 def dry_run(job: Job) -> Result:
     """What `convert` would do. Reads metadata and writes nothing."""
-    plan, transformed, _, is_published = lay_out_export(job.absolute())
-    claim, tensors = transformed.checked.claim, transformed.export.tensors
-    verdict = ask_transformers(claim, lambda: None) if claim and not is_published else None
+    plan, conversion, _, is_published = lay_out_export(job.absolute())
+    request, tensors = conversion.check.request, conversion.export.tensors
+    checked = check_by_class(request, lambda: None) if request and not is_published else None
     contents = {
         name: {"dtype": tensors[name].dtype.name, "shape": list(tensors[name].shape)}
         for name in sorted(tensors, key=natural_key)
     }
-    return Result(**dict(plan.summary.with_check(verdict)), status="planned", contents=contents)
+    return Result(**dict(plan.summary.with_check(checked)), status="planned", contents=contents)
 
 
 def is_current(job: Job) -> bool:

@@ -3,22 +3,23 @@
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.api.reading import dequantize_if_supported, reading_context
+from ckptcore.checkpoint.config import Config
 from ckptcore.checkpoint.names import natural_key
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.stream import settle
-from ckptcore.errors import OptionError, SourceError, concerning, redact, storage_faults
-from ckptcore.formats.detection import open_source
-from ckptcore.job.options import Job
-from ckptcore.models.model import Model, comparable
+from ckptcore.errors import OptionError, SourceError, concerning, storage_faults
+from ckptcore.formats.peft.keys import is_lora
+from ckptcore.formats.registry import namings
+from ckptcore.models.architecture import Architecture
+from ckptcore.models.model import Model
+from ckptcore.models.recognition import comparable, recognize
 from ckptcore.quantization import detect
 from ckptcore.storage import urls
-from ckptcore.storage.folder import Inputs
 from ckptcore.tensors.boxes import Box, slab_boxes
 from ckptcore.tensors.compute import can_compute, cast
 from ckptcore.tensors.dequantized import is_dequantized
@@ -27,32 +28,34 @@ from ckptcore.tensors.floats import widen
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.reader import Extent, Reader
 from ckptcore.tensors.scratch import Array
-from ckptcore.transforms.dequantize import dequantize as make_plain
-from ckptcore.transforms.dequantize import dequantize_if_able
-from ckptcore.transforms.inputs import JobInputs
-from ckptcore.transforms.lora.adapter import is_lora
-from ckptcore.transforms.opening import as_model, folders_around, open_selected
+from ckptcore.transforms.context import Context
+from ckptcore.transforms.load import Input, load_source
+from ckptcore.transforms.lora.apply import apply_own_adapter
 
 _STEP = 2**18  # elements at a time: a few float64 arrays of them stay in the cache
 
 
 def compare(
-    first: str, second: str, selection: str = "model", dequantize: bool = False
+    first: str,
+    second: str,
+    selection: str = "model",
+    dequantize: bool = False,
+    assets: str | None = None,
+    source_names: str | None = None,
 ) -> dict[str, Any]:
-    """Names on one side only, and for each tensor that differs, how.
+    """The names that only one side has, and how each of the other tensors differs.
 
     A quantized model is dequantized if the other is plain, and with `dequantize` in any case.
+    `source_names` translates the names of `first`.
     """
-    remote = any(urls.protocol(urls.normalize(url)) for url in (first, second))
-    with storage_faults(), WorkerPool(remote=remote) as pool:
-        models = [open_selected(url, selection) for url in (first, second)]
-        if dequantize:
-            models = [make_plain(model) for model in models]
-        elif sum(bool(detect.marks(model.tensors)) for model in models) == 1:
-            models = [dequantize_if_able(model) for model in models]
-        if selection != "all" and sum(is_lora(model.tensors) for model in models) == 1:
-            models = [_as_exported(m, url) for m, url in zip(models, (first, second), strict=True)]
-        a, b = _aligned(models[0], models[1], selection)
+    places = [urls.normalize(url) for url in (first, second)]
+    options = {"select": selection, "dequantize": dequantize, "assets": assets}
+    with storage_faults(), WorkerPool(remote=any(map(urls.protocol, places))) as pool:
+        contexts = [
+            reading_context(**options, source_names=source_names),
+            reading_context(**options),
+        ]
+        a, b = _tensors_to_compare(places, contexts)
         shared = sorted(a.keys() & b.keys(), key=natural_key)
         for name in shared:
             a[name], b[name] = _rounded_like(a[name], b[name]), _rounded_like(b[name], a[name])
@@ -70,9 +73,9 @@ def compare(
     return {
         "equal": not (different or only_a or only_b),
         "notes": [
-            f"{side}: {redact(note)}"
-            for side, m in zip("AB", models, strict=True)
-            for note in m.notes
+            f"{side}: {note}"
+            for side, context in zip("AB", contexts, strict=True)
+            for note in (*context.report.notes, *map(str, context.report.warnings))
         ],
         "identical": len(shared) - len(different),
         "only_in_a": only_a,
@@ -88,34 +91,47 @@ def _rounded_like(node: Node, other: Node) -> Node:
     return cast(node, other.dtype) if is_dequantized(node) else node
 
 
-def _as_exported(model: Checkpoint, url: str) -> Checkpoint:
-    """With its adapter merged, if it has one that `convert` would merge unasked."""
-    inputs, url = Inputs(), urls.normalize(url)
-    reading = JobInputs(Job(source=url, dest=url), inputs, open_source)
-    with suppress(OptionError, SourceError):
-        return reading.merged_or_adapter(model, folders_around(model, url, inputs))
-    return model
-
-
-def _aligned(
-    a: Checkpoint, b: Checkpoint, selection: str
+def _tensors_to_compare(
+    places: list[str], contexts: list[Context]
 ) -> tuple[dict[str, Node], dict[str, Node]]:
-    """A source and its export compare equal: in one naming, with tied weights on both sides."""
-    if selection == "all":
-        return a.tensors, b.tensors
-    first = as_model(replace(a, config=a.config or b.config))
-    models = comparable(first, as_model(b, like=first))
+    sides = list(zip(places, contexts, strict=True))
+    quantized = [bool(detect.marks(context.open(url).tensors)) for url, context in sides]
+    if sum(quantized) == 1 and not contexts[0].options.dequantize:
+        sides = [(url, dequantize_if_supported(url, context)) for url, context in sides]
+    a, b = (load_source(url, context) for url, context in sides)
+    if a.selection.state and b.selection.state:
+        return dict(a.checkpoint.tensors), dict(b.checkpoint.tensors)
+    if is_lora(a.model.stored) == is_lora(b.model.stored):
+        return _aligned(a.model, b.model)
+    return _aligned(_as_exported(a, sides[0][1]), _as_exported(b, sides[1][1]))
+
+
+def _as_exported(loaded: Input, context: Context) -> Model:
+    """The model with its adapter merged, if `convert` would merge that without being asked."""
+    with suppress(OptionError, SourceError):
+        return apply_own_adapter(loaded, context)
+    return loaded.model
+
+
+def _aligned(a: Model, b: Model) -> tuple[dict[str, Node], dict[str, Node]]:
+    """Both models in one naming and with their tied copies, so that a source equals its export."""
+    first = _recognized(a, a.config or b.config)
+    models = comparable(first, _recognized(b, first.architecture))
     published = [model.published.tensors for model in models]
     either, both = published[0].keys() | published[1], published[0].keys() & published[1]
     left, right = (
         {
             name: node
-            for name, node in model.filled(tensors).items()
+            for name, node in model.with_tied_copies.items()
             if name in both or (name in either and not _is_optional(model, name))
         }
-        for model, tensors in zip(models, published, strict=True)
+        for model in models
     )
     return left, right
+
+
+def _recognized(model: Model, known: Architecture | Config) -> Model:
+    return recognize(model.url, model.stored, known, namings(), model.settings.naming)
 
 
 def _is_optional(model: Model, name: str) -> bool:

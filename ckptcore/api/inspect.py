@@ -13,9 +13,9 @@ def inspect(url: str) -> dict[str, Any]:
     with storage_faults():
         checkpoint = open_source(url, inputs)
     try:
-        model = select(checkpoint, "model")
+        model = select(checkpoint, "model", {}, checkpoint.report)
         size = sum(node.nbytes for node in model.tensors.values())
-        selection = {"tensors": len(model.tensors), "size": size, "notes": model.notes}
+        selection = {"tensors": len(model.tensors), "size": size, "notes": checkpoint.report.notes}
     except CkptError as error:
         selection = {"tensors": 0, "size": 0, "notes": [str(error)]}
     return {
@@ -26,7 +26,7 @@ def inspect(url: str) -> dict[str, Any]:
         "files": len(inputs.used),
         "size": sum(node.nbytes for node in checkpoint.tensors.values()),
         "selection": selection,
-        "warnings": checkpoint.warnings,
+        "warnings": list(map(str, checkpoint.report.warnings)),
         "tensors": {
             name: {"dtype": node.dtype.name, "shape": list(node.shape), "size": node.nbytes}
             for name, node in checkpoint.tensors.items()

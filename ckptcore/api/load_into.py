@@ -8,25 +8,30 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from ckptcore.api.matching import may_be_passed_over, under_names
 from ckptcore.api.open_checkpoint import materialized
+from ckptcore.api.reading import dequantize_if_supported, reading_context, with_options
 from ckptcore.api.torch_fill import Transfer, fill, torch_dtype
 from ckptcore.api.torch_shards import Specs, fills_for
-from ckptcore.checkpoint.checkpoint import Checkpoint, KeyPath, flat_name
 from ckptcore.checkpoint.find_model import model_names
+from ckptcore.checkpoint.nesting import KeyPath, flat_name
+from ckptcore.checkpoint.state import State
 from ckptcore.containers.pickle.records import Global, Record
 from ckptcore.errors import CkptError, OptionError, SourceError, concerning, some
+from ckptcore.formats.registry import namings
 from ckptcore.models.model import Model
+from ckptcore.models.recognition import recognize
 from ckptcore.quantization import detect
+from ckptcore.report import Report
 from ckptcore.storage import urls
 from ckptcore.tensors.compute import can_compute, cast
 from ckptcore.tensors.dequantized import is_dequantized
 from ckptcore.tensors.dtypes import BY_NAME, F32
 from ckptcore.tensors.node import Fill, Node
-from ckptcore.transforms.dequantize import dequantize_if_able
-from ckptcore.transforms.dropped import about_dropped
-from ckptcore.transforms.matching import may_be_passed_over, under_names
-from ckptcore.transforms.opening import as_model, open_with_assets, with_config
-from ckptcore.transforms.select import select as selected
+from ckptcore.transforms.context import Context
+from ckptcore.transforms.load import load_source
+from ckptcore.transforms.routing_bias import judge_routing_bias
+from ckptcore.transforms.samples import differ
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +42,7 @@ class LoadResult(NamedTuple):
 
 
 class _Match(NamedTuple):
-    source: Checkpoint
+    source: State
     spare: set[str]  # tensors that `from_pretrained` would pass over too
 
 
@@ -60,6 +65,7 @@ def load_into(
     strict: bool = True,
     select: str | None = None,
     assets: str | None = None,
+    source_names: str | None = None,
     sharding: Specs | None = None,
     rank: int | None = None,
 ) -> LoadResult:
@@ -75,6 +81,7 @@ def load_into(
         strict: refuse missing keys, and unexpected ones in the parts that `state_dict` has.
         select: as for `convert`. By default the stored names, or else the model's in any naming.
         assets: a folder with config.json, if names have to be translated and none is beside it.
+        source_names: a naming file, as for `convert`.
         sharding: a spec, or specs by name pattern, of which plain tensors hold `rank`'s shard.
     """
     if mode not in ("set", "add") or (resize and mode == "add"):
@@ -84,15 +91,17 @@ def load_into(
     url = urls.normalize(url)
     stateful = {k: v.state_dict() for k, v in state_dict.items() if hasattr(v, "load_state_dict")}
     slots = {flat_name(slot.path): slot for slot in _slots(state_dict, (), stateful)}
-    source, spare = _matched(url, slots, select, assets)
+    context = reading_context(select=select, assets=assets, source_names=source_names)
+    source, spare = _match(url, slots, context)
     result = _compare_names(source, spare, slots, strict)
+    _refuse_untied(source, slots)
     fills, resized = _plan(source, slots, resize, sharding, rank)
     values = {n: source.value(n) for n in slots.keys() & source.values.keys() if mode == "set"}
     for name, value in values.items():
         if _holds_record(value):
             raise SourceError(
-                f"The value {name} holds an object whose class is never run here. Leave it out "
-                "of the state dict."
+                f"The value {name} holds an object whose class is never run here.",
+                "Leave it out of the state dict.",
             )
     for name, shape in resized.items():
         slots[name].value.data = slots[name].value.new_empty(shape)
@@ -125,25 +134,31 @@ def _is_opened(value: Any) -> bool:
     )
 
 
-def _matched(url: str, slots: dict[str, _Slot], select: str | None, assets: str | None) -> _Match:
+def _match(url: str, slots: dict[str, _Slot], context: Context) -> _Match:
     """The checkpoint, under the names of the caller's state dict as far as they correspond."""
-    stored, folders = open_with_assets(url, assets)
+    options = context.options
     wanted = {name for name, slot in slots.items() if isinstance(slot.value, torch.Tensor)}
-    if detect.marks(stored.tensors) and _is_plain(slots):
-        stored = dequantize_if_able(stored)
-    if select == "all":
+    if detect.marks(context.open(url).tensors) and _is_plain(slots):
+        context = dequantize_if_supported(url, context)
+    whole = load_source(url, with_options(context, select="all", source_names=None))
+    stored, config = whole.checkpoint, whole.model.config
+    is_asked = options.select or options.source_names
+    if options.select == "all":
         return _Match(stored, set())
-    if select is None and wanted <= stored.tensors.keys():
-        rest = stored.tensors.keys() - wanted if stored.config else set()
-        return _Match(stored, _spare(as_model(stored), rest) if rest else set())
+    if not is_asked and wanted <= stored.tensors.keys():
+        rest = stored.tensors.keys() - wanted if config else set()
+        return _Match(
+            stored,
+            _spare(recognize(url, stored.tensors, config, namings()), rest) if rest else set(),
+        )
     try:
-        match = _as_model(with_config(selected(stored, select or "model"), folders), slots, wanted)
+        match = _as_model(load_source(url, context).model, slots, wanted)
     except CkptError:
-        if select or assets or not wanted & stored.tensors.keys():
+        if is_asked or options.assets or not wanted & stored.tensors.keys():
             raise
         return _Match(stored, set())
     better = len(wanted & match.source.tensors.keys()) > len(wanted & stored.tensors.keys())
-    return match if select or better else _Match(stored, set())
+    return match if is_asked or better else _Match(stored, set())
 
 
 def _is_plain(slots: dict[str, _Slot]) -> bool:
@@ -160,18 +175,37 @@ def _spare(model: Model, names: Iterable[str], prefix: str = "") -> set[str]:
     return {prefix + name for name in names if may_be_passed_over(as_stored, name)}
 
 
-def _as_model(selection: Checkpoint, slots: dict[str, _Slot], wanted: set[str]) -> _Match:
-    """Both sides reduced to the model's own names, and then given the caller's."""
+def _as_model(model: Model, slots: dict[str, _Slot], wanted: set[str]) -> _Match:
+    """Both sides are reduced to the model's own names, and the tensors then get the caller's."""
     paths = {name: slot.path for name, slot in slots.items()}
     ours: Any = dict.fromkeys(name for name in slots if name in wanted)
-    prefix, own_names = model_names(Checkpoint("", "the state dict", ours, paths=paths))
+    prefix, own_names = model_names(State("the state dict", ours, paths=paths))
     names = {own: name for name, own in own_names.items()}
-    tensors, unused, dropped = under_names(model := as_model(selection), names)
-    for warning in about_dropped(dropped):
-        log.warning(warning)
+    tensors, unused, routing_bias = under_names(model, names)
+    spare, report = _spare(model, unused, prefix), Report()
+    if judge_routing_bias(routing_bias, report):  # too large to pass over: an unexpected key
+        unused |= routing_bias
+    for warning in report.warnings:
+        log.warning(str(warning))
     renamed = {prefix + own: node for own, node in unused.items() if own not in names}
     renamed |= {names[own]: node for own, node in tensors.items()}
-    return _Match(replace(selection, tensors=renamed), _spare(model, unused, prefix))
+    return _Match(State(model.url, renamed), spare)
+
+
+def _refuse_untied(source: State, slots: dict[str, _Slot]) -> None:
+    """One tensor of the caller's cannot hold two stored weights that were trained apart."""
+    first: dict[object, str] = {}
+    for name, slot in slots.items():
+        if (node := source.tensors.get(name)) and isinstance(slot.value, torch.Tensor):
+            other = first.setdefault(_identity(slot.value), name)
+            twin = source.tensors[other]
+            can_differ = twin != node and node.numel and can_compute(node) and can_compute(twin)
+            if can_differ and (twin.shape != node.shape or differ(name, twin, node, exactly=True)):
+                raise SourceError(
+                    f"The state dict ties {name} to {other}, but the two differ in {source.url}, "
+                    "so one of them would be lost.",
+                    "Build the model without that tie, as with tie_word_embeddings=False.",
+                )
 
 
 def _holds_record(value: Any) -> bool:
@@ -189,7 +223,7 @@ def _identity(tensor: Any) -> object:
 
 
 def _compare_names(
-    source: Checkpoint, spare: set[str], slots: dict[str, _Slot], strict: bool
+    source: State, spare: set[str], slots: dict[str, _Slot], strict: bool
 ) -> LoadResult:
     tensors = {n: slot.value for n, slot in slots.items() if isinstance(slot.value, torch.Tensor)}
     served = {_identity(tensor) for name, tensor in tensors.items() if name in source.tensors}
@@ -212,13 +246,14 @@ def _compare_names(
             remedy = "If these are one model in two namings, pass its own config as assets=."
         raise SourceError(
             f"{source.url} does not fit the state dict. Missing keys: {some(missing) or 'none'}. "
-            f"Unexpected keys: {some(surplus) or 'none'}. {remedy}"
+            f"Unexpected keys: {some(surplus) or 'none'}.",
+            remedy,
         )
     return LoadResult(missing, unexpected)
 
 
 def _plan(
-    source: Checkpoint, slots: dict[str, _Slot], resize: bool, specs: Specs | None, rank: int | None
+    source: State, slots: dict[str, _Slot], resize: bool, specs: Specs | None, rank: int | None
 ) -> tuple[list[Transfer], dict[str, tuple[int, ...]]]:
     """What to read, and the tensors that need another shape first."""
     fills, resized, seen = [], {}, set()
@@ -239,7 +274,8 @@ def _plan(
             else:
                 raise SourceError(
                     f"its shape is {list(shape)} in {source.url}, but {list(tensor.shape)} in the "
-                    "state dict. For a plain tensor, resize=True takes the stored shape."
+                    "state dict.",
+                    "For a plain tensor, resize=True takes the stored shape.",
                 )
     return fills, resized
 

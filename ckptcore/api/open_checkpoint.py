@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.errors import storage_faults
+from ckptcore.job.options import Options
 from ckptcore.storage import urls
 from ckptcore.tensors.assembly import parts
 from ckptcore.tensors.boxes import Box, Shape
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.stored import files_of
-from ckptcore.transforms.opening import open_selected
+from ckptcore.transforms.context import Context
+from ckptcore.transforms.load import load_source
 
 if TYPE_CHECKING:
     import torch
@@ -20,8 +22,13 @@ if TYPE_CHECKING:
 
 def open_checkpoint(url: str | os.PathLike[str], select: str = "all") -> "LazyCheckpoint":
     """Read a checkpoint's metadata. `select` is as for `convert`, but translates no names."""
+    context = Context(Options.parse({"select": select}), is_export=False)
     with storage_faults():
-        return LazyCheckpoint(open_selected(urls.normalize(url), select))
+        checkpoint = context.open(url := urls.normalize(url))
+        if select != "all":
+            tensors = load_source(url, context).selection.tensors
+            checkpoint = replace(checkpoint, tensors=tensors, values={})
+    return LazyCheckpoint(checkpoint)
 
 
 @dataclass(frozen=True)

@@ -3,68 +3,65 @@
 import re
 from collections.abc import Iterable
 
-from ckptcore.checkpoint.checkpoint import Checkpoint, KeyPath, flat_name
+from ckptcore.checkpoint.nesting import KeyPath, flat_name
+from ckptcore.checkpoint.optimizer import is_flattened_slot, is_optimizer_key, stored_parameter_of
+from ckptcore.checkpoint.state import State
 from ckptcore.errors import OptionError, SourceError, some, suggestion
 
 TOP_LEVEL = "."  # how --select names the tensors that have no prefix
 
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _MODEL = re.compile(r"model|module|net|(model_)?state_dict|model_state|(model_)?weights")
-_TRAINING = re.compile(
-    r"opt|optim|optimizers?(_\w+)?|optim_\w+|\w+_optimizer|(lr_)?schedulers?(_\w+)?|dataloader"
-    r"|train_state|extra_state|(grad_)?scaler|rng(_states?)?"
+_BOOKKEEPING = re.compile(
+    r"(lr_)?schedulers?(_\w+)?|dataloader|train_state|extra_state|(grad_)?scaler|rng(_states?)?"
 )
 _AVERAGED = re.compile(r"(\w+_)?(ema|swa)(_\w+)?")
 _PRE_FLATTENED = ("app.model.", "state.model.")
-_FLAT_MOMENT = re.compile(
-    r"(app\.|state\.)?(opt|optim\w*|\w+_optimizer)\.(\w+\.)?(state|param_groups)\."
-)
-_MOMENT = re.compile(r"(?:^|\.)state\.(.+)\.[^.]+$")
 
 
 def model_names(
-    checkpoint: Checkpoint, select: str = "model", unwrap: bool = True
+    state: State, select: str = "model", unwrap: bool = True
 ) -> tuple[str, dict[str, str]]:
-    """The selected prefix, and for each tensor under it the stored name mapped to the model's.
+    """The selected prefix, and the model's own name for each stored name under that prefix.
 
     `unwrap` says that names such as `model.model.` are a wrapper's, and not the model's own.
     """
-    groups = _groups(checkpoint)
+    groups = _groups(state)
     if select == "model":
-        prefix = _choose(groups, checkpoint.url)
+        prefix = _choose(groups, state.url)
     else:
         prefix = "" if select == TOP_LEVEL else select.removesuffix(".") + "."
     if select in ("model", TOP_LEVEL):
         names = groups.get(prefix, [])
     else:
-        names = [name for name in checkpoint.tensors if name.startswith(prefix)]
+        names = [name for name in state.tensors if name.startswith(prefix)]
     if not names:
         raise OptionError(
-            f"--select {select} matches no tensor.{suggestion(prefix, groups)} "
-            f"The choices are: {_choices(groups)}, all."
+            f"--select {select} matches no tensor.{suggestion(prefix, groups)}",
+            f"The choices are: {_choices(groups)}, all.",
         )
     return prefix, dict(
-        zip(names, _cleaned([n[len(prefix) :] for n in names], unwrap), strict=True)
+        zip(names, _without_wrappers([n[len(prefix) :] for n in names], unwrap), strict=True)
     )
 
 
 def parameter_of(name: str) -> str | None:
-    """`w` for the optimizer's `optimizer.state.w.exp_avg`."""
-    match = _MOMENT.search(name)
-    return _cleaned([match[1]], unwrap=False)[0] if match else None
+    """The model's own name of the parameter that an optimizer's slot belongs to."""
+    stored = stored_parameter_of(name)
+    return stored and _without_wrappers([stored], unwrap=False)[0]
 
 
 def is_training_state(name: str) -> bool:
-    return bool(_TRAINING.fullmatch(name))
+    return is_optimizer_key(name) or bool(_BOOKKEEPING.fullmatch(name))
 
 
-def _groups(checkpoint: Checkpoint) -> dict[str, list[str]]:
+def _groups(state: State) -> dict[str, list[str]]:
     """The tensors that could be a model's, by prefix."""
     groups: dict[str, list[str]] = {}
-    paths = [checkpoint.path(name) for name in checkpoint.tensors]
-    is_flattened = any(len(path) == 1 and _FLAT_MOMENT.match(str(path[0])) for path in paths)
-    is_state = is_flattened or any(len(path) > 1 for path in paths) or bool(checkpoint.values)
-    for name, path in zip(checkpoint.tensors, paths, strict=True):
+    paths = [state.path(name) for name in state.tensors]
+    is_flattened = any(len(path) == 1 and is_flattened_slot(str(path[0])) for path in paths)
+    is_state = is_flattened or any(len(path) > 1 for path in paths) or bool(state.values)
+    for name, path in zip(state.tensors, paths, strict=True):
         # A model's own tensor may be called `scaler.mean`, and then no optimizer is spelled so.
         prefix = _prefix(path, is_flattened or (is_state and "." not in str(path[-1])))
         if prefix is not None:
@@ -93,7 +90,7 @@ def _prefix(path: KeyPath, may_be_state: bool) -> str | None:
             return f"{outer}{first}.model."
         if may_be_state and is_training_state(rest.partition(".")[0]):
             return None
-    is_layer = key.endswith((".weight", ".bias")) and not _FLAT_MOMENT.match(key)
+    is_layer = key.endswith((".weight", ".bias")) and not is_flattened_slot(key)
     if may_be_state and is_training_state(first) and not in_model and not is_layer:
         return None
     return f"{outer}{first}." if dot and _AVERAGED.fullmatch(first) else outer
@@ -116,12 +113,13 @@ def _choose(groups: dict[str, list[str]], url: str) -> str:
         likely = list(mirrors if alone else groups)
     if not likely:
         raise SourceError(
-            f"{url} holds no model weights. To export what it does hold, pass --select all."
+            f"{url} holds no model weights.", "To export what it does hold, pass --select all."
         )
     if len(likely) > 1:
         raise OptionError(
-            f"{url} holds more than one model. Choose one with --select: "
-            f"{_choices({prefix: groups[prefix] for prefix in likely})}; or all."
+            f"{url} holds more than one model.",
+            "Choose one with --select: "
+            f"{_choices({prefix: groups[prefix] for prefix in likely})}; or all.",
         )
     return likely[0]
 
@@ -130,7 +128,7 @@ def _choices(groups: dict[str, list[str]]) -> str:
     return some(f"{prefix or TOP_LEVEL} ({len(names)} tensors)" for prefix, names in groups.items())
 
 
-def _cleaned(names: Iterable[str], unwrap: bool) -> list[str]:
+def _without_wrappers(names: Iterable[str], unwrap: bool) -> list[str]:
     cleaned = [".".join(p for p in name.split(".") if p not in _WRAPPERS) for name in names]
     # DDP's and Accessory's prefixes are on every name; a model's own `module` is on some.
     for prefix in ("module.", "llma."):

@@ -37,6 +37,7 @@ class ModelRecord(TypedDict):
     checked: str  # what the names and shapes were held against
     loads: bool | None
     warnings: list[str]
+    adapters: NotRequired[list[str]]  # a digest of each adapter that is merged into the weights
 
 
 class Manifest(TypedDict):

@@ -25,7 +25,8 @@ class Loaded(Node):
 
     def read(self, box: Box, out: Array, reader: Reader) -> None:
         """For the few numbers that planning needs."""
-        out[...] = self.fetch()[box.slices].numpy().view(self.dtype.carrier)
+        raw = self.fetch()[box.slices].contiguous().reshape(-1).view(torch.uint8).numpy()
+        out[...] = raw.view(self.dtype.carrier).reshape(out.shape)
 
 
 def work_out(node: Node) -> torch.Tensor:

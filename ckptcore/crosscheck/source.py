@@ -15,13 +15,15 @@ from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.crosscheck.nodes import Loaded, work_out
 from ckptcore.errors import CkptError, VerificationError, some
 from ckptcore.formats import detection, registry
+from ckptcore.formats.export import Export
 from ckptcore.formats.torch_loading import Fetchers, local_copy
 from ckptcore.job.options import Job, checkpoints_read
 from ckptcore.storage.folder import Inputs
 from ckptcore.tensors.compute import Compute, Product
 from ckptcore.tensors.dequantized import Scaled
 from ckptcore.tensors.node import Node
-from ckptcore.transforms.apply import apply_transforms
+from ckptcore.transforms.context import Context
+from ckptcore.transforms.export import build_export
 
 
 def compare_with_source(export: str, job: Job) -> None:
@@ -47,8 +49,10 @@ def compare_with_source(export: str, job: Job) -> None:
             )
 
         try:
-            expected = apply_transforms(job, Inputs(job.within), open_with_torch).export
-            folders = {f"{export}/{name}" for name in expected.folders.values()} or {export}
+            expected = build_export(
+                job.source, Context(job, Inputs(job.within), open_with_torch)
+            ).export
+            folders = {f"{export}/{name}" for name in expected.subfolders.values()} or {export}
             stored = (_open(url, Inputs(), copies)[1] for url in folders if Path(url).exists())
             _compare(
                 expected, {name: fetch for each in stored for name, fetch in each.items()}, job
@@ -70,7 +74,7 @@ def _open(url: str, inputs: Inputs, copies: ExitStack) -> tuple[Checkpoint, Fetc
     return checkpoint, registry.reference(checkpoint.format).tensors(folder, files)
 
 
-def _compare(expected: Checkpoint, stored: Fetchers, job: Job) -> None:
+def _compare(expected: Export, stored: Fetchers, job: Job) -> None:
     for name, node in registry.target(job.to).as_stored(expected, job).items():
         fetch = stored.get(name)
         if fetch is None or not _equal(fetch(), work_out(node), node):

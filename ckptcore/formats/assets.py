@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import manifest
 from ckptcore.containers.documents import read_json, read_json_list
 from ckptcore.errors import IncompleteError, SourceError, parsing, some
 from ckptcore.formats import detection
-from ckptcore.models import hf_config
+from ckptcore.formats.export import Export
+from ckptcore.models.config.validity import check_structure
+from ckptcore.report import Report
 from ckptcore.storage import read_bytes, store, urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder, Inputs
@@ -73,32 +74,59 @@ def shared_by_run(url: str | None, nearer: Sequence[Folder], inputs: Inputs) -> 
     return [run]
 
 
-def with_assets(checkpoint: Checkpoint, folders: Sequence[Folder]) -> Checkpoint:
+class FoundConfig(NamedTuple):
+    config: dict[str, Any]
+    entry: Entry
+
+    @property
+    def url(self) -> str:
+        return self.entry.url
+
+
+def find_config(folders: Sequence[Folder]) -> FoundConfig | None:
+    """The first config.json in `folders` that is a model's."""
+    for folder in folders:
+        if config := _model_config(folder):
+            return FoundConfig(config, folder.file("config.json"))
+    return None
+
+
+def find_side_files(
+    folders: Sequence[Folder], checkpoint: Checkpoint, found: FoundConfig | None, report: Report
+) -> dict[str, Entry]:
     """Each kind of file is taken from the first of `folders` that has it."""
-    assets: dict[str, Entry] = {}
+    files: dict[str, Entry] = {}
     for group in _GROUPS:
         places = _until_own_template(folders) if group is _TEMPLATES else folders
         if group is _LAYERS:  # they may have been trained, so the checkpoint's own come first
             places = sorted(folders, key=lambda folder: folder.url != checkpoint.url)
         if folder := _first_with(group, places):
-            assets |= _files(folder, list(filter(group.fullmatch, folder.entries)))
-            if _MODULES in assets and group.fullmatch(_MODULES):
-                assets |= _files(folder, _module_folders(folder))
+            files |= _files(folder, list(filter(group.fullmatch, folder.entries)))
+            if _MODULES in files and group.fullmatch(_MODULES):
+                files |= _files(folder, _module_folders(folder))
+    if found and "auto_map" in found.config:  # its code may be in any module beside it
+        folder = next(each for each in folders if each.url == urls.parent(found.url))
+        files |= {name: folder.file(name) for name in folder.names if name.endswith(".py")}
+    _refuse_hollow(files)
+    _note_passed_over(folders, files | ({"config.json": found.entry} if found else {}), report)
+    return files | checkpoint.step_files
+
+
+def _note_passed_over(folders: Sequence[Folder], taken: dict[str, Entry], report: Report) -> None:
     for folder in folders:
-        if config := _model_config(folder):
-            if "auto_map" in config:  # its code may be in any module beside it
-                assets |= {name: folder.file(name) for name in folder.names if name.endswith(".py")}
-            note = f"Config: {urls.join(folder.url, 'config.json')}"
-            checkpoint = replace(checkpoint, config=config, notes=[*checkpoint.notes, note])
-            break
-    _refuse_hollow(assets)
-    return replace(checkpoint, assets=assets)
+        others = [n for n in folder.names if n in taken and taken[n].url != folder.entries[n].url]
+        if others:
+            report.note(f"Passed over in {folder.url}, for files found earlier: {some(others, 4)}")
 
 
-def refuse_stale_layers(export: Checkpoint, is_merged: bool) -> None:
+def refuse_stale_layers(export: Export, is_merged: bool) -> None:
     """sentence-transformers' further layers are carried as files, so nothing can change them."""
-    files = [name for name in export.assets if name.endswith((".safetensors", ".bin"))]
-    if _MODULES not in export.assets or not files:
+    files = [
+        name
+        for name in export.side_files
+        if name.endswith((".safetensors", ".bin")) and "/" in name
+    ]
+    if _MODULES not in export.side_files or not files:
         return
     if is_merged:
         raise SourceError(f"--average and --diff cannot reach the weights in {some(files)}.")
@@ -109,7 +137,7 @@ def refuse_stale_layers(export: Checkpoint, is_merged: bool) -> None:
         )
 
 
-def left_behind(folders: Sequence[Folder], checkpoint: Checkpoint) -> list[str]:
+def left_behind(folders: Sequence[Folder], export: Export, checkpoint: Checkpoint) -> list[str]:
     """What lies in `folders` that is neither read nor carried, nor known to be weights."""
     names = (
         f"{name}/" if entry.is_folder else name
@@ -119,7 +147,7 @@ def left_behind(folders: Sequence[Folder], checkpoint: Checkpoint) -> list[str]:
             url == entry.url or url.startswith(f"{entry.url}/") for url in folder.inputs.used
         )
         if not (name[0] == "." or name == manifest.NAME or detection.is_weight_file(name))
-        if name not in (*checkpoint.assets, *checkpoint.unread, "config.json")
+        if name not in (*export.side_files, *checkpoint.unread, "config.json")
     )
     return list(dict.fromkeys(names))
 
@@ -185,5 +213,5 @@ def _model_config(folder: Folder) -> dict[str, Any] | None:
     config = read_json(entry := folder.file("config.json"))
     if not config.keys() & _MODEL_KEYS:
         return None
-    hf_config.check_types(config, entry.url)
+    check_structure(config, entry.url)
     return config

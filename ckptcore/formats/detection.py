@@ -21,7 +21,7 @@ def open_source(url: str, inputs: Inputs) -> Checkpoint:
     checkpoint.unread = _unread(folder)
     if checkpoint.unread and not folder.focus:
         others = some(checkpoint.unread, 4)
-        checkpoint.notes.append(f"Not read, though they may hold weights: {others}")
+        checkpoint.report.note(f"Not read, though they may hold weights: {others}")
     return checkpoint
 
 
@@ -100,6 +100,16 @@ def _find_all(folder: Folder, depth: int) -> Iterator[tuple[Source, Folder]]:
 def outer_folder(url: str) -> str:
     """The folder that users call the checkpoint, given the one that holds its files."""
     return urls.parent(url) if is_inner_folder(urls.name(url)) else url
+
+
+def folders_around(checkpoint: Checkpoint, given: str, inputs: Inputs) -> list[Folder]:
+    """The checkpoint's own folders, and those above it up to the folder that was `given`."""
+    url = checkpoint.url
+    found = [url, urls.join(url, "huggingface"), outer_folder(url)]
+    while found[-1].startswith(urls.join(given, "")) and found[-1] != given:
+        found.append(urls.parent(found[-1]))
+    found += checkpoint.side_folders
+    return [Folder(each, inputs) for each in dict.fromkeys(found) if inputs.allows(each)]
 
 
 def is_weight_file(name: str) -> bool:

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.checkpoint.find_model import model_names, parameter_of
+from ckptcore.checkpoint.state import State
 from ckptcore.containers.documents import read_typed
 from ckptcore.errors import CkptError, OptionError, concerning, some
 from ckptcore.job.options import Options
@@ -14,7 +14,7 @@ from ckptcore.tensors.boxes import Box
 
 
 def place(
-    checkpoint: Checkpoint, options: Options, inputs: Inputs, natural: Callable[[str], Spec]
+    state: State, options: Options, inputs: Inputs, natural: Callable[[str], Spec]
 ) -> tuple[int, dict[str, list[Shard]]]:
     """The number of ranks, and each tensor's shards.
 
@@ -23,12 +23,12 @@ def place(
     """
     document = read_typed(options.sharding, inputs) if options.sharding else {}
     sharding = Sharding.parse(document, str(options.sharding))
-    world, own_names = sharding.world(options.ranks), _own_names(checkpoint)
+    world, own_names = sharding.world(options.ranks), _own_names(state)
     stored_names = {own: stored for stored, own in own_names.items()}
     shards, used = {}, set()
-    for name, node in checkpoint.tensors.items():
+    for name, node in state.tensors.items():
         leader = stored_names.get(parameter_of(name) or "", name)
-        is_odd_slot = checkpoint.tensors[leader].shape != node.shape
+        is_odd_slot = state.tensors[leader].shape != node.shape
         leader = name if is_odd_slot else leader
         pattern = sharding.pattern_for(leader, own_names.get(leader, leader))
         spec = sharding.tensors[pattern] if pattern is not None else natural(leader)
@@ -40,13 +40,13 @@ def place(
     if unused := [pattern for pattern in sharding.tensors if pattern not in used]:
         raise OptionError(
             f"The patterns {some(unused)} in {options.sharding} decide no tensor. The first match "
-            f"wins, and names are like {some(checkpoint.tensors, 3)}."
+            f"wins, and names are like {some(state.tensors, 3)}."
         )
     return world.size, shards
 
 
-def _own_names(checkpoint: Checkpoint) -> dict[str, str]:
+def _own_names(state: State) -> dict[str, str]:
     for selection in ("model", "model."):
         with suppress(CkptError):  # no model or several: patterns then have the stored names
-            return model_names(checkpoint, selection)[1]
+            return model_names(state, selection)[1]
     return {}

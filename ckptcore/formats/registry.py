@@ -8,6 +8,8 @@ from types import ModuleType
 from ckptcore.formats.source import Source
 from ckptcore.formats.target import Target
 from ckptcore.job.formats import FORMATS
+from ckptcore.models.data import read_toml
+from ckptcore.models.names.naming import Naming
 
 _ROOT = Path(__file__).parent
 
@@ -27,6 +29,13 @@ def sources() -> dict[str, Source]:
     """The formats that can be read, by the names that reports show, in the order of detection."""
     found = (module(folder, "source").SOURCE for folder in files_named("source.py"))
     return {source.name: source for source in found}
+
+
+@cache
+def namings() -> dict[str, Naming]:
+    """The trainers' namings, each under the name of its folder."""
+    paths = sorted(files_named("naming.toml").items())
+    return {name: Naming.model_validate(read_toml(path) | {"name": name}) for name, path in paths}
 
 
 def target(name: str) -> Target:

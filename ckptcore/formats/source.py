@@ -1,10 +1,11 @@
 """What every source format tells the code that finds, reads and replaces checkpoints."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.checkpoint.settings import TrainerSettings
 from ckptcore.storage.folder import Folder
 
 NOTHING = re.compile(r"(?!)")
@@ -22,6 +23,8 @@ class Source:
         latest: The checkpoint that a run's "latest" file names, if the folder has one.
         usual_files: For a format whose files can have any name, the names that show a model.
         is_model_file: Whether a file that was not read may hold a model all by itself.
+        find_settings: Finds this trainer's settings file in the folders around a checkpoint of
+            another format, which holds a model under a trainer's names.
         separate_files: For a format that keeps several checkpoints in a folder, their files;
             or nothing, if the folder as a whole is one. Such files also lie beside other
             formats' checkpoints, as the trainer's own state.
@@ -35,6 +38,7 @@ class Source:
     latest: Callable[[Folder], Folder | None] | None = None
     usual_files: re.Pattern[str] | None = None
     is_model_file: Callable[[str], bool] = lambda name: False
+    find_settings: Callable[[Sequence[Folder]], TrainerSettings | None] = lambda folders: None
     separate_files: Callable[[Folder], list[str]] | None = None
 
     @property

@@ -17,7 +17,6 @@ _STATE = "trainer_state.json"
 _STEP = re.compile(
     r".*?(?<![a-z])step[-_=]?([0-9]+).*|(?:checkpoint|ckpt|iter|epoch)?[-_=]?([0-9]+)(?:\.\w+)?"
 )
-_OF_THE_MODEL = ("config.json", "adapter_config.json")  # which a run may keep once, for all steps
 _NOT_A_STEP = re.compile(r"\..*|tmp.*|.*[-.](tmp|part)")
 
 
@@ -38,9 +37,7 @@ def with_steps_chosen(job: Job) -> Job:
     source, *others = (_only(steps[number]) for number in numbers[:count])
     average = (*job.average, *(f"{url}:1.0" for url in others))
     update = {"source": source, "average": average, "step": None, "average_last": None}
-    in_step = run.at(source).names
-    has_more = any(name in run.names and name not in in_step for name in _OF_THE_MODEL)
-    return job.model_copy(update=update | {"assets": job.assets or (run.url if has_more else None)})
+    return job.model_copy(update=update | {"run_folder": job.run_folder or run.url})
 
 
 def _steps(run: Folder) -> dict[int, list[str]]:

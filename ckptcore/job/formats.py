@@ -14,7 +14,7 @@ class TargetOptions(NamedTuple):
         names: The default of `--names`, when the model is selected.
         takes: The options that this target accepts and other targets may not.
         is_pretrained: Whether `from_pretrained` is what loads the export.
-        needs_config: Whether a config.json must stand in for the trainer's own settings file.
+        needs_config: Whether even resharding within this format needs the model's config.
         read_as: The source format that reads the export back, if that has another name.
     """
 
@@ -34,8 +34,10 @@ class TargetOptions(NamedTuple):
 # Each folder, with its options if the format can be written. The first format that recognizes a
 # checkpoint reads it, so the formats with the loosest file names come last.
 FORMATS: dict[str, TargetOptions | None] = {
-    "megatron": TargetOptions("model", "megatron", ("ranks", "layer_keys", "layer_spec")),
-    "dcp": TargetOptions("all", "stored", ("ranks", "sharding"), needs_config=True),
+    "megatron": TargetOptions(
+        "model", "megatron", ("ranks", "layer_keys", "layer_spec"), needs_config=True
+    ),
+    "dcp": TargetOptions("all", "stored", ("ranks", "sharding")),
     "torchtitan": None,
     "colossal": TargetOptions("all", "stored", ("ranks", "sharding")),
     "deepspeed": None,

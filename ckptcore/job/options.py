@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from ckptcore.job import overrides
 from ckptcore.job.formats import TARGETS, TargetName, TargetOptions
-from ckptcore.job.paths import MAY_BE_HUB, ONE_PATH, split_weight
+from ckptcore.job.paths import MAY_BE_HUB, ONE_PATH, SEVERAL_PATHS, split_weight
 from ckptcore.job.schema import Schema
 from ckptcore.job.sharding import MAX_RANKS
 from ckptcore.storage import urls
@@ -62,7 +62,7 @@ def _command(value: Any) -> Any:
 
 
 def _several(value: Any) -> Any:
-    return [value] if isinstance(value, str | os.PathLike) else value
+    return [value] if isinstance(value, str | os.PathLike) else () if value is None else value
 
 
 def _renames(value: Any) -> Any:
@@ -109,6 +109,8 @@ _NEWER = (
     "layer_spec",
     "dequantize",
     "quantize",
+    "source_names",
+    "prefer_assets",
 )
 
 Level = Literal["reload", "source", "model"]
@@ -134,8 +136,11 @@ class Options(Schema):
     ] = Field(
         None,
         description="How to name the model's tensors. `published`: as save_pretrained writes them "
-        "(default for hf). `live`: as in the loaded model's state_dict(). `stored`: as the source "
-        "has them. `torchtitan`: as torchtitan 0.3 has them.",
+        "(default for hf). `live`: as in the loaded model's state_dict() (default from hf to dcp "
+        "and colossal). `stored`: untouched. `torchtitan`: as torchtitan 0.3 has them.",
+    )
+    source_names: Url | None = Field(
+        None, description="A naming file that translates the source's own names to transformers'."
     )
     include: Texts = Field((), description="Keep only the names that match one of these globs.")
     exclude: Texts = Field((), description="Drop the names that match one of these globs.")
@@ -155,7 +160,7 @@ class Options(Schema):
         None, description="Write linear layers in fp8, with a scale per 128 x 128 block or per row."
     )
     split_experts: bool = Field(
-        False, description="Write fused mixture-of-experts weights as one tensor per expert."
+        False, description="The same as names `published`, which has one tensor per expert."
     )
     max_shard_size: Size = Field(
         5_000_000_000, description="The most weight bytes per Hugging Face file, such as 5GB."
@@ -165,16 +170,23 @@ class Options(Schema):
         description="Cut files as this JSON says: a base model's index, or tensor name to number.",
     )
     assets: Url | None = Field(
-        None, description="A folder or Hub id with the config and tokenizer, if not at hand."
+        None, description="A folder or Hub id with the config and tokenizer that the run lacks."
+    )
+    prefer_assets: bool = Field(
+        False, description="Take the files of assets even where the run has its own."
     )
     run_folder: Url | None = Field(
-        None, description="The training run's folder: where to look last for config and tokenizer."
+        None, description="The training run's folder: where to look for files that the step lacks."
     )
     set: Annotated[
         tuple[Annotated[str, _passing(overrides.split)], ...], BeforeValidator(overrides.as_texts)
-    ] = Field((), description="KEY=VALUE to put in config.json, such as vocab_size=32001.")
+    ] = Field(
+        (),
+        description="KEY=VALUE for config.json, such as vocab_size=32001, or "
+        "generation_config.KEY=VALUE. +KEY adds an unknown key.",
+    )
     diff: Urls = Field((), description="Weight diffs to add to the source, in order.")
-    lora: Url | None = Field(None, description="A PEFT LoRA adapter to fold into the weights.")
+    lora: Urls = Field((), description="LoRA adapters to fold into the weights, in order.")
     base: Url | None = Field(
         None, description="The model to merge into, if the source is an adapter: a path or Hub id."
     )
@@ -255,8 +267,13 @@ class Options(Schema):
             raise ValueError("--keep-dtype needs --dtype or --quantize")
         if self.quantize and (self.naming != "published" or self.selection == "all"):
             raise ValueError("--quantize needs the model alone, under its published names")
-        if self.split_experts and self.naming not in ("published", "stored"):
+        if self.split_experts and self.naming != "published":
             raise ValueError(f"--split-experts does not go with the {self.naming} names")
+        is_stored = self.naming == "stored" and (self.names or self.target.is_pretrained)
+        if self.source_names and is_stored:
+            raise ValueError("--source-names translates, so it does not go with the stored names")
+        if self.prefer_assets and not self.assets:
+            raise ValueError("--prefer-assets needs --assets")
         if self.reference_logits and self.verify != "model":
             raise ValueError("--reference-logits needs --verify model")
         return self
@@ -272,21 +289,28 @@ class Options(Schema):
 
     @property
     def naming(self) -> str:
+        """The names asked for. If no option asks, `stored` may yet become `live` for a source."""
         names = None if self.names == "stored" and self.target.has_own_names else self.names
-        return names or ("stored" if self.selection == "all" else self.target.names)
+        naming = names or ("stored" if self.selection == "all" else self.target.names)
+        return "published" if self.split_experts and naming == "stored" else naming
 
     @property
     def paths(self) -> list[str]:
         """Every path that is read, but for the source."""
         single = (getattr(self, name) for name in ONE_PATH)
-        return [*filter(None, single), *self.diff, *(split_weight(a)[0] for a in self.average)]
+        return [
+            *filter(None, single),
+            *self.diff,
+            *self.lora,
+            *(split_weight(a)[0] for a in self.average),
+        ]
 
     def with_paths(self, change: Callable[[str], str]) -> Self:
         """A copy with `change` applied to every path that is read."""
         update: dict[str, Any] = {
             name: change(path) for name in ONE_PATH if (path := getattr(self, name))
         }
-        update["diff"] = tuple(map(change, self.diff))
+        update |= {name: tuple(map(change, getattr(self, name))) for name in SEVERAL_PATHS}
         update["average"] = tuple(f"{change(p)}:{w}" for p, w in map(split_weight, self.average))
         return self.model_copy(update=update)
 
@@ -316,9 +340,11 @@ class Job(Options, _Ends):
         # An export of a version that lacked a field is still this job's, if that is not used.
         unused = {name for name in _NEWER if not getattr(self, name)}
         fields = self.model_dump(mode="json", exclude=how | checks | unused)
-        return fields | {"select": self.selection}
+        # A manifest records a single adapter as its path, and none as null.
+        lora = list(self.lora) if len(self.lora) > 1 else next(iter(self.lora), None)
+        return fields | {"select": self.selection, "lora": lora}
 
 
 def checkpoints_read(job: Job) -> list[str]:
     averaged = (split_weight(text)[0] for text in job.average)
-    return [job.source, *job.diff, *filter(None, [job.lora, job.base]), *averaged]
+    return [job.source, *job.diff, *job.lora, *filter(None, [job.base]), *averaged]

@@ -1,14 +1,34 @@
-"""The KEY=VALUE texts of --set."""
+"""The KEY=VALUE texts of --set. What a value means depends on its key, so it stays text here."""
 
-import ast
 import json
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
+
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+class Override(NamedTuple):
+    """One `--set`. `is_new` says that a `+` stood before the key, to add an unknown key."""
+
+    key: str
+    text: str
+    is_new: bool
+
+
+def split(text: str) -> Override:
+    found = re.fullmatch(r"\s*(\+?)(\w+(?:\.\w+)*)\s*=(.*\S.*)", text, re.DOTALL)
+    if not found:
+        raise ValueError(f"{text!r} must be KEY=VALUE, such as vocab_size=32001")
+    return Override(found[2], found[3].strip(), bool(found[1]))
+
+
+def parse_truth(text: str) -> bool | None:
+    return _TRUTH.get(text.lower())
 
 
 def as_texts(value: Any) -> Any:
-    """A job file may give them as keys with values."""
+    """A job file may give the overrides as keys with values."""
     if not isinstance(value, dict):
         return [value] if isinstance(value, str) else value
     return [
@@ -17,24 +37,16 @@ def as_texts(value: Any) -> Any:
 
 
 def _typed(value: Any) -> Any:
-    """A YAML file's numbers and truth values arrive as text."""
+    """Inside a YAML list or table, numbers and truth values arrive as text."""
     if isinstance(value, dict):
         return {key: _typed(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_typed, value))
-    return _parse(value) if isinstance(value, str) else value
-
-
-def _parse(text: str) -> Any:
-    """As JSON, or as Python writes True and 1_000, or else as the text that it is."""
-    for parse in (json.loads, ast.literal_eval):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return json.loads(json.dumps(parse(text)))
-    return text
-
-
-def split(text: str) -> tuple[str, Any]:
-    if not re.fullmatch(r"\s*\w+(\.\w+)*\s*=.*\S.*", text, re.DOTALL):
-        raise ValueError(f"{text!r} must be KEY=VALUE, such as vocab_size=32001")
-    key, _, value = text.partition("=")
-    return key.strip(), _parse(value.strip())
+    if not isinstance(value, str):
+        return value
+    if (truth := parse_truth(value)) is not None:
+        return truth
+    for parse in (int, float):
+        with suppress(ValueError):
+            return parse(value)
+    return value

@@ -2,7 +2,16 @@
 
 import math
 
-ONE_PATH = ("file_map", "assets", "run_folder", "lora", "base", "sharding", "reference_logits")
+ONE_PATH = (
+    "file_map",
+    "assets",
+    "run_folder",
+    "base",
+    "sharding",
+    "reference_logits",
+    "source_names",
+)
+SEVERAL_PATHS = ("diff", "lora")
 MAY_BE_HUB = ("assets", "base")
 
 

@@ -1,7 +1,7 @@
-"""What is known about models, as data, and the code that applies it. The engine knows none of it.
+"""What is known about models, as data, and the code that applies the data.
 
-    the source's names  ->  published names  ->  the target's names
+    the source's names  ->  published names  ->  the export's names
 
-`families/` lists each tensor of a family with its shape, `namings/` how trainers store them, and
-`catalogue.toml` how transformers' classes name theirs in memory.
+`data/families/` lists each tensor of a family with its shape. `data/catalogue.toml` says how
+transformers' classes name their tensors in memory. A trainer's names are in its format's folder.
 """

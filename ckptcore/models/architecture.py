@@ -1,10 +1,11 @@
 """Which model a config and its tensors are: its family, and its class in transformers."""
 
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from ckptcore.checkpoint.config import Config
+from ckptcore.checkpoint.config import Config, lookup
 from ckptcore.checkpoint.names import skeleton
 from ckptcore.models import catalogue
 from ckptcore.models.catalogue import ClassFacts, TieGroup
@@ -15,19 +16,26 @@ from ckptcore.models.sizes import Sizes
 from ckptcore.models.ties import Ties
 from ckptcore.tensors.boxes import Shape
 
+HEAD = "lm_head.weight"
+
+_EMBEDDING = re.compile(
+    r"(.*\.)?(embed_tokens|embed_in|wte|word_embeddings|tok_embeddings|shared)\.weight"
+)
 _TIE_KEY = "tie_word_embeddings"
 _PRETRAINING = ("ForMaskedLM", "ForPreTraining")
+_EXTRA_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 _CLASSIFIERS = ("score.", "classifier.")
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """
+    """What is known about the model of one config.
+
     Attributes:
         config: Empty if there is none.
         name: The class, as the config names it or else as the tensors suggest.
-        entry: What the catalogue knows of it, which may be nothing.
-        is_custom: Whether its code may be other than transformers'.
+        entry: What the catalogue knows of the class, which may be nothing.
+        is_custom: Whether the model's code may be other than transformers'.
     """
 
     config: Config
@@ -55,6 +63,42 @@ class Architecture:
 
     def prefix_in(self, names: Iterable[str]) -> Prefix:
         return find_prefix(names, self.entry.roots, self.entry.base) if self.is_known else Prefix()
+
+    def is_extra_layer(self, name: str) -> bool:
+        """Whether a tensor belongs to the layers for multi-token prediction.
+
+        transformers does not load those layers. Serving engines draft with them.
+        """
+        if self._extra_layer is None:
+            return False
+        return bool(self._extra_layer.search(name))
+
+    @cached_property
+    def extra_layer_keys(self) -> list[str]:
+        """The keys with which the config, or the family's default, declares such layers."""
+        holders = {"": self.config, "text_config.": self.config.get("text_config") or {}}
+        stated = [
+            prefix + key
+            for prefix, holder in holders.items()
+            for key in _EXTRA_LAYER_KEYS
+            if type(holder.get(key)) is int and holder[key] > 0
+        ]
+        size = self.family and self.family.extra_layers
+        is_default = not stated and self.family and size and self.sizes[size]
+        return [_EXTRA_LAYER_KEYS[0]] if is_default else stated
+
+    @cached_property
+    def _extra_layer(self) -> re.Pattern[str] | None:
+        """Such layers lie under `mtp`, or are numbered on from the model's own layers."""
+        if not self.extra_layer_keys:
+            return None
+        key = self.extra_layer_keys[0]
+        count = lookup(self.config, key, 1)
+        layers_key = "text_config.num_hidden_layers" if "." in key else "num_hidden_layers"
+        first = self.sizes.get("layers") or lookup(self.config, layers_key)
+        numbers = range(first, first + min(count, 64)) if type(first) is int else ()
+        numbered = [rf"^(model\.)?(language_model\.)?(model\.)?layers\.{n}\." for n in numbers]
+        return re.compile("|".join([r"(^|\.)mtp(_layers|_block)?\.", *numbered]))
 
     @cached_property
     def shapes(self) -> dict[str, Shape] | None:
@@ -90,7 +134,7 @@ def identify(config: Config | None, names: Collection[str] = ()) -> Architecture
         likeliest = _likeliest(classes, names)
         name, entry = (stated if family and stated else likeliest), classes[likeliest]
     else:
-        entry = ClassFacts()
+        entry = _of_unknown_class(names) if config else ClassFacts()
     is_custom = is_foreign or (has_code and not family)
     return Architecture(
         config, model_type, family, name, catalogue.for_config(entry, config), is_custom
@@ -105,6 +149,20 @@ def _of_family(family: Family) -> ClassFacts:
         roots=tuple({root(template) for template in family.tensors}),
         ties=(TieGroup(copies=family.ties, switch=(_TIE_KEY,), default=is_tied),),
     )
+
+
+def _of_unknown_class(names: Collection[str]) -> ClassFacts:
+    """transformers ties any class's `lm_head` to its embedding if the config says so."""
+    embeddings = [name for name in names if is_embedding(name)]
+    if len(embeddings) != 1:
+        return ClassFacts()
+    tie = TieGroup(copies={HEAD: embeddings[0]}, switch=(_TIE_KEY,), default=False)
+    return ClassFacts(ties=(tie,))
+
+
+def is_embedding(name: str) -> bool:
+    """Whether this is a usual name for the matrix that has a row per token."""
+    return bool(_EMBEDDING.fullmatch(name))
 
 
 def _roots(entry: ClassFacts, names: Collection[str]) -> tuple[Prefix, list[str]]:

@@ -22,13 +22,16 @@ _DEFAULT_LABELS = 2  # transformers'
 
 
 class Tensor(Data):
-    """
+    """One tensor of a family.
+
     Attributes:
         shape: Sizes and numbers, with commas between them.
-        when: It exists only if this size is not 0; with `unless`, only if that one is.
-        layers: It exists only in the layers with experts, or in those without.
-        heads: It exists only in the classes whose names end so.
-        fp8: It may be quantized, if all in its layer are that have this word. vLLM joins those.
+        when: The tensor exists only if this size is not 0.
+        unless: The tensor exists only if this size is 0.
+        layers: The tensor exists only in the layers with experts, or only in those without.
+        heads: The tensor exists only in the classes whose names end with one of these.
+        fp8: The tensor may be quantized. vLLM fuses a layer's tensors that have the same word
+            here, so if one of them stays unquantized, all of them do.
     """
 
     shape: str
@@ -58,10 +61,7 @@ class InNaming(Data):
     interleaved: bool  # whether the rows of the `rotary` modules are in another order there
     needs: str | None = None  # a size that must not be 0
     rules: tuple[Rule, ...] = ()  # they come before the naming's own
-    # To hold a config against the trainer's own settings: the keys beside the sizes that decide
-    # what the model computes, with transformers' defaults; and what the family has no key for.
-    config: dict[str, bool | int | float] = {}
-    fixed: dict[str, str] = {}
+    always: dict[str, Any] = {}  # config keys that the trainer never varies, with their values
 
 
 class Family(Data):
@@ -71,6 +71,9 @@ class Family(Data):
     body: str | None = None
     heads: tuple[str, ...]
     namings: dict[str, InNaming] = {}
+    settings: dict[str, bool | int | float] = {}
+    fixed: dict[str, str] = {}
+    engine_keys: dict[str, str | int] = {}
     ties: dict[str, str] = {}
     rotary: dict[str, str] = {}
     sparse: Sparse = Sparse()
@@ -143,7 +146,8 @@ def _fields(model_type: str) -> dict[str, Any]:
     fields = _fields(own.pop("extends")) if "extends" in own else {}
     if not own.pop("alias", False):
         # Whether a trainer has this family, and in which order of rows, is never assumed.
-        fields |= {"model_type": model_type, "namings": {}}
+        # Neither are the defaults of its settings.
+        fields |= {"model_type": model_type, "namings": {}, "settings": {}}
     if inside := own.pop("inside", None):
         fields = _inside(fields, **inside)
     without = own.pop("without", ())

@@ -9,7 +9,7 @@ from ckptcore.tensors.node import Node, Tensors
 
 
 class Tie(NamedTuple):
-    """`copy` is left out for being `kept` again. Dedup proves that the two nodes are equal."""
+    """`copy` is left out because it repeats `kept`. Dedup proves that the nodes are equal."""
 
     kept: str
     copy: str
@@ -28,13 +28,13 @@ class Ties:
         self._switched = {copy for group in groups if group.switch for copy in group.copies}
         self._shared = entry.shared
 
-    def apart(self, tensors: Tensors) -> list[str]:
+    def untied_copies(self, tensors: Tensors) -> list[str]:
         """The copies that have a value of their own, although the config ties them."""
         own = self._own & tensors.keys()
         return [copy for copy in own if tensors[copy] != tensors.get(self.copies[copy])]
 
-    def filled(self, tensors: Tensors) -> dict[str, Node]:
-        """With every name of each tied weight, of which `tensors` need have only one."""
+    def add_copies(self, tensors: Tensors) -> dict[str, Node]:
+        """`tensors` with each tied weight under all of its names."""
         result = dict(tensors)
         for copy, kept in self.copies.items():
             if copy in result and copy not in self._own:
@@ -44,7 +44,8 @@ class Ties:
                 result.setdefault(copy, result[kept])
         return result
 
-    def stored_once(self, tensors: Tensors) -> tuple[dict[str, Node], list[Tie]]:
+    def drop_copies(self, tensors: Tensors) -> tuple[dict[str, Node], list[Tie]]:
+        """`tensors` with each tied weight stored once, and the ties whose copy was dropped."""
         ties = [
             Tie(kept, copy, tensors[kept], tensors[copy], copy in self._switched)
             for copy, kept in self.copies.items()

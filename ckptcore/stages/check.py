@@ -5,8 +5,8 @@ A family's file has done that in plan. For any other model, transformers does it
 
 import logging
 
-from ckptcore.models.check.by_class import ask_transformers
-from ckptcore.models.check.judge import CheckResult
+from ckptcore.models.check.by_class import check_by_class
+from ckptcore.models.check.request import CheckResult
 from ckptcore.workspace.plan_store import Workspace
 from ckptcore.workspace.run import pool_for
 
@@ -14,11 +14,11 @@ log = logging.getLogger(__name__)
 
 
 def check(workspace: Workspace) -> CheckResult | None:
-    """Nothing, if the plan has the verdict already."""
+    """Returns None if the plan has the result already."""
     with pool_for(workspace) as pool:
-        if (claim := workspace.claim()) is None:
+        if (request := workspace.check_request()) is None:
             return None
-        verdict = ask_transformers(claim, pool.raise_if_stopped)
-    for warning in verdict.warnings:
-        log.warning(warning)
-    return verdict
+        result = check_by_class(request, pool.raise_if_stopped)
+    for warning in result.warnings:
+        log.warning(str(warning))
+    return result

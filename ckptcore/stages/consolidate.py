@@ -4,7 +4,7 @@ from ckptcore.containers import manifest
 from ckptcore.containers.layout import RawBytes, Role
 from ckptcore.engine.stream import settle, stream
 from ckptcore.errors import StorageError, redact
-from ckptcore.models.check.judge import CheckResult
+from ckptcore.models.check.request import CheckResult
 from ckptcore.stages import gate
 from ckptcore.stages.rounding import Rounding, rounding_of
 from ckptcore.stages.write import write
@@ -54,6 +54,7 @@ def _manifest(
             "checked": summary.checked,
             "loads": summary.loads,
             "warnings": summary.warnings,
+            "adapters": list(plan.adapters),
         },
         "files": {name: receipt.record for name, receipt in receipts.items()},
     }

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from ckptcore.errors import Stopped
 from ckptcore.job.options import Job
-from ckptcore.models.check.judge import CheckResult
+from ckptcore.models.check.request import CheckResult
 from ckptcore.stages.check import check
 from ckptcore.stages.consolidate import consolidate
 from ckptcore.stages.dedup import Savings, dedup

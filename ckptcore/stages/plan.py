@@ -12,16 +12,16 @@ from ckptcore.errors import StorageError, redact, storage_faults
 from ckptcore.formats import registry
 from ckptcore.formats.steps import with_steps_chosen
 from ckptcore.job.options import Job
-from ckptcore.report import Message
 from ckptcore.stages import repeat
 from ckptcore.stages.gate import require_program
 from ckptcore.storage import urls
+from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Inputs
 from ckptcore.tensors.checksums import Blob
 from ckptcore.tensors.stored import leaves
 from ckptcore.tensors.views import Replicated
-from ckptcore.transforms.apply import Transformed, apply_transforms
-from ckptcore.transforms.dropped import about_dropped
+from ckptcore.transforms.context import Context
+from ckptcore.transforms.export import Conversion, build_export
 from ckptcore.util.gc_pause import without_gc
 from ckptcore.version import VERSION
 from ckptcore.workspace import destination, fingerprints, plan_codec
@@ -41,7 +41,7 @@ class PlanReceipt(Frozen):
 
 class ExportLayout(NamedTuple):
     plan: Plan
-    transformed: Transformed
+    conversion: Conversion
     files: list[FileLayout]
     is_published: bool
 
@@ -51,7 +51,7 @@ class _Draft(NamedTuple):
 
     job: Job  # with its steps chosen
     inputs: Inputs
-    transformed: Transformed
+    conversion: Conversion
     files: list[FileLayout]
 
 
@@ -69,17 +69,15 @@ def _draft(job: Job) -> _Draft:
     if job.gate:
         require_program(job.gate)
     inputs, job = Inputs(job.within), with_steps_chosen(job)
-    transformed = apply_transforms(job, inputs)
-    files = registry.target(_as_written(job, transformed).to).lay_out(
-        transformed.export, job, inputs
-    )
+    conversion = build_export(job.source, Context(job, inputs))
+    files = registry.target(_as_written(job, conversion).to).lay_out(conversion.export, job, inputs)
     if job.reference_logits:
         inputs.check(job.reference_logits)
-    return _Draft(job, inputs, transformed, files + _side_files(transformed, job))
+    return _Draft(job, inputs, conversion, files + _side_files(conversion, job))
 
 
-def _as_written(job: Job, transformed: Transformed) -> Job:
-    return job.model_copy(update={"to": "peft"}) if transformed.export.adapter else job
+def _as_written(job: Job, conversion: Conversion) -> Job:
+    return job.model_copy(update={"to": "peft"}) if conversion.export.adapter_config else job
 
 
 def lay_out_export(job: Job, is_fresh: bool = False) -> ExportLayout:
@@ -89,11 +87,10 @@ def lay_out_export(job: Job, is_fresh: bool = False) -> ExportLayout:
     `--overwrite` need not write it again.
     """
     with storage_faults(), without_gc():
-        job, inputs, transformed, layouts = _ahead.pop(job) if job in _ahead else _draft(job)
+        job, inputs, conversion, layouts = _ahead.pop(job) if job in _ahead else _draft(job)
         used = sorted(inputs.used.values())
         fingerprint, found = fingerprints.strict(job, used), destination.export_at(job.dest)
-        transformed.export.warnings += about_dropped(transformed.dropped or {})
-        summary = _summary(_as_written(job, transformed), transformed, layouts)
+        summary = _summary(_as_written(job, conversion), conversion, layouts)
         is_published = needs_byte_check = False
         if found and (is_fresh or not job.overwrite):
             is_published = repeat.has_same_fingerprint(job, used, found)
@@ -102,16 +99,17 @@ def lay_out_export(job: Job, is_fresh: bool = False) -> ExportLayout:
         if found and is_published:
             summary = repeat.summary_of(found, summary, layouts)
         else:
-            destination.check_free(job, _weight_files(transformed, job, inputs))
+            destination.check_free(job, _weight_files(conversion, job, inputs))
             summary.messages.extend(destination.warnings(job.dest))
     plan = Plan(
         job=job,
         fingerprint=fingerprint,
         inputs=used,
         summary=summary,
+        adapters=conversion.export.adapters,
         needs_byte_check=needs_byte_check,
     )
-    return ExportLayout(plan, transformed, layouts, is_published)
+    return ExportLayout(plan, conversion, layouts, is_published)
 
 
 def plan(job: Job) -> PlanReceipt:
@@ -148,8 +146,8 @@ def _write_down(layout: ExportLayout, run: Run, workspace: Workspace) -> Workspa
         place.make_folder(folder)
     if not layout.is_published:
         workspace = staging.prepare(workspace, layout.plan, staged)
-        place.write_bytes(workspace.duplicates, b"".join(_duplicates(layout.transformed)))
-        workspace.leave_claim(layout.transformed.checked.claim)
+        place.write_bytes(workspace.duplicates, b"".join(_duplicates(layout.conversion)))
+        workspace.leave_check_request(layout.conversion.check.request)
     if not layout.is_published or layout.plan.needs_byte_check:
         run.pool.each_waiting(lambda file: _write_layout(file, workspace, run), layout.files)
     place.write_bytes(workspace.in_plan("plan.json"), plan_codec.line(layout.plan.model_dump()))
@@ -165,45 +163,46 @@ def _write_layout(file: FileLayout, workspace: Workspace, run: Run) -> None:
     run.staging.store.write_bytes(workspace.layout(file.name), b"".join(lines))
 
 
-def _side_files(transformed: Transformed, job: Job) -> list[FileLayout]:
-    export = transformed.export
-    files = [
-        FileLayout(name, Role.SIDE, [TensorBytes.copy(name, Blob(entry.url, 0, entry.size))])
-        for name, entry in sorted(export.assets.items())
-    ]
+def _side_files(conversion: Conversion, job: Job) -> list[FileLayout]:
+    export = conversion.export
+    files = [_side_file(name, export.side_files[name]) for name in sorted(export.side_files)]
     if export.config:
         role = registry.target(job.to).config_role
         files.append(FileLayout("config.json", role, [RawBytes(dump_json(export.config))]))
     return files
 
 
-def _weight_files(transformed: Transformed, job: Job, inputs: Inputs) -> list[str]:
+def _side_file(name: str, content: Entry | bytes) -> FileLayout:
+    if isinstance(content, bytes):
+        return FileLayout(name, Role.SIDE, [RawBytes(content)])
+    return FileLayout(name, Role.SIDE, [TensorBytes.copy(name, Blob(content.url, 0, content.size))])
+
+
+def _weight_files(conversion: Conversion, job: Job, inputs: Inputs) -> list[str]:
     """The files that are read, which may be symlinks into the destination.
 
     Side files from elsewhere are left out, since those may well come from the old export.
     """
-    side = {entry.url for entry in transformed.export.assets.values()} | {
-        job.file_map,
-        job.sharding,
-    }
+    copied = (file for file in conversion.export.side_files.values() if isinstance(file, Entry))
+    side = {*(entry.url for entry in copied), job.file_map, job.sharding, job.source_names}
     return [
         url
         for url in inputs.used
-        if urls.parent(url) == transformed.source.url
-        or not (url in side or urls.name(url) == "config.json")
+        if urls.parent(url) == conversion.source.url
+        or not (url in side or urls.name(url).endswith("config.json"))
     ]
 
 
-def _duplicates(transformed: Transformed) -> Iterator[bytes]:
+def _duplicates(conversion: Conversion) -> Iterator[bytes]:
     """For dedup: per line a kind, a name, and nodes that must be equal."""
     seen: set[int] = set()
-    for name, tensor in transformed.export.tensors.items():
+    for name, tensor in conversion.export.tensors.items():
         for node in tensor.walk():
             if isinstance(node, Replicated) and id(node) not in seen:
                 seen.add(id(node))
                 copies = [copy.encode() for copy in (node.inner, *node.copies)]
                 yield plan_codec.line(["replica", name, copies])
-    for tie in transformed.ties:
+    for tie in conversion.export.ties:
         pair = [tie.kept_node.encode(), tie.copy_node.encode()]
         kind = "tie" if tie.has_switch else "shared"
         yield plan_codec.line([kind, f"{tie.copy} to {tie.kept}", pair])
@@ -223,8 +222,8 @@ def _from_ranks(tensors: list[TensorBytes], source: Checkpoint, per_group: int) 
     return by_group
 
 
-def _summary(job: Job, transformed: Transformed, layouts: list[FileLayout]) -> Summary:
-    source, export = transformed.source, transformed.export
+def _summary(job: Job, conversion: Conversion, layouts: list[FileLayout]) -> Summary:
+    source, export = conversion.source, conversion.export
     per_group = -(-source.world_size // _RANK_GROUPS)
     files = []
     for file in layouts:
@@ -249,11 +248,11 @@ def _summary(job: Job, transformed: Transformed, layouts: list[FileLayout]) -> S
         ranks_per_group=per_group,
         dest=redact(job.dest),
         to=job.to,
-        names=job.naming,
-        checked=transformed.checked.verdict.checked,
-        loads=transformed.checked.verdict.loads,
+        names=export.naming,
+        checked=conversion.check.result.checked,
+        loads=conversion.check.result.loads,
         tensors=len(export.tensors),
         files=files,
-        notes=[redact(note) for note in export.notes],
-        messages=[Message(redact(warning)) for warning in export.warnings],
+        notes=export.report.notes,
+        messages=list(export.report.warnings),
     )

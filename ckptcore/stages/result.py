@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from ckptcore.models.check.judge import CheckResult
+from ckptcore.models.check.request import CheckResult
 from ckptcore.stages.dedup import Savings
 from ckptcore.stages.plan import PlanReceipt
 from ckptcore.stages.rounding import Rounding

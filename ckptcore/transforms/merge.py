@@ -1,78 +1,134 @@
-"""Weight diffs and averages."""
+"""Step 2: merge the job's other inputs into the source's model.
 
-from collections.abc import Sequence
+The order is: the source's own adapter, the diffs, each `--lora`, the average, and then the parts
+that only the base has. Each input may have another naming than the source.
+"""
 
-from ckptcore.errors import SourceError, some
+from dataclasses import replace
+
+from ckptcore.errors import OptionError, SourceError, some
+from ckptcore.formats.placeholders import check_placeholders
+from ckptcore.job.options import Options
+from ckptcore.job.paths import split_weight
+from ckptcore.models.config.overrides import set_keys
+from ckptcore.models.evidence import hold_against_config
 from ckptcore.models.model import Model
-from ckptcore.quantization import detect
-from ckptcore.tensors.compute import can_compute, cast, weighted_sum
-from ckptcore.tensors.node import Node, Tensors
+from ckptcore.models.recognition import comparable
+from ckptcore.tensors.node import Node
+from ckptcore.transforms import sums
+from ckptcore.transforms.base_parts import add_base_parts
+from ckptcore.transforms.context import Context
+from ckptcore.transforms.load import Input, load
+from ckptcore.transforms.lora.apply import apply_lora, apply_own_adapter
+from ckptcore.transforms.names import export_naming
 
 
-def apply_diff(base: Tensors, diff: Tensors, url: str, adds: bool) -> dict[str, Node]:
-    """Add `diff`, or else set its keys. A key that the base lacks is always set."""
-    if not base.keys() & diff.keys() and adds and len(diff) >= len(base):
-        raise SourceError(
-            f"{url} shares no name with its base: it has {some(diff, 2)}, not {some(base, 2)}."
-        )
-    if adds:
-        refuse_quantized(list(diff), base, "the source")
-    result = dict(base)
-    for name, node in diff.items():
-        if name not in base:
-            result[name] = node
-            continue
-        _require_alike(name, base[name], node, url, summed=adds)
-        if adds:
-            result[name] = weighted_sum([(1, base[name]), (1, node)])
-        elif can_compute(base[name]) and node.dtype.floating:
-            result[name] = cast(node, base[name].dtype)
-        else:
-            result[name] = node
-    return result
+def merge(source: Input, context: Context) -> Model:
+    options = context.options
+    is_untouched = _is_untouched(source, options)
+    model = source.model if is_untouched else apply_own_adapter(source, context)
+    if model.adapter_config is not None:
+        _refuse_options_that_need_a_model(model, options)
+        return model
+    if options.diff or options.lora or options.average:
+        source.selection.require_model()
+    if not (is_untouched and source.selection.state):
+        check_placeholders(source.checkpoint, model.stored, bool(model.config), context.report)
+    for url in options.diff:
+        model = _apply_diff(model, load(url, context, source), source, context)
+    for url in options.lora:
+        model = apply_lora(model, url, source, context)
+    if options.average:
+        model = _average(model, source, is_untouched, context)
+    return model if is_untouched else add_base_parts(model, source, context)
 
 
-def average(main: Tensors, others: Sequence[tuple[str, float, Tensors]]) -> dict[str, Node]:
-    """The weighted mean, in which `main` weighs 1 and alone gives what is not floating."""
-    refuse_quantized(list(main), main, "the source")
-    for url, _, other in others:
-        refuse_quantized(list(other), other, url)
-        if odd := sorted(main.keys() ^ other.keys()):
-            raise SourceError(
-                f"{url} cannot be averaged with the source: only one has {some(odd)}."
-            )
-    result, total = dict(main), 1 + sum(weight for _, weight, _ in others)
-    for name, node in main.items():
-        if node.dtype.floating:
-            for url, _, other in others:
-                _require_alike(name, node, other[name], url, summed=True)
-            result[name] = weighted_sum([(1, node), *((w, o[name]) for _, w, o in others)], total)
-    return result
+def _is_untouched(source: Input, options: Options) -> bool:
+    """Whether the job asks for the checkpoint's tensors as they are, with its adapter unmerged."""
+    if options.naming != "stored" or options.base or options.to == "peft":
+        return False
+    is_state = source.selection.state is not None
+    return bool(options.names) or (
+        is_state and export_naming(source.model, source, options) == "stored"
+    )
 
 
-def _require_alike(name: str, base: Node, other: Node, url: str, summed: bool) -> None:
-    if base.shape != other.shape:
-        raise SourceError(
-            f"Tensor {name} is {list(other.shape)} in {url}, but {list(base.shape)} in the source."
-        )
-    if summed and not (can_compute(base) and can_compute(other)):
-        raise SourceError(
-            f"Tensor {name} is {base.dtype} in the source and {other.dtype} in {url}; only "
-            "floating types of 16 bits or more can be summed."
+def _refuse_options_that_need_a_model(adapter: Model, options: Options) -> None:
+    edits = (options.diff, options.lora, options.average, options.set, options.split_experts)
+    is_loaded = options.file_map or options.quantize or options.verify == "model"
+    if any(edits) or is_loaded or options.to not in ("hf", "peft"):
+        assert adapter.adapter_config is not None
+        base = adapter.adapter_config.get("base_model_name_or_path") or "its base model"
+        raise OptionError(
+            f"{adapter.url} is an adapter alone, and these options need a whole model.",
+            f"To merge it, pass --base with {base}.",
         )
 
 
-def changed(model: Model, result: Tensors, brought: Tensors) -> dict[str, Node]:
-    """`result` under the model's own names, without the tied copies that no input stores."""
-    stored = model.published.tensors.keys() | brought.keys()
-    before = model.filled(model.published.tensors)
-    refuse_quantized([n for n in before if result.get(n) is not before[n]], before, model.url)
-    return dict(model.changed({n: node for n, node in result.items() if n in stored}).tensors)
+def _pair(model: Model, other: Model) -> tuple[Model, Model]:
+    """The two models, ready to be compared by their published names."""
+    pair = comparable(model, other.with_architecture(model.architecture))
+    if pair[0].published.failed.keys() != pair[1].published.failed.keys():
+        unfit = next(each for each in pair if each.published.failed)
+        name, reason = next(iter(unfit.published.failed.items()))
+        raise SourceError(f"Tensor {name} in {unfit.url} cannot be merged: {reason}.")
+    return pair
 
 
-def refuse_quantized(names: list[str], tensors: Tensors, url: str) -> None:
-    if found := detect.among(names, tensors):
+def _hold_against_own_config(other: Input, source: Input, context: Context) -> None:
+    """Weights that were trained for another function cannot be summed with the source's."""
+    if (found := other.found_config) and source.model.config:
+        fixed = set_keys(context.options.set)
+        hold_against_config(source.model.config, found.config, found.url, fixed, context.report)
+
+
+def _apply_diff(model: Model, diff: Input, source: Input, context: Context) -> Model:
+    _hold_against_own_config(diff, source, context)
+    base, changes = _pair(model, diff.model)
+    url, before, brought = diff.checkpoint.url, base.with_tied_copies, changes.published.tensors
+    if not (shared := brought.keys() & before.keys()):
         raise SourceError(
-            f"{some(found, 3)} in {url} are quantized weights or their scales, and arithmetic on "
-            "them would give wrong weights. Add --dequantize."
+            f"{url} shares no name with its base, so it would change no weight: it has "
+            f"{some(brought, 2)}, and the base has {some(before, 2)}."
         )
+    sums.refuse_quantized(list(brought), brought, url)
+    results = sums.apply_diff(before, changes.with_tied_copies, url, not diff.checkpoint.replaces)
+    verb = "replaced" if diff.checkpoint.replaces else "added to"
+    context.report.note(
+        f"{url}: {verb} {len(shared)} tensors, and brought {len(brought) - len(shared)} new ones"
+    )
+    return _with_stored(model, sums.with_results(base, results, brought))
+
+
+def _average(model: Model, source: Input, is_untouched: bool, context: Context) -> Model:
+    weighted = [
+        (weight, *_pair(model, _load_averaged(url, source, is_untouched, context)))
+        for url, weight in map(split_weight, context.options.average)
+    ]
+    base, others = weighted[0][1], [other for *_, other in weighted]
+    everywhere = set(base.with_tied_copies).intersection(*(o.published.tensors for o in others))
+
+    def weights(each: Model) -> dict[str, Node]:
+        """Formats differ in whether they store tables that are no weights."""
+        tensors = each.with_tied_copies.items()
+        return {n: node for n, node in tensors if n in everywhere or not each.is_no_weight(n)}
+
+    mean = sums.average(weights(base), [(o.url, weight, weights(o)) for weight, _, o in weighted])
+    context.report.note(f"Averaged with {some(context.options.average)}")
+    brought = {name for other in others for name in other.published.tensors}
+    return _with_stored(model, sums.with_results(base, base.with_tied_copies | mean, brought))
+
+
+def _load_averaged(url: str, source: Input, is_untouched: bool, context: Context) -> Model:
+    other = load(url, context, source, context.options.selection)
+    other.selection.require_model()
+    _hold_against_own_config(other, source, context)
+    model = other.model if is_untouched else apply_own_adapter(other, context)
+    if model.adapter_config is not None:
+        raise OptionError(f"{url} is an adapter alone.", "Pass --base to merge it first.")
+    return model
+
+
+def _with_stored(model: Model, merged: Model) -> Model:
+    """`_pair` may have set the model's naming aside, which the later steps still need."""
+    return replace(merged, naming=model.naming) if merged.naming is not model.naming else merged

@@ -10,7 +10,7 @@ from ckptcore.containers.layout import Role, Section
 from ckptcore.containers.manifest import FileRecord
 from ckptcore.errors import IncompleteError, Stopped
 from ckptcore.job.options import Job
-from ckptcore.models.check.judge import Basis, CheckRequest, CheckResult
+from ckptcore.models.check.request import Basis, CheckRequest, CheckResult
 from ckptcore.report import Message
 from ckptcore.storage import read_bytes, read_lines, store, urls
 from ckptcore.storage.base import Entry, Store
@@ -53,11 +53,11 @@ class Summary(Frozen):
     def warnings(self) -> list[str]:
         return list(map(str, self.messages))
 
-    def with_check(self, verdict: CheckResult | None) -> "Summary":
-        if verdict is None:
+    def with_check(self, result: CheckResult | None) -> "Summary":
+        if result is None:
             return self
-        messages = [*self.messages, *map(Message, verdict.warnings)]
-        update = {"checked": verdict.checked, "loads": verdict.loads, "messages": messages}
+        messages = [*self.messages, *result.warnings]
+        update = {"checked": result.checked, "loads": result.loads, "messages": messages}
         return self.model_copy(update=update)
 
     @property
@@ -74,6 +74,7 @@ class Plan(Frozen):
     fingerprint: str
     inputs: list[Entry]
     summary: Summary
+    adapters: tuple[str, ...] = Field(description="Digests of the adapters that are merged.")
     needs_byte_check: bool = Field(
         description="Only its bytes can show that `dest` is this export."
     )
@@ -166,13 +167,13 @@ class Workspace(Frozen):
             raise Stopped(f"The run that was writing {self.dest} has ended.")
         return Plan.model_validate(json.loads(data))
 
-    def claim(self) -> CheckRequest | None:
-        data = read_bytes(self.in_plan("claim.json"))
+    def check_request(self) -> CheckRequest | None:
+        data = read_bytes(self.in_plan("check.json"))
         return CheckRequest.model_validate(json.loads(data)) if data else None
 
-    def leave_claim(self, claim: CheckRequest | None) -> None:
-        data = plan_codec.line(claim.model_dump()) if claim else b""
-        store(self.folder).write_bytes(self.in_plan("claim.json"), data)
+    def leave_check_request(self, request: CheckRequest | None) -> None:
+        data = plan_codec.line(request.model_dump()) if request else b""
+        store(self.folder).write_bytes(self.in_plan("check.json"), data)
 
     def sections(self, file: str) -> tuple[int, Iterator[Section]]:
         """A file's size, and its sections as a stream."""

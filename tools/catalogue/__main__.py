@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 import transformers
 
 from ckptcore.models.catalogue import PATH
-from tools.catalogue import building
+from tools.catalogue import building, config_keys
 from tools.catalogue.entries import entry_of, without_body
 
 _WORDS = ("roots", "shared", "unsaved", "ignored", "not_ignored", "fp32", "fp32_in_fp16")
@@ -84,6 +84,7 @@ def main(chosen):
         print("\n\n".join(sections))
     else:
         PATH.write_text("\n\n".join(sections) + "\n")
+        config_keys.write()
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 
-from ckptcore.checkpoint.checkpoint import Checkpoint, NumberKey
+from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.checkpoint.nesting import NumberKey
 from ckptcore.containers import torchzip
 from ckptcore.errors import IncompleteError, SourceError, concerning, expect, parsing, some
 from ckptcore.formats.source import Source, has_file
@@ -34,7 +35,7 @@ class _Rank:
 
 
 def describe(folder: Folder) -> Checkpoint:
-    checkpoint = Checkpoint(NAME, folder.url)
+    checkpoint = Checkpoint(folder.url, format=NAME)
     with parsing((index := folder.file("global_meta.bin")).url):
         listed = [expect(name, str) for name in torchzip.load_file(index)["meta"]]
     ranks = [_read_rank(folder, name, rank, checkpoint) for rank, name in enumerate(listed)]

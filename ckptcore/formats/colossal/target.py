@@ -4,16 +4,18 @@ from collections.abc import Iterator
 from math import prod
 from typing import Any
 
-from ckptcore.checkpoint.checkpoint import Checkpoint, KeyPath, flat_name, nest
 from ckptcore.checkpoint.find_model import model_names, parameter_of
+from ckptcore.checkpoint.nesting import KeyPath, flat_name, nest
 from ckptcore.containers import torchzip
 from ckptcore.containers.layout import FileLayout, Role, TensorBytes
 from ckptcore.containers.pickle.records import Global, Record
 from ckptcore.errors import OptionError, concerning, some
+from ckptcore.formats.export import Export
 from ckptcore.formats.placement import place
 from ckptcore.formats.target import Target
 from ckptcore.job.options import Options
 from ckptcore.job.sharding import FlatSpec, ReplicateSpec, Shard, Spec
+from ckptcore.report import Report
 from ckptcore.storage.folder import Inputs
 from ckptcore.tensors.cutting import cut
 from ckptcore.tensors.node import Node
@@ -21,19 +23,19 @@ from ckptcore.tensors.node import Node
 _DIST_META = Global("colossalai.utils.checkpoint_io.meta", "ParamDistMeta")
 
 
-def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[FileLayout]:
-    state = _State(checkpoint, whole=options.selection == "all")
+def lay_out(export: Export, options: Options, inputs: Inputs) -> list[FileLayout]:
+    state = _State(export, whole=options.selection == "all")
     zero, whole = FlatSpec(), ReplicateSpec()
     spread = bool(options.ranks and not options.sharding and options.ranks > 1)
 
     def natural(name: str) -> Spec:
         return zero if spread else whole
 
-    ranks, shards = place(checkpoint, options, inputs, natural)
+    ranks, shards = place(export, options, inputs, natural)
     held: list[dict[str, tuple[Shard, Record]]] = [{} for _ in range(ranks)]
     for param, name in state.params.items():
         with concerning(f"Tensor {name}"):
-            for shard, meta in _described(shards[name], checkpoint.warnings):
+            for shard, meta in _described(shards[name], export.report):
                 if held[shard.rank].setdefault(param, (shard, meta))[0] is not shard:
                     raise OptionError(f"rank {shard.rank} can hold only one piece of it.")
     tags = [f"-rank{rank}" if ranks > 1 else "" for rank in range(ranks)]
@@ -48,16 +50,16 @@ def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[Fi
     ]
 
 
-def _as_stored(checkpoint: Checkpoint, options: Options) -> dict[str, Node]:
+def _as_stored(export: Export, options: Options) -> dict[str, Node]:
     """The weights and the optimizer's slots under the names that they have in this format."""
-    state = _State(checkpoint, whole=options.selection == "all")
+    state = _State(export, whole=options.selection == "all")
     names = {name: f"model.{param}" for param, name in state.params.items()}
     for param, slots in state.slots.items():
         names |= {name: f"optimizer.state.{param}.{slot}" for slot, name in slots.items()}
-    return {names.get(name, name): node for name, node in checkpoint.tensors.items()}
+    return {names.get(name, name): node for name, node in export.tensors.items()}
 
 
-def _described(shards: list[Shard], warnings: list[str]) -> Iterator[tuple[Shard, Record]]:
+def _described(shards: list[Shard], report: Report) -> Iterator[tuple[Shard, Record]]:
     """Each shard with its ParamDistMeta. TP ranks count blocks with ascending dims."""
     blocks = sorted({shard.region.box for shard in shards})
     kinds = {(shard.slots, shard.region.flat is None) for shard in shards}
@@ -66,9 +68,10 @@ def _described(shards: list[Shard], warnings: list[str]) -> Iterator[tuple[Shard
     counts = [len({block.start[dim] for block in blocks}) for dim in range(len(blocks[0].shape))]
     dims = [dim for dim, count in enumerate(counts) if count > 1]
     first_seen = dict.fromkeys(s.region.box for s in sorted(shards, key=lambda shard: shard.rank))
-    warning = "TP ranks do not rise with the global rank, which ColossalAI's own merge gets wrong."
-    if list(first_seen) != blocks and warning not in warnings:
-        warnings.append(warning)
+    if list(first_seen) != blocks:
+        report.warn(
+            "TP ranks do not rise with the global rank, which ColossalAI's own merge gets wrong."
+        )
     tp_ranks = {box: rank for rank, box in enumerate(blocks)}
     for shard in shards:
         box, flat = shard.region
@@ -86,21 +89,21 @@ def _described(shards: list[Shard], warnings: list[str]) -> Iterator[tuple[Shard
 
 
 class _State:
-    """A flat checkpoint, sorted into model, optimizer and the rest."""
+    """A flat state, sorted into model, optimizer and the rest."""
 
-    def __init__(self, checkpoint: Checkpoint, whole: bool) -> None:
-        self._checkpoint = checkpoint
-        names = model_names(checkpoint)[1] if whole else {n: n for n in checkpoint.tensors}
+    def __init__(self, export: Export, whole: bool) -> None:
+        self._export = export
+        names = model_names(export)[1] if whole else {n: n for n in export.tensors}
         self.params = {own: stored for stored, own in names.items()}
         self.slots: dict[str, dict[str, str]] = {}
         self._others: list[str] = []
         groups: list[tuple[KeyPath, Any]] = []
-        for name in (*checkpoint.tensors, *checkpoint.values):
-            path = checkpoint.path(name)
+        for name in (*export.tensors, *export.values):
+            path = export.path(name)
             if (param := parameter_of(name)) in self.params and name not in names:
                 self.slots.setdefault(str(param), {})[name.rpartition(".")[2]] = name
-            elif "param_groups" in path[:-2] and name in checkpoint.values:
-                groups.append((path[path.index("param_groups") + 1 :], checkpoint.value(name)))
+            elif "param_groups" in path[:-2] and name in export.values:
+                groups.append((path[path.index("param_groups") + 1 :], export.value(name)))
             elif name not in names:
                 self._others.append(name)
         self._groups: list[dict[str, Any]] = nest(groups) or []
@@ -114,10 +117,10 @@ class _State:
 
     def other(self) -> Any:
         def value(name: str) -> Any:
-            node = self._checkpoint.tensors.get(name)
-            return TensorBytes.whole(name, node) if node else self._checkpoint.value(name)
+            node = self._export.tensors.get(name)
+            return TensorBytes.whole(name, node) if node else self._export.value(name)
 
-        return nest((self._checkpoint.path(name), value(name)) for name in self._others)
+        return nest((self._export.path(name), value(name)) for name in self._others)
 
     def rank_files(self, tag: str, held: dict[str, tuple[Shard, Record]]) -> Iterator[FileLayout]:
         meta: dict[str, Any] = {
@@ -155,14 +158,14 @@ class _State:
         return {"state": state, "param_groups": groups}
 
     def _is_paired(self, param: str, name: str) -> bool:
-        tensors = self._checkpoint.tensors
+        tensors = self._export.tensors
         return name in tensors and tensors[name].shape == tensors[self.params[param]].shape
 
     def _piece(self, name: str, path: KeyPath, shard: Shard | None) -> Any:
         """What a rank stores of `name`, under the name that the format's reader will give it."""
-        node = self._checkpoint.tensors.get(name)
+        node = self._export.tensors.get(name)
         if node is None:
-            return self._checkpoint.value(name)
+            return self._export.value(name)
         if shard is None:
             return TensorBytes.whole(flat_name(path), node)
         return TensorBytes(flat_name(path), cut(node, shard.region), shard.region)

@@ -8,7 +8,8 @@ from functools import cache, lru_cache
 from math import prod
 from typing import Any
 
-from ckptcore.checkpoint.checkpoint import Checkpoint, flat_name
+from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.checkpoint.nesting import flat_name
 from ckptcore.containers import safetensors, torch_objects
 from ckptcore.containers.dcp_item import Archived, ArchivedValue
 from ckptcore.containers.pickle.records import Fields
@@ -16,6 +17,7 @@ from ckptcore.errors import IncompleteError, SourceError, concerning, expect, pa
 from ckptcore.formats.dcp import metadata as dcp_metadata
 from ckptcore.formats.dcp.metadata import is_optimizers
 from ckptcore.formats.source import Source, has_file
+from ckptcore.formats.torchtitan.settings import TorchtitanRun, is_torchtitan_run
 from ckptcore.storage import urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder
@@ -45,7 +47,7 @@ def describe(folder: Folder) -> Checkpoint:
     lock = threading.Lock()
 
     def scanned(is_unwanted: Callable[[Any], bool] | None) -> Checkpoint:
-        scan = _Scan(folder, Checkpoint(NAME, folder.url), is_unwanted, look_up)
+        scan = _Scan(folder, Checkpoint(folder.url, format=NAME), is_unwanted, look_up)
         for entry in entries:
             with parsing(entry.url):
                 scan.add(dcp_metadata.load(entry, is_unwanted))
@@ -64,7 +66,10 @@ def describe(folder: Folder) -> Checkpoint:
     checkpoint = scanned(is_optimizers if is_large else None)
     for match in folder.matches(_DATA) if is_large else ():  # some may have only the optimizer
         checkpoint.ranks[folder.file(match[0]).url] = int(match[1])
-    checkpoint.warnings += _about_newer_files(folder)
+    for warning in _about_newer_files(folder):
+        checkpoint.report.warn(warning)
+    if is_torchtitan_run(checkpoint):
+        checkpoint.settings = TorchtitanRun()
     return checkpoint
 
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import torchzip
 from ckptcore.containers.dcp_item import ArchivedValue
 from ckptcore.containers.layout import FileLayout, RawBytes, Role, Section, TensorBytes
@@ -12,6 +11,7 @@ from ckptcore.containers.pickle import pickling
 from ckptcore.containers.pickle.records import Global, Record
 from ckptcore.containers.torchzip import torch_size
 from ckptcore.errors import concerning
+from ckptcore.formats.export import Export
 from ckptcore.formats.placement import place
 from ckptcore.formats.target import Target
 from ckptcore.job.options import Options
@@ -23,30 +23,28 @@ from ckptcore.tensors.node import Node
 _METADATA = "torch.distributed.checkpoint.metadata"
 
 
-def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[FileLayout]:
+def lay_out(export: Export, options: Options, inputs: Inputs) -> list[FileLayout]:
     rows = ChunkSpec(dim=0)  # FSDP's cut
-    ranks, shards = place(checkpoint, options, inputs, natural=lambda name: rows)
-    if not checkpoint.folders:
-        return one_folder(checkpoint, ranks, shards)
+    ranks, shards = place(export, options, inputs, natural=lambda name: rows)
+    if not export.subfolders:
+        return one_folder(export, ranks, shards)
     layouts = []
-    for folder in dict.fromkeys(checkpoint.folders.values()):
-        names = (*checkpoint.tensors, *checkpoint.values)
-        own = checkpoint.renamed({n: n for n in names if checkpoint.folder_of(n) == folder})
+    for folder in dict.fromkeys(export.subfolders.values()):
+        names = export.names
+        own = export.renamed({n: n for n in names if export.subfolder_of(n) == folder})
         inside = one_folder(own, ranks, shards) if own.tensors or own.values else []
         layouts += [replace(file, name=f"{folder}/{file.name}") for file in inside]
     return layouts
 
 
-def one_folder(
-    checkpoint: Checkpoint, ranks: int, shards: Mapping[str, list[Shard]]
-) -> list[FileLayout]:
+def one_folder(export: Export, ranks: int, shards: Mapping[str, list[Shard]]) -> list[FileLayout]:
     files = _Files(ranks)
     described: dict[str, Record] = {}
-    for name, value in checkpoint.values.items():
+    for name, value in export.values.items():
         with concerning(f"The value {name}"):
             files.add_value(name, value)
         described[name] = _instance("BytesStorageMetadata", None)
-    for name, node in checkpoint.tensors.items():
+    for name, node in export.tensors.items():
         boxes: list[Box] = []
         for box, holders in _chunks(shards[name]).items():
             files.add_chunk(name, node.crop(box), box, len(boxes), holders)
@@ -54,7 +52,7 @@ def one_folder(
         described[name] = _tensor_metadata(node, boxes)
     metadata = {
         "state_dict_metadata": described,
-        "planner_data": {name: checkpoint.path(name) for name in described},
+        "planner_data": {name: export.path(name) for name in described},
         "storage_data": files.places,
         "storage_meta": None,
         "version": "1.0.0",

@@ -45,7 +45,7 @@ def describe(folder: Folder) -> Checkpoint:
 
 def _parse_states(folder: Folder) -> Checkpoint:
     """The files hold DeepSpeed's own objects, whose layout changes from release to release."""
-    checkpoint = Checkpoint(NAME, folder.url)
+    checkpoint = Checkpoint(folder.url, format=NAME)
     _refuse_model_parallel(folder)
     optims = _optimizer_states(folder, checkpoint)
     stage = optims[0].get("zero_stage", 1) if optims else 0

@@ -7,6 +7,7 @@ from typing import Any
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers.pickle.records import Record
 from ckptcore.errors import SourceError, some
+from ckptcore.report import Message
 from ckptcore.tensors.assembly import concatenate, unflatten
 from ckptcore.tensors.boxes import Box, Shape, as_shape
 from ckptcore.tensors.compute import can_compute
@@ -106,9 +107,11 @@ class Zero:
                 )
         if others:
             checkpoint.state_warnings.append(
-                f"The optimizer's state of group {some(others)} cannot be cut by parameter, as "
-                "with Muon or 8-bit states. It is kept per rank under optimizer.flat, and only the "
-                "same optimizer on as many ranks can use it."
+                Message(
+                    f"The optimizer's state of group {some(others)} cannot be cut by parameter, as "
+                    "with Muon or 8-bit states. It is kept per rank under optimizer.flat, and "
+                    "only the same optimizer on as many ranks can use it."
+                )
             )
 
     def _group_names(self, optimizer: dict[str, Any]) -> list[list[str]]:

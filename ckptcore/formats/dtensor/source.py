@@ -4,11 +4,13 @@ import re
 from math import prod
 from typing import Any
 
-from ckptcore.checkpoint.checkpoint import Checkpoint, KeyPath, flat_name, flatten
+from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.checkpoint.nesting import KeyPath, flat_name, flatten
 from ckptcore.containers import torchzip
 from ckptcore.containers.pickle.records import Record
 from ckptcore.errors import OptionError, SourceError, concerning, expect, parsing, some
 from ckptcore.formats.source import Source, has_file
+from ckptcore.report import Message
 from ckptcore.storage.folder import Folder
 from ckptcore.tensors.assembly import assemble, replicated
 from ckptcore.tensors.boxes import Shape, as_shape
@@ -23,7 +25,7 @@ _FILE = re.compile(r"(model|optim|extra_state)_world_size_([0-9]{1,6})_rank_([0-
 
 
 def describe(folder: Folder) -> Checkpoint:
-    checkpoint, files = Checkpoint(NAME, folder.url), folder.matches(_FILE)
+    checkpoint, files = Checkpoint(folder.url, format=NAME), folder.matches(_FILE)
     if len(sizes := {int(match[2]) for match in files}) > 1:
         raise OptionError(f"{folder.url} mixes the files of world sizes {some(sorted(sizes))}.")
     (world,) = sizes
@@ -56,8 +58,10 @@ def _add(checkpoint: Checkpoint, folder: Folder, key: str, names: list[str]) -> 
             for url, value in values:
                 checkpoint.put((*path, f"rank_{checkpoint.ranks[url]}"), value)
             checkpoint.state_warnings = [
-                "The optimizer's state is FSDP1's flat shards, which stay each rank's own, so it "
-                "resumes only on as many ranks."
+                Message(
+                    "The optimizer's state is FSDP1's flat shards, which stay each rank's own, "
+                    "so it resumes only on as many ranks."
+                )
             ]
             continue
         with concerning(f"Tensor {flat_name(path)}"):

@@ -24,6 +24,11 @@ _NUMBERED = re.compile(r"(.*)-([0-9]{5,6})-of-([0-9]{5,6})((?:_[0-9]+)?\.\w+)")
 _UNCOUNTED = re.compile(r"(hf_model)_([0-9]{4,5})()(_[0-9]+\.pt)")  # torchtune's: part, epoch
 
 
+def has_weights(folder: Folder) -> bool:
+    """Whether `from_pretrained` would find a weights file in this folder."""
+    return any(not match[0].endswith(".json") for match in folder.matches(USUAL_FILES))
+
+
 def is_index(name: str, extension: str) -> bool:
     """ColossalAI may put a variant before `.json`, and indexes its optimizer the same way."""
     return "optim" not in name and bool(re.search(rf"\.{extension}\.index(\.[^.]+)?\.json$", name))

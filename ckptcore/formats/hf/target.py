@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.checkpoint.names import natural_key
 from ckptcore.containers import safetensors
 from ckptcore.containers.documents import dump_json, read_typed
 from ckptcore.containers.layout import FileLayout, RawBytes, Role
 from ckptcore.errors import OptionError, some
+from ckptcore.formats.export import Export
 from ckptcore.formats.target import Target
 from ckptcore.job.options import Options
-from ckptcore.models.hf_config import is_of_diffusers
+from ckptcore.models.config.restate import is_of_diffusers
 from ckptcore.storage.folder import Inputs
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.quantized import Scales
@@ -18,18 +18,18 @@ from ckptcore.tensors.quantized import Scales
 Tensors = dict[str, Node]
 
 
-def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[FileLayout]:
+def lay_out(export: Export, options: Options, inputs: Inputs) -> list[FileLayout]:
     # Sorted, so that the files do not depend on the source's format or topology.
-    tensors = {n: checkpoint.tensors[n] for n in sorted(checkpoint.tensors, key=natural_key)}
-    if checkpoint.values:
-        checkpoint.warnings.append(
-            f"safetensors holds only tensors, so these are left out: {some(checkpoint.values, 3)}."
+    tensors = {n: export.tensors[n] for n in sorted(export.tensors, key=natural_key)}
+    if export.values:
+        export.report.warn(
+            f"safetensors holds only tensors, so these are left out: {some(export.values, 3)}."
         )
     if options.file_map:
         files = _by_map(tensors, read_typed(options.file_map, inputs), options.file_map)
     else:
         files = _numbered(_by_size(tensors, options.max_shard_size))
-    stem = "diffusion_pytorch_model" if is_of_diffusers(checkpoint.config) else "model"
+    stem = "diffusion_pytorch_model" if is_of_diffusers(export.config) else "model"
     files = {stem + name.removeprefix("model"): held for name, held in files.items()}
     layouts = [FileLayout(n, Role.WEIGHTS, safetensors.save(held)) for n, held in files.items()]
     if len(files) > 1:

@@ -18,7 +18,10 @@ _FILE = re.compile(r"shard-([0-9]{5})-model-([0-9]{5})-of-([0-9]{5})\.safetensor
 
 
 def describe(folder: Folder) -> Checkpoint:
-    checkpoint, files = Checkpoint(NAME, folder.url, shapes_inferred=True), folder.matches(_FILE)
+    checkpoint, files = (
+        Checkpoint(folder.url, format=NAME, shapes_inferred=True),
+        folder.matches(_FILE),
+    )
     if len(counts := {int(match[3]) for match in files}) > 1:
         raise SourceError(f"{folder.url} mixes the files of two saves.")
     (count,), groups = counts, {int(match[2]) for match in files}

@@ -7,30 +7,12 @@ is left out.
 from math import inf
 from typing import Any
 
-from ckptcore.checkpoint.config import Config
 from ckptcore.errors import SourceError
-from ckptcore.formats.megatron import NAMING
 from ckptcore.formats.megatron.args import Args
-from ckptcore.models.family import Family
-from ckptcore.models.version_4 import rotary_keys
+from ckptcore.models.evidence import tidy_scaling
 
 Facts = dict[str, Any]
 
-# The settings of a family that has no key for them.
-PLAIN: Facts = {
-    "hidden_act": "silu",
-    "tie_word_embeddings": False,
-    "rope_scaling": None,
-    "partial_rotary_factor": 1.0,
-    "sliding_window": 0,
-    "use_sliding_window": False,
-    "scoring_func": "softmax",
-    "norm_topk_prob": True,
-    "routed_scaling_factor": 1.0,
-    "n_group": 1,
-    "topk_group": 1,
-}
-COMMON = ("hidden_act", "tie_word_embeddings", "rope_scaling")  # every family has these keys
 LLAMA_3 = {
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
@@ -140,34 +122,6 @@ def _yarn_of(args: Args) -> Facts | None:
     scaling = {key: getattr(args, key) or default for key, default in YARN.items()}
     scaling |= {"factor": factor, "mscale": mscale, "mscale_all_dim": everywhere}
     return tidy_scaling({"rope_type": "yarn", **scaling}) if is_yarn else None
-
-
-def tidy_scaling(scaling: Any) -> Facts | None:
-    """One spelling for each way to scale, and None for not scaling."""
-    if not isinstance(scaling, dict):
-        return None
-    kind = scaling.get("rope_type", scaling.get("type", "default"))
-    if kind == "default" or scaling.get("factor") == 1:
-        return None
-    tidy = {"rope_type": kind} | {k: v for k, v in scaling.items() if k != "type" and v is not None}
-    if kind == "yarn":
-        tidy = {"beta_fast": YARN["beta_fast"], "beta_slow": YARN["beta_slow"]} | tidy
-        if not tidy.get("mscale_all_dim"):  # transformers then takes mscale for 1
-            tidy = {key: value for key, value in tidy.items() if not key.startswith("mscale")}
-    return tidy
-
-
-def settings_in(config: Config, family: Family) -> Facts:
-    """As transformers reads them."""
-    variant, stated = family.namings[NAMING], {**config, **rotary_keys(config)}
-    defaults = {key: PLAIN[key] for key in COMMON} | variant.config
-    found = PLAIN | variant.fixed | {key: stated.get(key, value) for key, value in defaults.items()}
-    found |= {"rope_scaling": tidy_scaling(found["rope_scaling"])}
-    found |= {"hidden_act": "silu"} if found["hidden_act"] == "swish" else {}
-    found |= {"sliding_window": found["sliding_window"] or 0}
-    if found["n_group"] == found["topk_group"] or not found["topk_group"]:
-        found |= {"n_group": 1, "topk_group": 1}
-    return found
 
 
 def differences(args: Args, settings: Facts) -> dict[str, Any]:

@@ -1,13 +1,12 @@
 """The model among a checkpoint's keys, in the one spelling that the naming file has."""
 
 import re
-from typing import Any
 
-from ckptcore.checkpoint.checkpoint import Selected
+from ckptcore.checkpoint.settings import ExtractedModel
 from ckptcore.errors import SourceError, concerning
 from ckptcore.formats.megatron import NAMING, layout
 from ckptcore.formats.megatron.args import Args
-from ckptcore.models.names.naming import namings
+from ckptcore.formats.registry import namings
 from ckptcore.tensors.assembly import concatenate
 from ckptcore.tensors.cutting import stack, unstack
 from ckptcore.tensors.dtypes import F32
@@ -22,9 +21,7 @@ _EXPERT = re.compile(r"(.*\.mlp\.experts)\.([0-9]{1,6})\.(.*)")
 _MOST_LAYERS = 4096
 
 
-def model_of(url: str, fields: dict[str, Any], stored: Tensors) -> Selected:
-    args = Args.parse(fields, url)
-    args.refuse_unhandled(url)
+def extract_model(stored: Tensors, args: Args) -> ExtractedModel:
     derived = namings()[NAMING].is_derived
     taken = [name for name in stored if not (_OPTIMIZER.fullmatch(name) or derived(name))]
     tensors = {_WRAPPERS.sub("", name, count=1): stored[name] for name in taken}
@@ -33,7 +30,7 @@ def model_of(url: str, fields: dict[str, Any], stored: Tensors) -> Selected:
         for name in [name for name in tensors if name.endswith(".router.weight")]:
             zeros = Fill(F32, tensors[name].shape[:1])
             tensors.setdefault(name.replace(".weight", ".expert_bias"), zeros)
-    return Selected(taken, layout.to_plain(tensors, args), args)
+    return ExtractedModel(taken, layout.to_plain(tensors, args))
 
 
 def _fused(tensors: Tensors) -> dict[str, Node]:
@@ -47,7 +44,7 @@ def _fused(tensors: Tensors) -> dict[str, Node]:
 
 
 def _with_experts_stacked(tensors: Tensors) -> dict[str, Node]:
-    """And each expert has keys of its own."""
+    """Stack per-expert keys into one tensor."""
     result: dict[str, Node] = {}
     experts: dict[str, dict[int, Node]] = {}
     for name, node in tensors.items():

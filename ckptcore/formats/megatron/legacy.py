@@ -9,7 +9,8 @@ from ckptcore.containers import torchzip
 from ckptcore.errors import IncompleteError, SourceError, concerning, parsing, some
 from ckptcore.formats.megatron import NAMING, settings
 from ckptcore.formats.megatron.args import Args
-from ckptcore.models.names.naming import namings
+from ckptcore.formats.registry import namings
+from ckptcore.report import Message
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder
 from ckptcore.tensors.assembly import concatenate, replicated
@@ -76,7 +77,9 @@ def describe(checkpoint: Checkpoint, folder: Folder) -> tuple[Checkpoint, dict[s
     by_place = {place: each.chunks for place, each in zip(places.values(), saved, strict=True)}
     checkpoint.tensors = _joined(by_place, args)
     checkpoint.values = {key: common[key] for key in ("args", "iteration") if key in common}
-    checkpoint.state_warnings.append("Of Megatron's legacy files, only the weights are read.")
+    checkpoint.state_warnings.append(
+        Message("Of Megatron's legacy files, only the weights are read.")
+    )
     return checkpoint, common
 
 

@@ -2,15 +2,15 @@
 
 import re
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
-from ckptcore.checkpoint.checkpoint import Checkpoint, OwnModel
+from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import torchzip
 from ckptcore.containers.documents import read_json
 from ckptcore.errors import IncompleteError, SourceError, parsing
 from ckptcore.formats.dcp import source as dcp
-from ckptcore.formats.megatron import NAMING, keys, legacy, settings
+from ckptcore.formats.megatron import legacy, settings
+from ckptcore.formats.megatron.run import MegatronRun
 from ckptcore.formats.source import Source
 from ckptcore.storage import read_bytes, urls
 from ckptcore.storage.folder import Folder
@@ -41,15 +41,16 @@ def _marker(folder: Folder) -> dict[str, Any]:
 
 def describe(folder: Folder) -> Checkpoint:
     if legacy.ranks_in(folder):
-        checkpoint, common = legacy.describe(Checkpoint(NAME, folder.url), folder)
+        checkpoint, common = legacy.describe(Checkpoint(folder.url, format=NAME), folder)
     else:
         checkpoint = dcp.describe(folder)
         if not _marker(folder):
             return _unmarked(checkpoint)
         checkpoint.format, common = NAME, _common_state(checkpoint, folder)
-    fields, checkpoint.beside = settings.found(common, folder), settings.side_folders(folder)
+    fields = settings.found(common, folder)
+    checkpoint.side_folders = settings.side_folders(folder)
     checkpoint.details = settings.details(common, fields)
-    checkpoint.own_model = OwnModel(NAMING, partial(keys.model_of, folder.url, fields))
+    checkpoint.settings = MegatronRun(folder.url, fields)
     return checkpoint
 
 

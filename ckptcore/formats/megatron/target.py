@@ -6,15 +6,16 @@ from dataclasses import replace
 from itertools import count, product
 from typing import Any
 
-from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import torchzip
 from ckptcore.containers.documents import dump_json
 from ckptcore.containers.layout import FileLayout, RawBytes, Role
 from ckptcore.containers.pickle.records import Global, Record
 from ckptcore.errors import OptionError
 from ckptcore.formats.dcp import target as dcp
+from ckptcore.formats.export import Export
 from ckptcore.formats.megatron import NAMING, layout
 from ckptcore.formats.megatron.args import Args
+from ckptcore.formats.megatron.run import MegatronRun
 from ckptcore.formats.megatron.source import COMMON, MARKER, RELEASE, TRACKER
 from ckptcore.formats.megatron.to_args import to_args
 from ckptcore.formats.target import Target
@@ -42,10 +43,10 @@ _IN_LATENT = {
 }
 
 
-def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[FileLayout]:
-    if options.naming != NAMING:
+def lay_out(export: Export, options: Options, inputs: Inputs) -> list[FileLayout]:
+    if export.naming != NAMING:
         raise OptionError("--to megatron writes the model alone, under Megatron's names.")
-    tensors, args = as_stored(checkpoint, options), _args(checkpoint, options)
+    tensors, args = as_stored(export, options), _args(export, options)
     size = sum(node.nbytes for node in tensors.values())
     ranks = options.ranks or max(-(-size // options.max_shard_size), _LEAST_FILES)
     numbers = count()
@@ -54,7 +55,7 @@ def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[Fi
         for name, node in tensors.items()
     }
     states = dict.fromkeys(_extra_states(tensors), [None])  # noqa: RUF024
-    stored = replace(checkpoint, tensors=tensors, values=states, paths={})
+    stored = replace(export, tensors=tensors, values=states, paths={})
     namespace = Record(Global("argparse", "Namespace"), state=args, called=False)
     common = {"args": namespace, "checkpoint_version": 3.0, "iteration": 0}
     marker = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
@@ -68,13 +69,17 @@ def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[Fi
     return [*(replace(file, name=f"{RELEASE}/{file.name}") for file in files), tracker]
 
 
-def _args(checkpoint: Checkpoint, options: Options) -> dict[str, Any]:
-    args, own = to_args(identify(checkpoint.config)), checkpoint.args or Args()
-    if _is_per_layer(checkpoint, options) and args.get("moe_layer_freq") == 1:
+def _source_args(export: Export) -> Args:
+    return export.settings.args if isinstance(export.settings, MegatronRun) else Args()
+
+
+def _args(export: Export, options: Options) -> dict[str, Any]:
+    args, own = to_args(identify(export.config)), _source_args(export)
+    if _is_per_layer(export, options) and args.get("moe_layer_freq") == 1:
         args["moe_layer_freq"] = [1] * args["num_layers"]
     centred = bool(own.apply_layernorm_1p)
     return args | {
-        "mtp_num_layers": sum(n.endswith(".eh_proj.weight") for n in checkpoint.tensors) or None,
+        "mtp_num_layers": sum(n.endswith(".eh_proj.weight") for n in export.tensors) or None,
         "rotary_interleaved": bool(own.rotary_interleaved),
         "apply_layernorm_1p": centred,  # its name before 0.16
         "layernorm_zero_centered_gamma": centred,
@@ -83,9 +88,9 @@ def _args(checkpoint: Checkpoint, options: Options) -> dict[str, Any]:
     }
 
 
-def _is_per_layer(checkpoint: Checkpoint, options: Options) -> bool:
+def _is_per_layer(export: Export, options: Options) -> bool:
     """Megatron asks for such keys if `moe_layer_freq` is a list, as the usual recipes have it."""
-    architecture = identify(checkpoint.config)
+    architecture = identify(export.config)
     assert architecture.family
     sparse = architecture.family.sparse_layers(architecture.sizes, architecture.config)
     is_mixed = 0 < len(sparse) < architecture.sizes["layers"]
@@ -95,18 +100,18 @@ def _is_per_layer(checkpoint: Checkpoint, options: Options) -> bool:
     return options.layer_keys == "per-layer" if options.layer_keys else usual
 
 
-def as_stored(checkpoint: Checkpoint, options: Options) -> dict[str, Node]:
+def as_stored(export: Export, options: Options) -> dict[str, Node]:
     """A Megatron source keeps its own order of rows and its norms, which its flags go with."""
     tensors: dict[str, Node] = {}
     layers: dict[int, dict[str, Node]] = {}
-    for name, node in layout.from_plain(checkpoint.tensors, checkpoint.args or Args()).items():
+    for name, node in layout.from_plain(export.tensors, _source_args(export)).items():
         if found := _LAYER.fullmatch(name):
             layers.setdefault(int(found[1]), {})[found[2]] = node
         else:
             tensors[name] = node
     total, is_per_layer = (
-        identify(checkpoint.config).sizes["layers"],
-        _is_per_layer(checkpoint, options),
+        identify(export.config).sizes["layers"],
+        _is_per_layer(export, options),
     )
     stacks: dict[str, list[Node]] = {}
     for number in sorted(layers):

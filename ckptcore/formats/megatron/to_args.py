@@ -5,6 +5,7 @@ from typing import Any
 from ckptcore.errors import OptionError, some
 from ckptcore.formats.megatron import facts
 from ckptcore.formats.megatron.args import Args
+from ckptcore.models import evidence
 from ckptcore.models.architecture import Architecture
 
 _LATENT = {
@@ -20,7 +21,7 @@ def to_args(architecture: Architecture) -> dict[str, Any]:
     """Refuses a config that Megatron has no arguments for."""
     family, sizes, config = architecture.family, architecture.sizes, architecture.config
     assert family
-    settings, names = facts.settings_in(config, family), list(architecture.shapes or ())
+    settings, names = evidence.settings_of(config), list(architecture.shapes or ())
 
     def has(*endings: str) -> bool:
         return any(name.endswith(endings) for name in names)

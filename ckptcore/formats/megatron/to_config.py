@@ -1,18 +1,20 @@
 """config.json for a Megatron run: made from its arguments, or held against them."""
 
-import json
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ckptcore.checkpoint.config import Config
+from ckptcore.checkpoint.settings import Statement
 from ckptcore.errors import OptionError, SourceError, some
 from ckptcore.formats.megatron import NAMING, facts
 from ckptcore.formats.megatron.args import Args
-from ckptcore.models import catalogue
+from ckptcore.formats.registry import namings
+from ckptcore.models import catalogue, evidence
 from ckptcore.models.architecture import identify
 from ckptcore.models.family import Family, family_of, model_types
-from ckptcore.models.model import in_naming, model_of
-from ckptcore.models.names.naming import namings
+from ckptcore.models.model import Model
+from ckptcore.models.names.naming import in_naming
+from ckptcore.models.recognition import untranslated_names
 from ckptcore.tensors.node import Tensors
 
 _EMBEDDING = "embedding.word_embeddings.weight"
@@ -31,7 +33,7 @@ class Trained(NamedTuple):
         return [int(name.split(".")[2]) for name in self.tensors if name.endswith(module)]
 
 
-def made(run: Trained, chosen: Config) -> dict[str, Any]:
+def make_config(run: Trained, chosen: Config) -> dict[str, Any]:
     """`chosen` is what --set says, which has to settle what the arguments leave open."""
     if not (run.args.num_layers and run.args.num_attention_heads and run.args.rotary_base):
         raise OptionError(
@@ -69,12 +71,12 @@ def _fitting(run: Trained) -> Iterator[str]:
         config = _config(run, name) | {"vocab_size": _rows(run)}
         has_experts = "experts" in family.sizes
         if has_experts != bool(run.args.num_experts) or facts.differences(
-            run.args, facts.settings_in(config, family)
+            run.args, evidence.settings_of(config)
         ):
             continue
-        model = model_of(run.url, run.tensors, config, NAMING)
+        model = Model(run.url, run.tensors, identify(config), namings()[NAMING])
         try:
-            names = not model.unknown() and model.filled(model.published.tensors).keys()
+            names = not untranslated_names(model, namings()) and model.with_tied_copies.keys()
         except SourceError:
             continue
         if names and names >= (model.architecture.shapes or {}).keys():
@@ -103,48 +105,30 @@ def _config(run: Trained, model_type: str) -> dict[str, Any]:
         config["q_lora_rank"] = None
     if family.sparse.except_listed:
         config[family.sparse.except_listed] = dense
-    keys = (*facts.COMMON, *family.namings[NAMING].config)
+    keys = (*evidence.COMMON, *family.settings)
     settings = {
         "hidden_act": "silu",
         "tie_word_embeddings": "output_layer.weight" not in run.tensors,
     }
     config |= {k: value for k, value in (settings | facts.settings_of(args)).items() if k in keys}
+    config |= family.engine_keys
     return config | ({"sliding_window": None} if config.get("sliding_window") == 0 else {})
 
 
-def check(run: Trained, config: Config, chosen: Collection[str]) -> list[str]:
-    """Refuses a config of another model. Returns warnings, for the keys that --set has `chosen`."""
-    architecture = identify(config)
+def statements(run: Trained, config: Config) -> list[Statement]:
+    """The run's sizes, and those of its settings that `config` gives another effect."""
+    architecture, origin = identify(config), f"the run's arguments in {run.url}"
     in_naming(architecture, namings()[NAMING], run.url)
-    family, sizes = architecture.family, architecture.sizes
-    assert family
-    for name, value in facts.sizes_of(run.args).items():
-        size = family.sizes.get(name)
-        if size and size.key and name not in _SHOWN_BY_SHAPES and sizes[name] != value:
-            raise SourceError(_contradiction(run, size.key[-1], sizes[name], int(value)))
-    if "vocab_size" not in chosen:
-        _check_vocabulary(run, sizes["vocab"])
-    settings, warnings = facts.settings_in(config, family), []
-    for key, value in facts.differences(run.args, settings).items():
-        if key in chosen:
-            warnings.append(f"--set changes {key}, which was {json.dumps(value)} in training.")
-        elif key in (*facts.COMMON, *family.namings[NAMING].config):
-            typed = json.dumps(None if (key, value) == ("sliding_window", 0) else value)
-            remedy = f" If it is this model's, pass --set '{key}={typed}'."
-            raise SourceError(_contradiction(run, key, settings[key], value) + remedy)
-        else:
-            raise SourceError(
-                f"{run.url} was trained with what transformers calls {key}={value}, which a "
-                f"{family.model_type} cannot have."
-            )
-    return warnings
-
-
-def _contradiction(run: Trained, key: str, stated: Any, trained: Any) -> str:
-    return (
-        f"config.json has {key} as {json.dumps(stated)}, but {run.url} was trained with "
-        f"{json.dumps(trained)}. The config is another model's (see --assets)."
-    )
+    assert architecture.family
+    found = [
+        Statement(size.key[-1], bool(value) if size.switch else value, origin, is_size=True)
+        for name, value in facts.sizes_of(run.args).items()
+        if (size := architecture.family.sizes.get(name)) and size.key
+        if name not in _SHOWN_BY_SHAPES
+    ]
+    differences = facts.differences(run.args, evidence.settings_of(config))
+    found += [Statement(key, value, origin) for key, value in differences.items()]
+    return found + _vocabulary(run, architecture.sizes["vocab"])
 
 
 def _rows(run: Trained) -> int:
@@ -152,26 +136,12 @@ def _rows(run: Trained) -> int:
     return embedding.shape[0] if embedding and embedding.shape else 0
 
 
-def _check_vocabulary(run: Trained, size: int) -> None:
-    """Cutting off the padding must not cut off tokens."""
+def _vocabulary(run: Trained, size: int) -> list[Statement]:
+    """A statement if cutting the embedding to `size` rows would cut off more than padding."""
     args, rows = run.args, _rows(run)
     ranks = args.tensor_model_parallel_size or _USUAL_MOST_RANKS
     multiple = (args.make_vocab_size_divisible_by or _USUAL_MULTIPLE) * ranks
     least = min(args.vocab_size or rows - multiple + 1, rows)
-    if rows and not least <= size <= rows:
-        stated = f", for {args.vocab_size} tokens" if args.vocab_size else ""
-        raise SourceError(
-            f"config.json has vocab_size as {size}, but the embedding in {run.url} has {rows} "
-            f"rows{stated}. The config is another model's (see --assets), or the run had another "
-            f"vocabulary: --set vocab_size={rows} keeps every row."
-        )
-
-
-def with_extra_layers(run: Trained, config: Config) -> dict[str, Any]:
-    """With the number of layers for further tokens that the run has, if the family has a key."""
-    architecture, count = identify(config), len(run.layers_with(".eh_proj.weight"))
-    family = architecture.family
-    if not (family and family.extra_layers) or architecture.sizes[family.extra_layers] == count:
-        return dict(config)
-    first, *others = family.sizes[family.extra_layers].key
-    return {**config, first: count} | {key: count for key in others if key in config}
+    if not rows or least <= size <= rows:
+        return []
+    return [Statement("vocab_size", rows, f"the rows of the embedding in {run.url}")]

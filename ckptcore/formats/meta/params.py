@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ckptcore.errors import OptionError, SourceError, some
+from ckptcore.errors import OptionError, SourceError
 from ckptcore.models.sizes import Sizes
 from ckptcore.tensors.node import Node
 
@@ -67,14 +67,9 @@ def tidy(document: Mapping[str, Any], url: str) -> dict[str, Any]:
     return params
 
 
-def warnings(params: Mapping[str, Any]) -> list[str]:
-    unused = [key for key, value in params.items() if value and key not in _FIELDS | _OTHER_FIELDS]
-    if not unused:
-        return []
-    return [
-        f"params.json sets {some(unused)}, which the Llama config that is made of it cannot say. "
-        "If that changes the model, give its config.json with --assets."
-    ]
+def unknown_keys(params: Mapping[str, Any]) -> list[str]:
+    """The settings that are turned on and that no Llama release has."""
+    return [key for key, value in params.items() if value and key not in _FIELDS | _OTHER_FIELDS]
 
 
 def is_llama3(params: Mapping[str, Any]) -> bool:

@@ -12,6 +12,7 @@ from ckptcore.containers.documents import read_json
 from ckptcore.errors import IncompleteError, OptionError, SourceError, concerning, some
 from ckptcore.formats.meta import params as meta_params
 from ckptcore.formats.meta import split as meta_split
+from ckptcore.formats.meta.settings import MetaSettings, find_settings
 from ckptcore.formats.source import Source, has_file
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder
@@ -36,17 +37,17 @@ def describe(folder: Folder) -> Checkpoint:
     )
     names = [match[0] for match in files]
     shards = folder.each(_load, names)
+    settings = _settings(folder)
     checkpoint = Checkpoint(
-        NAME, folder.url, is_diff=bool(diff), replaces=not diff, params=_params(folder)
+        folder.url, format=NAME, settings=settings, is_diff=bool(diff), replaces=not diff
     )
-    checkpoint.naming = meta_split.NAMING
     checkpoint.ranks = {folder.file(name).url: rank for rank, name in enumerate(names)}
-    width = _width(shards[0], checkpoint.params)
+    width = _width(shards[0], settings.params)
     for name in dict.fromkeys(name for shard in shards for name in shard):
         with concerning(f"Tensor {name}"):
             checkpoint.tensors[name] = _join(name, dict(zip(names, shards, strict=True)), width)
     if not count:
-        _refuse_lost_tail(checkpoint, len(files))
+        _refuse_lost_tail(checkpoint, settings.params, len(files))
     return checkpoint
 
 
@@ -56,16 +57,16 @@ def _load(entry: Entry) -> dict[str, Node]:
     return torchzip.state_dict(inner if isinstance(inner, dict) else saved, entry.url)
 
 
-def _params(folder: Folder) -> dict[str, Any] | None:
+def _settings(folder: Folder) -> MetaSettings:
     for name in (meta_params.FILE, "config.json"):  # Accessory's config.json is params too
         if name in folder.names:
             entry = folder.file(name)
             if "model_type" not in (document := read_json(entry)):
-                return meta_params.tidy(document, entry.url)
-    return None
+                return MetaSettings(meta_params.tidy(document, entry.url), entry.url)
+    return MetaSettings({})
 
 
-def _width(shard: dict[str, Node], params: dict[str, Any] | None) -> int | None:
+def _width(shard: dict[str, Node], params: dict[str, Any]) -> int | None:
     """The model's dim, from any weight that holds it unsplit."""
     for name, node in shard.items():
         split = meta_split.split_of(name)
@@ -89,9 +90,8 @@ def _join(name: str, shards: dict[str, dict[str, Node]], width: int | None) -> N
     return concatenate(pieces, 0 if by_rows else split.dim)
 
 
-def _refuse_lost_tail(checkpoint: Checkpoint, count: int) -> None:
+def _refuse_lost_tail(checkpoint: Checkpoint, params: dict[str, Any], count: int) -> None:
     """These file names do not count the ranks, so only the shapes show a missing last one."""
-    params = checkpoint.params or {}
     for name, node in checkpoint.tensors.items():
         if name.endswith("attention.wq.weight") and len(node.shape) == 2:
             rows = params["head_dim"] * params["n_heads"] if "head_dim" in params else node.shape[1]
@@ -102,4 +102,10 @@ def _refuse_lost_tail(checkpoint: Checkpoint, count: int) -> None:
                 )
 
 
-SOURCE = Source(NAME, has_file(_FILE), describe, weight_files=re.compile(r".*\.pth"))
+SOURCE = Source(
+    NAME,
+    has_file(_FILE),
+    describe,
+    weight_files=re.compile(r".*\.pth"),
+    find_settings=find_settings,
+)

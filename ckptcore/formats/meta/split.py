@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ckptcore.models.names.naming import namings
+from ckptcore.formats.registry import namings
 
 NAMING = "meta"
 

@@ -3,28 +3,29 @@
 from math import gcd
 from typing import Any
 
-from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import torchzip
 from ckptcore.containers.documents import dump_json
 from ckptcore.containers.layout import FileLayout, RawBytes, Role, TensorBytes
 from ckptcore.errors import OptionError, SourceError, some
+from ckptcore.formats.export import Export
 from ckptcore.formats.meta import params as meta_params
 from ckptcore.formats.meta import split as meta_split
+from ckptcore.formats.meta.settings import MetaSettings
+from ckptcore.formats.registry import namings
 from ckptcore.formats.target import Target
 from ckptcore.job.options import Options
 from ckptcore.models.architecture import identify
-from ckptcore.models.names.naming import namings
 from ckptcore.storage.folder import Inputs
 from ckptcore.tensors.boxes import Box, Region, grid
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.views import Tiled
 
 
-def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[FileLayout]:
-    params, ranks = _params(checkpoint, options), options.ranks or 1
-    splits = {name: _split(name, checkpoint, params) for name in checkpoint.tensors}
+def lay_out(export: Export, options: Options, inputs: Inputs) -> list[FileLayout]:
+    params, ranks = _params(export, options), options.ranks or 1
+    splits = {name: _split(name, export, params) for name in export.tensors}
     extents = [
-        n.shape[dim] for name, n in checkpoint.tensors.items() if (dim := splits[name]) is not None
+        n.shape[dim] for name, n in export.tensors.items() if (dim := splits[name]) is not None
     ]
     common = gcd(params["n_heads"], params.get("n_kv_heads", 0), *extents)
     if common % ranks:
@@ -36,36 +37,35 @@ def lay_out(checkpoint: Checkpoint, options: Options, inputs: Inputs) -> list[Fi
         )
     files = []
     for rank in range(ranks):
-        state = {
-            n: _piece(n, node, splits[n], ranks, rank) for n, node in checkpoint.tensors.items()
-        }
+        state = {n: _piece(n, node, splits[n], ranks, rank) for n, node in export.tensors.items()}
         files.append(FileLayout(f"consolidated.{rank:02}.pth", Role.WEIGHTS, torchzip.save(state)))
     return [*files, FileLayout(meta_params.FILE, Role.MARKER, [RawBytes(dump_json(params))])]
 
 
-def _params(checkpoint: Checkpoint, options: Options) -> dict[str, Any]:
-    if checkpoint.params and not options.set:
+def _params(export: Export, options: Options) -> dict[str, Any]:
+    own = export.settings.params if isinstance(export.settings, MetaSettings) else {}
+    if own and not options.set:
         # Accessory stores these two, which Meta's loader passes itself.
-        return {
-            k: v for k, v in checkpoint.params.items() if k not in ("max_seq_len", "max_batch_size")
-        }
-    if not checkpoint.config:
+        return {k: v for k, v in own.items() if k not in ("max_seq_len", "max_batch_size")}
+    if not export.config:
         raise OptionError("--to meta needs the head counts: pass --assets with the config.json.")
-    return meta_params.to_params(checkpoint.config, identify(checkpoint.config).sizes)
+    return meta_params.to_params(export.config, identify(export.config).sizes)
 
 
-def _split(name: str, checkpoint: Checkpoint, params: dict[str, Any]) -> int | None:
+def _split(name: str, export: Export, params: dict[str, Any]) -> int | None:
     split = meta_split.split_of(name)
     if split is None and not namings()[meta_split.NAMING].is_derived(name):
         raise OptionError(f"{name} is no Llama's tensor, so Meta's format has no place for it.")
     if split is None or split.dim is None:
         return None
-    if len(checkpoint.tensors[name].shape) <= split.dim:
+    if len(export.tensors[name].shape) <= split.dim:
         raise SourceError(f"Tensor {name} has no dim {split.dim} to be cut on.")
     if not split.is_embedding:
         return split.dim
-    if checkpoint.format == "meta":  # keep the way it was split
-        for node in checkpoint.tensors[name].walk():
+    if (
+        isinstance(export.settings, MetaSettings) and export.settings.is_own
+    ):  # keep the way it was split
+        for node in export.tensors[name].walk():
             if isinstance(node, Tiled):
                 return node.axis
     return 0 if meta_params.is_llama3(params) else 1

@@ -7,6 +7,7 @@ from ckptcore.containers import torchzip
 from ckptcore.containers.pickle.records import Record
 from ckptcore.errors import SourceError, parsing
 from ckptcore.formats.hf import index as hf_index
+from ckptcore.formats.peft.files import ADAPTER_FILES
 from ckptcore.formats.source import Source
 from ckptcore.storage import urls
 from ckptcore.storage.base import Entry
@@ -17,16 +18,18 @@ NAME = "torch"
 
 EXTENSIONS = (".pt", ".pth", ".ckpt", ".bin", ".pth.tar")
 # What trainers save beside the weights.
-_OTHER = re.compile(
+TRAINING_FILES = re.compile(
     r"(pytorch_)?optim|scheduler|scaler|rng_state|training_args|sampler|dl_state|recipe_state"
 )
 
 
 def describe(folder: Folder) -> Checkpoint:
-    usual = ("pytorch_model.bin", "diffusion_pytorch_model.bin")
+    usual = ("pytorch_model.bin", "diffusion_pytorch_model.bin", ADAPTER_FILES[1])
     chosen = hf_index.choose(folder, _candidates(folder.names), *usual)
     if hf_index.is_sharded(chosen):
-        return Checkpoint(NAME, folder.url, hf_index.read_model(folder, chosen, _shard))
+        return Checkpoint(
+            folder.url, hf_index.read_model(folder, chosen, _shard), format=NAME, is_pretrained=True
+        )
     entry = folder.file(chosen)
     saved = torchzip.load_file(entry)
     if isinstance(saved, Record) and not saved.entries:
@@ -34,7 +37,8 @@ def describe(folder: Folder) -> Checkpoint:
             f"{entry.url} holds a whole {saved.kind} object, whose code is never run here. "
             "Save its state_dict() instead."
         )
-    checkpoint = Checkpoint(NAME, folder.url, file=None if chosen in usual else entry.url)
+    checkpoint = Checkpoint(folder.url, format=NAME, file=None if chosen in usual else entry.url)
+    checkpoint.is_pretrained = chosen in usual[:2]
     with parsing(entry.url):
         checkpoint.put(
             (urls.name(chosen).partition(".")[0],) if isinstance(saved, Node) else (), saved
@@ -46,7 +50,8 @@ def _candidates(names: list[str]) -> list[str]:
     found = [
         name
         for name in names
-        if hf_index.is_index(name, "bin") or (name.endswith(EXTENSIONS) and not _OTHER.match(name))
+        if hf_index.is_index(name, "bin")
+        or (name.endswith(EXTENSIONS) and not TRAINING_FILES.match(name))
     ]
     # torchtune saves its adapter beside the model that has it merged.
     return [name for name in found if not re.fullmatch(r"adapter_[0-9]+\.pt", name)] or found

@@ -1,4 +1,4 @@
-"""Checks a claim against the class that transformers builds for it, in a child process."""
+"""Checks names and shapes against the class that transformers builds, in a child process."""
 
 import atexit
 import json
@@ -13,39 +13,47 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ckptcore.models.check.judge import CheckRequest, CheckResult, Mismatches, judge
+from ckptcore.errors import SourceError, VerificationError
+from ckptcore.models.check.judge import judge
+from ckptcore.models.check.request import OTHER_CONFIG, CheckRequest, CheckResult, Mismatches
 from ckptcore.models.names.pretrained import OLD_BUFFERS, OLD_ENDINGS
+from ckptcore.report import Message
 
 _PATIENCE_SECONDS = 600  # the largest models take under one minute
 _IDLE_SECONDS = 30  # it takes seconds to start, so a sweep's next export finds it running
 _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
-def ask_transformers(claim: CheckRequest, raise_if_stopped: Callable[[], None]) -> CheckResult:
-    """Raises if the claim is refused."""
-    models = [claim.whole, *filter(None, [claim.written])]
+def check_by_class(request: CheckRequest, raise_if_stopped: Callable[[], None]) -> CheckResult:
+    """Raises if the export is refused, or if the check should have run and could not."""
+    name = request.class_name
     if find_spec("transformers") is None:
-        reply: dict[str, Any] = {"unable": "transformers is not installed (see the `hf` extra)"}
+        reply: dict[str, Any] = {"not_installed": "transformers is not installed"}
     else:
-        request = claim.model_dump(include={"config", "class_name"})
-        request["models"] = [shapes.model_dump() for shapes in models]
-        request |= {"old_endings": OLD_ENDINGS, "old_buffers": OLD_BUFFERS}
-        reply = _child.ask(request, raise_if_stopped)
-    if reply.get("is_rejected"):
-        warning = (
-            f"transformers cannot build {claim.class_name} from config.json: {reply['unable']}"
+        question = request.model_dump(include={"config", "class_name"})
+        question["models"] = [
+            each.model_dump() for each in (request.whole, request.written) if each
+        ]
+        question |= {"old_endings": OLD_ENDINGS, "old_buffers": OLD_BUFFERS}
+        reply = _child.ask(question, raise_if_stopped)
+    if "not_installed" in reply:
+        cause = f"The names and shapes of this {name} are unchecked: {reply['not_installed']}."
+        return CheckResult(warnings=[Message(cause)])
+    if "rejected" in reply:
+        cause = f"transformers cannot build {name} from config.json: {reply['rejected']}."
+        if not (request.is_lenient or request.is_custom):
+            raise SourceError(cause, f"Correct the value with --set. {OTHER_CONFIG}")
+        return CheckResult(loads=None if request.is_custom else False, warnings=[Message(cause)])
+    if "failed" in reply:
+        raise VerificationError(
+            f"The check of this {name} could not run: {reply['failed']}.",
+            "See that the machine has memory to spare, and that transformers can be imported.",
         )
-        return CheckResult(loads=False, warnings=[warning])
-    if "unable" in reply:
-        warning = (
-            f"The names and shapes of this {claim.class_name} are unchecked: {reply['unable']}."
-        )
-        return CheckResult(warnings=[warning])
-    faults = [_faults(**fields) for fields in reply["faults"]]
-    return judge(claim, "transformers", faults[0], faults[-1], {})
+    found = [_mismatches(**fields) for fields in reply["mismatches"]]
+    return judge(request, "transformers", found[0], found[-1], {})
 
 
-def _faults(misshapen: dict[str, Any], **fields: Any) -> Mismatches:
+def _mismatches(misshapen: dict[str, Any], **fields: Any) -> Mismatches:
     pairs = {name: (tuple(found), tuple(wanted)) for name, (found, wanted) in misshapen.items()}
     return Mismatches(misshapen=pairs, **fields)
 
@@ -74,7 +82,7 @@ class _Child:
             self._idle = threading.Timer(_IDLE_SECONDS, self._end_when_idle)
             self._idle.daemon = True
             self._idle.start()
-            return json.loads(reply.result() or b'{"unable": "transformers gave no answer"}')
+            return json.loads(reply.result() or b'{"failed": "transformers gave no answer"}')
 
     def _running(self) -> "subprocess.Popen[bytes]":
         if self._process is None or self._process.poll() is not None:
@@ -99,7 +107,7 @@ class _Child:
 
 
 def _exchange(process: "subprocess.Popen[bytes]", line: bytes) -> bytes:
-    """Nothing, if the process has ended."""
+    """Send one line and return the answer, which is empty if the process has ended."""
     assert process.stdin and process.stdout
     try:
         process.stdin.write(line)

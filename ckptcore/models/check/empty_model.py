@@ -1,7 +1,7 @@
 """A program that tries names and shapes on transformers' classes, built on the meta device.
 
 It reads one request per line of JSON, and answers each with one. It imports nothing of ours, and
-never code that a config names. `class_check.py` runs it, so that torch stays out of the converter.
+never code that a config names. `by_class.py` runs it, so that torch stays out of the converter.
 """
 
 import json
@@ -25,18 +25,25 @@ Loaded = tuple[set[str], dict[str, Any], set[str]]  # missing, misshapen, surplu
 def answer(request: dict[str, Any]) -> dict[str, Any]:
     kind: Any = getattr(transformers, request["class_name"], None)
     if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
-        return {"unable": f"transformers {transformers.__version__} has no such class"}
+        return {"not_installed": f"transformers {transformers.__version__} has no such class"}
     try:
-        config = kind.config_class.from_dict(json.loads(json.dumps(request["config"])))
+        config = kind.config_class.from_dict(
+            json.loads(json.dumps(request["config"]), object_hook=_decode_float)
+        )
         for holder in (config, getattr(config, "text_config", config)):
             vars(holder).pop("quantization_config", None)
         models = [_build(kind, config) for _ in request["models"]]
     except (ImportError, OSError) as error:  # it needs another package, or the network
-        return {"unable": _brief(error)}
+        return {"not_installed": _brief(error)}
     except Exception as error:
-        return {"unable": _brief(error), "is_rejected": True}
+        return {"rejected": _brief(error)}
     pairs = zip(models, request["models"], strict=True)
-    return {"faults": [_faults(model, found, request) for model, found in pairs]}
+    return {"mismatches": [_mismatches(model, found, request) for model, found in pairs]}
+
+
+def _decode_float(value: dict[str, Any]) -> Any:
+    """transformers writes infinity as `{"__float__": "Infinity"}`, and `from_dict` keeps that."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
 def _brief(error: Exception) -> str:
@@ -50,7 +57,7 @@ def _build(kind: Any, config: Any) -> Any:
     return model
 
 
-def _faults(model: Any, found: dict[str, Any], request: dict[str, Any]) -> dict[str, Any]:
+def _mismatches(model: Any, found: dict[str, Any], request: dict[str, Any]) -> dict[str, Any]:
     config = request["config"]
     names, tied = list(model.state_dict()), _tied_names(model, config)
     missing, misshapen, surplus = (
@@ -147,7 +154,7 @@ def main() -> None:
         try:
             reply = answer(json.loads(line))
         except Exception as error:  # this version of transformers loads in another way
-            reply = {"unable": _brief(error)}
+            reply = {"failed": _brief(error)}
         print(json.dumps(reply), file=answers, flush=True)
 
 

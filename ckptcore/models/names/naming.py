@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Collection, Iterator
-from functools import cache, cached_property
+from functools import cached_property
 
 from ckptcore.checkpoint.config import Config
-from ckptcore.errors import SourceError
-from ckptcore.models.data import FOLDER, Data, read_toml
-from ckptcore.models.family import Family, TensorTable
+from ckptcore.errors import OptionError, SourceError, some
+from ckptcore.models.architecture import Architecture
+from ckptcore.models.data import Data
+from ckptcore.models.family import Family, TensorTable, family_of, model_types
 from ckptcore.models.names.rules import Rule
 from ckptcore.models.names.templates import Matcher, fill
 from ckptcore.models.names.translation import RuleSet, Translation, rename
@@ -21,11 +22,11 @@ class Naming(Data):
     """
     Attributes:
         title: For messages, as in "Meta's names".
-        marks: A pattern of the names that show this naming even without a config. With none,
-            only a source's format does.
+        marks: A pattern of the names that show this naming even without a config. A naming
+            without marks is recognized only by the source's format.
         derived: A pattern of the names of tables that every model computes when it loads.
         unplaced: The trainer's own buffers, for the families that have no published name for them.
-        has_extra_layers: Whether it has the layers that predict further tokens.
+        has_extra_layers: Whether the trainer has the layers that predict further tokens.
         stores_ties_once: Whether a tied head is left out.
     """
 
@@ -40,7 +41,7 @@ class Naming(Data):
 
     @cached_property
     def any_family(self) -> RuleSet:
-        """To look names up with; translating needs a family."""
+        """The rules for looking names up. Translating needs a family's sizes."""
         return RuleSet(self.rules, {})
 
     def is_derived(self, name: str) -> bool:
@@ -58,14 +59,6 @@ class Naming(Data):
         return {found[1] for name in names if (found := marked.fullmatch(name))}
 
 
-@cache
-def namings() -> dict[str, Naming]:
-    return {
-        path.parent.name: Naming.model_validate(read_toml(path) | {"name": path.parent.name})
-        for path in sorted((FOLDER.parents[1] / "formats").glob("*/naming.toml"))
-    }
-
-
 class FamilyNaming:
     """A naming for one family and config. Unplaced buffers pass through under their own names."""
 
@@ -79,7 +72,7 @@ class FamilyNaming:
             )
         rotary = family.rotary if variant.interleaved else {}
         rules = [_with_rotary(rule, rotary) for rule in (*variant.rules, *naming.rules)]
-        self._rules = RuleSet([rule for rule in rules if _is_of(rule, family)], sizes)
+        self._rules = RuleSet([rule for rule in rules if _belongs_to(rule, family)], sizes)
         homeless = {t: spec for t, spec in naming.unplaced.items() if not self._places(t)}
         self._homeless = Matcher((template, template) for template in homeless)
         self.unplaced = family.shapes(homeless, config)
@@ -111,7 +104,26 @@ class FamilyNaming:
         return fill(found.value, found.numbers) + found.rest if found else name
 
 
-def _is_of(rule: Rule, family: Family) -> bool:
+def in_naming(architecture: Architecture, naming: Naming, url: str) -> FamilyNaming:
+    """The naming's rules for this model. Raises unless the trainer has the config's family."""
+    family = architecture.family
+    if family and naming.name in family.namings:
+        return FamilyNaming(naming, family, architecture.config)
+    if not architecture.config:
+        raise OptionError(
+            f"Between {naming.title} names and transformers', the order of each head's rows "
+            f"depends on the family and on the head counts, and {url} does not say them. In the "
+            "wrong order the model would load and talk nonsense.",
+            "Pass --assets with a folder that has its config.json.",
+        )
+    known = [t for t in model_types() if (each := family_of(t)) and naming.name in each.namings]
+    raise OptionError(
+        f"{naming.title} names are known for the model types {some(known, 20)}, and config.json's "
+        f"is {architecture.model_type}. Taken for another family, {url} would load and be wrong."
+    )
+
+
+def _belongs_to(rule: Rule, family: Family) -> bool:
     templates = {*family.tensors, *family.extra_tensors}
     return all(
         any(template + leaf in templates for leaf in _LEAVES)

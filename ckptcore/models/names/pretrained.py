@@ -1,7 +1,8 @@
-"""Between the names that transformers' classes have in memory, on disk, and on older disks."""
+"""Translates between transformers' live names, its published names, and their older spellings."""
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property
 
 from ckptcore.checkpoint.config import Config
@@ -20,6 +21,7 @@ OLD_ENDINGS = {
     ".weight_g": ".parametrizations.weight.original0",
     ".weight_v": ".parametrizations.weight.original1",
 }
+_TOWER = re.compile(r"\.(vision|text)_model$|^(vision|text)_model\.")
 OLD_BUFFERS = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
 
 
@@ -42,6 +44,19 @@ class Pretrained:
         """
         if not self._rules.rules:
             return Translation(dict(tensors))
+        return self._fuse_stacked_experts(tensors).then(self._live_to_published)
+
+    def _fuse_stacked_experts(self, tensors: Tensors) -> Translation:
+        """Some trainers stack the experts, but keep gate and up as two tensors."""
+        holders = (n.removesuffix(".gate_proj") for n in tensors if n.endswith("experts.gate_proj"))
+        rules = [
+            Rule(native=(f"{h}.gate_proj", f"{h}.up_proj"), published=f"{h}.gate_up_proj", dim=1)
+            for h in holders
+            if self._splits(f"{h}.gate_up_proj")
+        ]
+        return RuleSet(rules, {}).apply(tensors, True)
+
+    def _live_to_published(self, tensors: Tensors) -> Translation:
         sides = {name: self._rules.likely_side(name) for name in tensors}
         votes = Counter(sides.values())
         least = 0 if votes[1] > votes[-1] else 1
@@ -50,8 +65,8 @@ class Pretrained:
     def to_live(self, published: Tensors) -> Translation:
         return self._rules.apply(published, False, lambda name: self._rules.likely_side(name) <= 0)
 
-    def splits(self, live: str) -> bool:
-        """Whether this is the whole name of a stacked tensor."""
+    def _splits(self, live: str) -> bool:
+        """Whether `live` names a tensor that is published as one tensor per expert."""
         found = self._rules.match(live, native=True)
         return bool(found and not found.rest and found.value[0].index)
 
@@ -60,15 +75,29 @@ class Pretrained:
         found = self._rules.match(published, native=False)
         return bool(found and not found.value[0].only_renames)
 
-    def modernise(self, published: Tensors) -> Translation:
-        """With today's spelling and layout of what older releases published."""
+    def modernize(self, published: Tensors) -> Translation:
+        """Give today's spelling and layout to tensors that an older release published."""
         if not self.entry.roots:  # no class is known
             return Translation(dict(published))
         return rename(published, self._modern_name).then(self._unflipped)
 
-    def _modern_name(self, name: str) -> str:
+    def older_spellings(self, published: Iterable[str]) -> dict[str, str]:
+        """Those of `published` that have an older prefix, by today's spelling."""
+        return {now: name for name in published if (now := self._modern_prefix(name)) != name}
+
+    def version_4_spellings(self, published: Iterable[str]) -> dict[str, str]:
+        """For today's names, those with the level that transformers 4 has in CLIP-like towers."""
+        levels = Matcher((now, old) for old, now in self.entry.old.items() if _TOWER.search(old))
+        found = ((name, levels.match(name)) for name in published if not self._old.match(name))
+        return {name: match.value + match.rest for name, match in found if match}
+
+    def _modern_prefix(self, name: str) -> str:
         if self.entry.old and (found := self._old.match(name)):
-            name = (found.value.format_map(found.numbers) + found.rest).removeprefix(".")
+            return (found.value.format_map(found.numbers) + found.rest).removeprefix(".")
+        return name
+
+    def _modern_name(self, name: str) -> str:
+        name = self._modern_prefix(name)
         for old, now in () if self.entry.has_old_endings else OLD_ENDINGS.items():
             if name.endswith(old):
                 return name.removesuffix(old) + now
@@ -96,7 +125,7 @@ class Pretrained:
         return bool(self._ignored.search(name))
 
     def is_old_buffer(self, name: str) -> bool:
-        """Whether it is ignored, and the class has no tensor that could be mistaken for it."""
+        """Whether the name is ignored, and is not also the name of one of the class's weights."""
         return self.is_ignored(name) and not self._own.match(name)
 
     @cached_property

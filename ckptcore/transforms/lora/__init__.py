@@ -1,1 +1,1 @@
-"""PEFT's LoRA adapters: told from their base, and folded into it as `merge_and_unload` does."""
+"""LoRA adapters: finds them, and folds them into their base as `merge_and_unload` does."""

@@ -4,14 +4,14 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from ckptcore.errors import SourceError, some
+from ckptcore.formats.peft.keys import Adapter, without_wrappers
+from ckptcore.formats.peft.settings import LoraSettings
 from ckptcore.tensors.assembly import concatenate
 from ckptcore.tensors.compute import Product, Rescaled, can_compute, cast, weighted_sum
 from ckptcore.tensors.cutting import narrow, transpose
 from ckptcore.tensors.dtypes import F32
 from ckptcore.tensors.node import Node, Tensors
 from ckptcore.tensors.views import reshape
-from ckptcore.transforms.lora.adapter import Adapter, plain
-from ckptcore.transforms.lora.settings import LoraSettings
 
 TOKENS = "token_adapter.trainable_tokens_delta"
 _CONV1D = ("c_attn", "q_attn", "c_fc", "c_proj")  # GPT-2's modules, which store [in, out]
@@ -23,7 +23,7 @@ class _Factors(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Of their product. A convolution's kernel dims are columns."""
+        """The shape of the product. A convolution's kernel dims are columns."""
         return self.up.shape[0], self.down.numel // self.down.shape[0]
 
     def product(self, flipped: bool) -> Node:
@@ -35,7 +35,7 @@ class _Factors(NamedTuple):
 
 
 class Fold:
-    """`ties` maps each tied copy to the weight that is stored for it."""
+    """Folds one adapter into one base. `ties` maps each tied copy to the weight stored for it."""
 
     def __init__(
         self, base: Tensors, adapter: Adapter, settings: LoraSettings, ties: dict[str, str]
@@ -47,14 +47,14 @@ class Fold:
             self._held.setdefault(name.rpartition(".")[0], []).append(name)
 
     def result(self, new: Collection[str]) -> dict[str, Node]:
-        """`new` are the adapter's weights that the base need not have."""
+        """The merged tensors. `new` are the adapter's weights that the base need not have."""
         tensors = dict(self._base) | dict(self._replacements(new))
         for module, parts in self._adapter.parts.items():
             if TOKENS in parts:
                 tensors |= self._with_tokens(module, parts[TOKENS], tensors)
         for module, parts in self._adapter.parts.items():
             if parts.keys() != {TOKENS}:
-                tensors |= self._with_factors(plain(module), parts, tensors)
+                tensors |= self._with_factors(without_wrappers(module), parts, tensors)
         return tensors
 
     def _find(self, name: str, among: Collection[str]) -> str:
@@ -73,7 +73,7 @@ class Fold:
         return [each for each in group if each in self._base]
 
     def _replacements(self, new: Collection[str]) -> Iterator[tuple[str, Node]]:
-        """Resized embeddings, trained biases and whole modules. Of a name, the last one counts."""
+        """Resized embeddings, trained biases and whole modules. A later one wins."""
         others = self._adapter.others
         for key in self._adapter.wrapped & others.keys():
             tied = self._tied_to(self._find(key, self._base))
@@ -133,7 +133,8 @@ class Fold:
     def _checked(self, name: str, weight: Node, factors: _Factors) -> Node:
         if not can_compute(weight):
             raise SourceError(
-                f"Tensor {name} is quantized, and an adapter needs an unquantized base."
+                f"Tensor {name} is quantized, and an adapter needs an unquantized base.",
+                "Add --dequantize.",
             )
         rows = weight.shape[0] if weight.numel and weight.shape else 0
         if not rows or (rows, weight.numel // rows) not in (factors.shape, factors.shape[::-1]):
@@ -147,7 +148,7 @@ class Fold:
         """PEFT saves only the last layer's `fan_in_fan_out`, so the shapes come first."""
         if len(weight.shape) > 2 or len(set(weight.shape)) > 1:
             return weight.shape[0] != factors.shape[0]
-        # Its outputs outnumber its inputs, so it shows the layout of its kind.
+        # The fused qkv has more outputs than inputs, so it shows the layout of this model.
         qkv = next((t for n, t in self._base.items() if n.endswith(".c_attn.weight")), None)
         if qkv is None:
             return bool(self._settings.fan_in_fan_out)
@@ -192,20 +193,22 @@ class Fold:
         if len(names) != 1:
             raise SourceError(
                 f"{self._url}: the factors of {holder} fit {some(names) or 'none of its weights'}, "
-                "and not exactly one. Merge it with PEFT."
+                "and not exactly one.",
+                "Merge it with PEFT.",
             )
         return names[0]
 
     def _is_stacked_flipped(self, holder: str, name: str) -> bool:
-        """It varies with the model and PEFT's release. Of a square weight, its siblings tell."""
+        """The layout varies with model and release. For a square weight, its siblings show it."""
         for module, parts in self._adapter.parts.items():
-            if plain(module).endswith(holder) and {"lora_A", "lora_B"} <= parts.keys():
+            if without_wrappers(module).endswith(holder) and {"lora_A", "lora_B"} <= parts.keys():
                 factors = _Factors(parts["lora_B"], parts["lora_A"])
                 if len(set(factors.shape)) > 1:
                     return self._base[self._stacked_for(holder, factors)].shape[1:] != factors.shape
         raise SourceError(
             f"{self._url}: the experts of {name} are square, and nothing shows which way round "
-            "their factors go. Merge it with PEFT."
+            "their factors go.",
+            "Merge it with PEFT.",
         )
 
 

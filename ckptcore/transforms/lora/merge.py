@@ -1,20 +1,23 @@
-"""A base and an adapter made one model: in whichever naming each has, and with the config."""
+"""Makes one model of a base and an adapter, whichever naming each has, and updates the config."""
 
 from dataclasses import replace
+from typing import Any
 
-from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.checkpoint.config import Config
+from ckptcore.formats.peft.keys import Adapter
+from ckptcore.formats.peft.settings import LoraSettings
 from ckptcore.models import catalogue
 from ckptcore.models.architecture import classifier_for
 from ckptcore.models.model import Model
+from ckptcore.models.names.translation import rename
 from ckptcore.models.names.wrappers import root
+from ckptcore.models.text_only import text_name
+from ckptcore.report import Report
 from ckptcore.tensors.node import Node, Tensors
-from ckptcore.transforms.lora.adapter import Adapter
 from ckptcore.transforms.lora.fold import TOKENS, Fold
-from ckptcore.transforms.lora.settings import LoraSettings
-from ckptcore.transforms.merge import changed
-from ckptcore.transforms.opening import as_model
+from ckptcore.transforms.sums import with_results
 
+_TIE_KEY = "tie_word_embeddings"
 _CLASS_OF_TASK = {
     "SEQ_CLS": "ForSequenceClassification",
     "TOKEN_CLS": "ForTokenClassification",
@@ -22,43 +25,44 @@ _CLASS_OF_TASK = {
 }
 
 
-def with_adapter(base: Checkpoint, adapter: Adapter, settings: LoraSettings) -> Checkpoint:
-    base = _with_adapters_class(base, adapter, settings)
-    model = as_model(base)
-    before = model.filled(model.published.tensors)
-    after = _folded(model.changed(before), adapter, settings)
-    config, warnings = dict(base.config or {}), list(base.warnings)
+def merge_adapter(base: Model, adapter: Adapter, settings: LoraSettings, report: Report) -> Model:
+    base = _with_adapters_class(base, adapter, settings, report)
+    before = base.with_tied_copies
+    with_copies = base.with_published(before)
+    folded = _fold(with_copies, adapter, settings)
+    after = {
+        name: before[name] if node == before.get(name) else node for name, node in folded.items()
+    }
+    config = dict(base.config)
     for name, node in before.items():
         if node.shape != after[name].shape:
             config = _with_vocabulary(config, node.shape[0], after[name].shape[0])
-    # Trained tokens change both names of a tie alike.
+    if is_untied := _unties(with_copies, after, adapter, settings):
+        config = _untied(config)
+        report.warn("The adapter changes the embedding or the head, so they are untied.")
+    brought = after.keys() if is_untied else after.keys() - before.keys()
+    report.note(f"Folded in {adapter.url}")
+    return with_results(base, after, brought).with_config(config)
+
+
+def _unties(base: Model, after: Tensors, adapter: Adapter, settings: LoraSettings) -> bool:
+    """Whether the merge gives two tied weights different values. Trained tokens never do."""
+    before = base.with_tied_copies
     parts = {module: each for module, each in adapter.parts.items() if TOKENS not in each}
-    without = (
-        _folded(model.changed(before), replace(adapter, parts=parts), settings)
-        if parts != adapter.parts
-        else after
-    )
-    _, ties = model.stored_once(before)
-    moved = [t for t in ties if any(without[n] != before[n] for n in (t.kept, t.copy))]
-    if is_untied := any(after[tie.kept] != after[tie.copy] for tie in moved):
-        config["tie_word_embeddings"] = False
-        if "tie_word_embeddings" in (text := config.get("text_config") or {}):
-            config["text_config"] = text | {"tie_word_embeddings": False}
-        warnings.append("The adapter changes the embedding or the head, so they are untied.")
-    after = {
-        name: before[name] if node == before.get(name) else node for name, node in after.items()
-    }
-    brought = after if is_untied else {name: after[name] for name in after.keys() - before.keys()}
-    return replace(
-        base,
-        tensors=changed(model, after, brought),
-        config=config or None,
-        notes=[*base.notes, f"Folded in {adapter.url}"],
-        warnings=warnings,
-    )
+    has_tokens = parts != adapter.parts
+    without = _fold(base, replace(adapter, parts=parts), settings) if has_tokens else after
+    _, ties = base.architecture.ties.drop_copies(before)
+    changed = (t for t in ties if any(without[n] != before[n] for n in (t.kept, t.copy)))
+    return any(after[tie.kept] != after[tie.copy] for tie in changed)
 
 
-def _with_vocabulary(config: Config, old: int, new: int) -> dict[str, object]:
+def _untied(config: Config) -> dict[str, Any]:
+    text = config.get("text_config") or {}
+    inner = {"text_config": text | {_TIE_KEY: False}} if _TIE_KEY in text else {}
+    return {**config, _TIE_KEY: False, **inner}
+
+
+def _with_vocabulary(config: Config, old: int, new: int) -> dict[str, Any]:
     """For an adapter that brings new tokens."""
     result = {**config, "vocab_size": new} if config.get("vocab_size") == old else dict(config)
     if text := config.get("text_config"):
@@ -66,11 +70,12 @@ def _with_vocabulary(config: Config, old: int, new: int) -> dict[str, object]:
     return result
 
 
-def _with_adapters_class(base: Checkpoint, adapter: Adapter, settings: LoraSettings) -> Checkpoint:
-    """A reward model or a classifier has a head of its own, in place of the base's."""
-    model = as_model(base)
-    architecture, trained = model.architecture, adapter.others | adapter.copies
-    family, published = architecture.family, model.published.tensors
+def _with_adapters_class(
+    base: Model, adapter: Adapter, settings: LoraSettings, report: Report
+) -> Model:
+    """A reward model or a classifier has a head of its own, in place of the base's head."""
+    architecture, trained = base.architecture, adapter.others | adapter.copies
+    family, published = architecture.family, base.published.tensors
     classes = catalogue.classes(family.model_type if family else architecture.model_type or "")
     ending = _CLASS_OF_TASK.get(settings.task_type or "")
     name = next((name for name in classes if ending and name.endswith(ending)), None)
@@ -81,31 +86,30 @@ def _with_adapters_class(base: Checkpoint, adapter: Adapter, settings: LoraSetti
         return base
     gone = set(architecture.entry.roots) - set(classes[name].roots)
     kept = {n: node for n, node in published.items() if root(n) not in gone}
-    return replace(
-        base,
-        tensors=model.published.back(kept),
-        config={**base.config, "architectures": [name]},
-        notes=[*base.notes, f"Config: architectures is {name}, as the adapter's head shows"],
-    )
+    report.note(f"Config: architectures is {name}, as the adapter's head shows")
+    return base.with_published(kept).with_config({**base.config, "architectures": [name]})
 
 
-def _folded(model: Model, adapter: Adapter, settings: LoraSettings) -> dict[str, Node]:
-    """The published tensors with the adapter in them, which may be spelled in any of three ways."""
-    entry, published = model.architecture.entry, model.published.tensors
+def _fold(base: Model, adapter: Adapter, settings: LoraSettings) -> dict[str, Node]:
+    """The published tensors with the adapter in them.
+
+    The adapter may have the base's stored names, its live names, or its text class's names.
+    """
+    entry, published = base.architecture.entry, base.published.tensors
     trained = adapter.others | adapter.copies
     heads = [n for n in trained if root(n) in entry.roots and not n.startswith(f"{entry.base}.")]
 
-    def fold(tensors: Tensors, origins: dict[str, list[str]]) -> dict[str, Node]:
-        """`origins` gives each name's published ones."""
-        spelled = {old: new for new, olds in origins.items() for old in olds}
-        copies = model.architecture.ties.copies.items()
+    def fold(tensors: Tensors, published_names: dict[str, list[str]]) -> dict[str, Node]:
+        spelled = {old: new for new, olds in published_names.items() for old in olds}
+        copies = base.architecture.ties.copies.items()
         ties = {spelled.get(copy, copy): spelled.get(kept, kept) for copy, kept in copies}
         return Fold(tensors, adapter, settings, ties).result(new=heads if entry.labels else ())
 
-    if model.naming is None and adapter.fits(model.tensors):
-        own = {old: [new] for new, olds in model.published.origins().items() for old in olds}
-        return replace(model, tensors=fold(model.tensors, own)).published.tensors
-    live = model.architecture.pretrained.to_live(published)
-    if adapter.fits(live.tensors):
-        return live.back(fold(live.tensors, live.origins()))
+    if base.naming is None and adapter.fits(base.stored):
+        own = {old: [new] for new, olds in base.published.origins().items() for old in olds}
+        return replace(base, stored=fold(base.stored, own)).published.tensors
+    live = base.architecture.pretrained.to_live(published)
+    for spelling in (live, live.then(lambda tensors: rename(tensors, text_name))):
+        if adapter.fits(spelling.tensors):
+            return spelling.back(fold(spelling.tensors, spelling.origins()))
     return fold(published, {})

@@ -22,17 +22,19 @@ def _facts() -> _Facts:
 
 def spellings(config: Config, key: str) -> tuple[str, ...]:
     """The keys that mean `key` in this model's config. The last is that of transformers 5."""
-    pairs = ((old, new) for old, new in _aliases(config).items() if "." not in new)
+    pairs = ((old, new) for old, new in aliases(config).items() if "." not in new)
     return next((pair for pair in pairs if key in pair), (key,))
 
 
 def keys_for(config: Config) -> dict[str, Any]:
+    """The keys to add to `config`, with their values."""
     rotary = rotary_keys(config)
-    aliased = {old: lookup({**config, **rotary}, new) for old, new in _aliases(config).items()}
+    aliased = {old: lookup({**config, **rotary}, new) for old, new in aliases(config).items()}
     return rotary | {key: value for key, value in aliased.items() if value is not None}
 
 
-def _aliases(config: Config) -> dict[str, str]:
+def aliases(config: Config) -> dict[str, str]:
+    """Each key of transformers 4 that this model type has, with the key that has its value."""
     return _facts().aliases.get(str(config.get("model_type")), {})
 
 

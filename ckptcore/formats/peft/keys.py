@@ -21,17 +21,19 @@ _UNUSED = re.compile(r".*\.trainable_tokens_original(\.[^.]+)?")
 _BY_TOKEN = re.compile(
     r".*\.(embed_tokens|embed_(in|out)|word_embeddings|wte|shared|lm_head)\.weight"
 )
+_DOWN_OR_UP = re.compile(r"\.lora(?:_linear_layer)?\.(down|up)\.weight$")
 _REFERENCE = "ref"  # TRL's frozen copy of the adapter
 
 
 @dataclass
 class Adapter:
-    """
+    """A PEFT model's tensors, sorted by what they are.
+
     Attributes:
-        parts: Per wrapped module, its factors and the like, such as `lora_A` or `lora_B.bias`.
+        parts: For each adapted module, its trained parts, such as `lora_A` or `lora_B.bias`.
         copies: Modules that were trained whole, by the names of the weights that they replace.
         others: All other tensors, under the base's own names.
-        wrapped: Those of `others` that were inside a wrapper, and so are tied as in the base.
+        wrapped: The `others` that were inside an adapted module. They are tied as in the base.
         is_named: Whether the keys are a live model's, and not a saved adapter's.
     """
 
@@ -45,24 +47,33 @@ class Adapter:
     def has_base(self) -> bool:
         """A saved adapter may bring biases and embeddings, which do not make it a whole model."""
         holders = {name.rpartition(".")[0] for name in self.others if not name.endswith("bias")}
-        is_covered = all(plain(module) in holders for module in self.parts)
+        is_covered = all(without_wrappers(module) in holders for module in self.parts)
         return is_covered and (self.is_named or len(self.parts) > 2)
 
     def fits(self, base: Tensors) -> bool:
         holders = {name.rpartition(".")[0] for name in base}
-        return all({m, m.partition(".")[2]} & holders for m in map(plain, self.parts))
+        return all({m, m.partition(".")[2]} & holders for m in map(without_wrappers, self.parts))
+
+
+def with_peft_spelling(tensors: Tensors) -> dict[str, Node]:
+    """diffusers' older files call the two factors `down` and `up`."""
+
+    def respell(found: re.Match[str]) -> str:
+        return ".lora_A.weight" if found[1] == "down" else ".lora_B.weight"
+
+    return {_DOWN_OR_UP.sub(respell, name): node for name, node in tensors.items()}
 
 
 def is_lora(names: Iterable[str]) -> bool:
     return any("lora_" in name and _PART.fullmatch(name) for name in names)
 
 
-def plain(name: str) -> str:
-    """Without the words that PEFT's wrappers have put into it."""
+def without_wrappers(name: str) -> str:
+    """The name without the words that PEFT's wrappers have put into it."""
     return _INNER.sub("", name)
 
 
-def taken_apart(tensors: Tensors, url: str) -> Adapter:
+def take_apart(tensors: Tensors, url: str) -> Adapter:
     adapter = Adapter(url)
     for key, node in _of_one_adapter(tensors, url).items():
         name = key.replace(PREFIX, "", 1)
@@ -71,15 +82,14 @@ def taken_apart(tensors: Tensors, url: str) -> Adapter:
             adapter.parts.setdefault(found["module"], {})[part] = node
             adapter.is_named |= bool(found["adapter"])
         elif found := _COPY.fullmatch(name):
-            adapter.copies[plain(found["module"] + found["rest"])] = node
+            adapter.copies[without_wrappers(found["module"] + found["rest"])] = node
         elif ".lora_" in name or ".ranknum" in name:
             raise SourceError(
-                f"{url} has {name}, which is no part of plain LoRA. Merge it with PEFT."
+                f"{url} has {name}, which is no part of plain LoRA.", "Merge it with PEFT."
             )
         elif not _UNUSED.fullmatch(name):
-            adapter.others[plain(name)] = node
-            adapter.wrapped |= {plain(name)} if ".base_layer." in name else set()
-    _refuse_empty(adapter)
+            adapter.others[without_wrappers(name)] = node
+            adapter.wrapped |= {without_wrappers(name)} if ".base_layer." in name else set()
     return adapter
 
 
@@ -117,7 +127,11 @@ def _is_trained_bias(key: str, bias: str, wrapped: set[str]) -> bool:
 
 
 def _is_resized(key: str, node: Node, vocabulary: int | None) -> bool:
-    return bool(vocabulary and _BY_TOKEN.fullmatch(plain(key)) and node.shape[:1] != (vocabulary,))
+    return bool(
+        vocabulary
+        and _BY_TOKEN.fullmatch(without_wrappers(key))
+        and node.shape[:1] != (vocabulary,)
+    )
 
 
 def _of_one_adapter(tensors: Tensors, url: str) -> dict[str, Node]:
@@ -128,17 +142,7 @@ def _of_one_adapter(tensors: Tensors, url: str) -> dict[str, Node]:
     if len(names - {unwanted}) > 1:
         raise SourceError(
             f"{url} holds more than one adapter ({some(sorted(names))}), and does not say which "
-            "were active. Save one with PEFT, and give that."
+            "were active.",
+            "Save one adapter with PEFT, and give that.",
         )
     return {key: node for key, node in tensors.items() if owners.get(key) != unwanted}
-
-
-def _refuse_empty(adapter: Adapter) -> None:
-    if not adapter.parts:
-        raise SourceError(f"The adapter {adapter.url} is empty: it has no LoRA factors.")
-    empty = [m for m, parts in adapter.parts.items() if any(not p.numel for p in parts.values())]
-    if empty:
-        raise SourceError(
-            f"The adapter {adapter.url} is empty for {some(empty, 3)}, as when ZeRO-3 or FSDP "
-            "saves one without gathering it. Give the trainer's sharded checkpoint of that step."
-        )

@@ -1,5 +1,6 @@
 """An adapter's settings: where trainers leave them, and which of them can be merged."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from math import sqrt
@@ -7,14 +8,17 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from ckptcore.containers import safetensors
 from ckptcore.containers.documents import read_json
 from ckptcore.errors import OptionError, SourceError, parsing, some
+from ckptcore.formats.peft.files import CONFIG
+from ckptcore.formats.peft.keys import Adapter, without_wrappers
+from ckptcore.report import Report
 from ckptcore.storage import urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder
-from ckptcore.transforms.lora.adapter import Adapter, plain
 
-FILE = "adapter_config.json"
+_HEADER_KEY = "lora_adapter_metadata"  # diffusers' place for the settings
 _VERL_FOLDER, _VERL_FILE = "lora_adapter", "lora_train_meta.json"
 
 # Keys that mean nothing for a merge, or only what the tensors show anyway. PEFT adds variants with
@@ -33,7 +37,7 @@ _OF_THOSE = ("loftq_config", "corda_config", "astra_config", "lora_ga_config")
 
 
 class LoraSettings(BaseModel):
-    """Those of adapter_config.json that are used here. All others are in `model_extra`."""
+    """The keys of adapter_config.json that a merge uses. All others are in `model_extra`."""
 
     model_config = ConfigDict(extra="allow", defer_build=True, allow_inf_nan=False)
 
@@ -65,11 +69,11 @@ class LoraSettings(BaseModel):
             found.append(f"init_lora_weights {self.init_lora_weights}")
         if found:
             raise SourceError(
-                f"{url} uses {some(found)}, which is not implemented. Merge it with PEFT."
+                f"{url} uses {some(found)}, which is not implemented.", "Merge it with PEFT."
             )
 
     def scale(self, name: str, rank: int, url: str) -> float:
-        """For a module, or for a parameter that is targeted itself."""
+        """The factor of the product, for a module or for a parameter that is targeted itself."""
 
         def setting(patterns: Mapping[re.Pattern[str], float] | None, default: float) -> float:
             listed = (patterns or {}).items()
@@ -82,18 +86,37 @@ class LoraSettings(BaseModel):
         return alpha / (sqrt(rank) if self.use_rslora else rank)
 
 
-def stored(folders: Sequence[Folder]) -> tuple[dict[str, Any], str] | None:
-    """The first adapter_config.json in `folders`, and its URL."""
+Document = tuple[dict[str, Any], str]  # settings as PEFT would save them, and where they are from
+
+
+def stored_settings(folders: Sequence[Folder]) -> Document | None:
+    """The first adapter_config.json in `folders`."""
     inner = [f.at(urls.join(f.url, _VERL_FOLDER)) for f in folders if _VERL_FOLDER in f.entries]
-    entry = _first(FILE, [*folders, *inner])
+    entry = _first(CONFIG, [*folders, *inner])
     return entry and (read_json(entry), entry.url)
 
 
-def found_for(
-    adapter: Adapter, folders: Sequence[Folder], alpha: float | None
-) -> tuple[LoraSettings, dict[str, Any], str]:
-    """The settings, the same as PEFT would save them, and a note on where they are from."""
-    document, origin = stored(folders) or ({}, "")
+def settings_in_header(entry: Entry, component: str) -> Document | None:
+    """diffusers writes each pipeline component's settings into the safetensors header."""
+    if not entry.url.endswith(".safetensors") or not (
+        text := safetensors.load(entry).metadata.get(_HEADER_KEY)
+    ):
+        return None
+    with parsing(f"The header of {entry.url}"):
+        stated = json.loads(text)
+        own = {k.removeprefix(component): v for k, v in stated.items() if k.startswith(component)}
+        return own or dict(stated), f"the header of {entry.url}"
+
+
+def find_settings(
+    adapter: Adapter,
+    found: Document | None,
+    folders: Sequence[Folder],
+    alpha: float | None,
+    report: Report,
+) -> Document:
+    """Complete the `found` settings with verl's file, `--lora-alpha` and the tensors' shapes."""
+    document, origin = found or ({}, "")
     meta = _first(_VERL_FILE, folders)
     if meta and not document.get("lora_alpha"):  # verl's own merger writes an alpha of 0
         stated = {k: v for k, v in read_json(meta).items() if k in ("r", "lora_alpha", "task_type")}
@@ -101,26 +124,27 @@ def found_for(
             document, origin = (document or _of_shapes(adapter)) | stated, meta.url
     if alpha is not None and (document.get("lora_alpha") or alpha) != alpha:
         raise OptionError(
-            f"--lora-alpha is {alpha:g}, but {origin} gives {document['lora_alpha']}. Leave the "
-            "flag out, or correct the file."
+            f"--lora-alpha is {alpha:g}, but {origin} gives {document['lora_alpha']}.",
+            "Leave the flag out, or correct the file.",
         )
     if alpha is not None:
         origin = f"{origin} and --lora-alpha" if document else "the shapes and --lora-alpha"
         document = (document or _of_shapes(adapter)) | {"lora_alpha": alpha}
     if not document:
         raise OptionError(
-            f"{adapter.url} holds a LoRA adapter, but no {FILE}, and its alpha cannot be seen in "
-            "the weights. Put the run's own beside it, or pass --lora-alpha with the lora_alpha "
-            "that it was trained with (under rsLoRA, times the root of the rank)."
+            f"{adapter.url} holds a LoRA adapter, but no {CONFIG}, and its alpha cannot be seen in "
+            "the weights.",
+            "Put the run's own file beside it, or pass --lora-alpha with the lora_alpha that it "
+            "was trained with (under rsLoRA, times the root of the rank).",
         )
-    settings = LoraSettings.parse(document, origin)
-    if settings.lora_alpha == 0:
+    if (stated_alpha := LoraSettings.parse(document, origin).lora_alpha) == 0:
         raise SourceError(
-            f"{origin} gives lora_alpha as 0, under which the adapter changes nothing. Pass "
-            "--lora-alpha with the value that it was trained with."
+            f"{origin} gives lora_alpha as 0, under which the adapter changes nothing.",
+            "Pass --lora-alpha with the value that it was trained with.",
         )
-    assumed = "" if stored(folders) else f". With no {FILE}, it is taken not to be rsLoRA or PiSSA"
-    return settings, document, f"LoRA: alpha {settings.lora_alpha:g}, from {origin}{assumed}"
+    assumed = "" if found else f". With no {CONFIG}, it is taken not to be rsLoRA or PiSSA"
+    report.note(f"LoRA: alpha {stated_alpha:g}, from {origin}{assumed}")
+    return document, origin
 
 
 def _first(name: str, folders: Sequence[Folder]) -> Entry | None:
@@ -128,20 +152,20 @@ def _first(name: str, folders: Sequence[Folder]) -> Entry | None:
 
 
 def _of_shapes(adapter: Adapter) -> dict[str, Any]:
-    """All that the tensors show. Experts' factors are stacked, which hides their rank."""
+    """The settings that the tensors show. Experts' factors are stacked, which hides their rank."""
     down = {m: p.get("lora_A", p.get("lora_embedding_A")) for m, p in adapter.parts.items()}
     ranks = {node.shape[0] for node in down.values() if node and node.shape}
     if len(ranks) != 1 or None in down.values() or any(m.endswith("experts") for m in down):
         raise OptionError(
             f"{adapter.url} has several ranks, stacked experts or trained tokens, which one alpha "
-            f"does not describe. Put the run's {FILE} beside it: `LoraConfig.save_pretrained` "
-            "writes it."
+            f"does not describe.",
+            f"Put the run's {CONFIG} beside it: `LoraConfig.save_pretrained` writes it.",
         )
     parts = {part for each in adapter.parts.values() for part in each}
     return {
         "peft_type": "LORA",
         "r": ranks.pop(),
-        "target_modules": sorted(map(plain, down)),
+        "target_modules": sorted(map(without_wrappers, down)),
         "modules_to_save": sorted({name.rpartition(".")[0] for name in adapter.copies}) or None,
         # They may have been trained, and if not, they are the base's own.
         "bias": "all" if any(name.endswith("bias") for name in adapter.others) else "none",

@@ -4,9 +4,11 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ckptcore.errors import SourceError, some
+from ckptcore.formats.registry import namings
 from ckptcore.models import catalogue
-from ckptcore.models.model import Model, comparable, model_of
+from ckptcore.models.model import Model
 from ckptcore.models.names.wrappers import root
+from ckptcore.models.recognition import comparable, recognize, untranslated_names
 from ckptcore.quantization import detect
 from ckptcore.tensors.dtypes import F32
 from ckptcore.tensors.node import Fill, Node
@@ -27,9 +29,12 @@ def under_names(model: Model, names: Collection[str]) -> Matched:
     # The caller's shapes may be those of shards. Without elements, a tensor is only ever renamed,
     # and one that a rule would rearrange is listed as failed.
     blanks = dict.fromkeys(names, Fill(F32, (0,)))
-    model, wanted = comparable(model, model_of("the state dict", blanks, model.architecture))
-    model.unknown()  # refuses another family's config, under which rows would be misplaced
-    have, trainer = model.filled(model.published.tensors), wanted.trainer
+    model, wanted = comparable(
+        model, recognize("the state dict", blanks, model.architecture, namings())
+    )
+    # This refuses another family's config, under which rows would be misplaced.
+    untranslated_names(model, namings())
+    have, trainer = model.with_tied_copies, wanted.trainer
     native = (
         trainer.from_published(have) if trainer else model.architecture.pretrained.to_live(have)
     )
@@ -51,7 +56,7 @@ def under_names(model: Model, names: Collection[str]) -> Matched:
     unused = {
         name: node
         for name, node in model.published.tensors.items()
-        if id(node) not in served and not model.is_unpublished(name)
+        if id(node) not in served and not model.is_trainers_own(name)
     }
     buffers = model.trainer.unplaced if model.trainer else {}
     return Matched(tensors, unused, {n: have[n] for n in have if n in buffers and n not in used})

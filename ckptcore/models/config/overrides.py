@@ -1,0 +1,142 @@
+"""Applies `--set` to config.json and to generation_config.json."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+from ckptcore.checkpoint.config import Config
+from ckptcore.errors import OptionError, suggestion
+from ckptcore.job.overrides import Override, split
+from ckptcore.models.config import version_4
+from ckptcore.models.config.keys import Types, generation_keys, keys_of, type_of
+from ckptcore.models.config.restate import DTYPE_KEYS, restate, with_labels
+from ckptcore.models.config.validity import ROPE_KEYS, check_structure
+from ckptcore.models.config.values import parse_value
+
+_GENERATION = "generation_config."
+_ANY: Types = frozenset()
+_NUMBER: Types = frozenset({"float"})
+_TOKEN_IDS: Types = frozenset({"int", "list", "null"})
+# Keys that transformers reads, although they are no fields of its config classes.
+_EVERYWHERE: dict[str, Types] = {
+    "model_type": frozenset({"text"}),
+    "architectures": frozenset({"list", "text"}),
+    "num_labels": frozenset({"int"}),
+    "tie_word_embeddings": frozenset({"bool"}),
+    **dict.fromkeys(DTYPE_KEYS, frozenset({"text"})),
+    **dict.fromkeys(("quantization_config", "auto_map"), frozenset({"table", "null"})),
+}
+_ROTARY = dict.fromkeys(version_4.ROTARY_KEYS, _NUMBER) | {
+    "rope_scaling": frozenset({"table", "null"})
+}
+
+
+def set_keys(texts: Iterable[str]) -> set[str]:
+    """The config's keys that `--set` decides, with the outer and rotary keys that they imply."""
+    keys = {each.key for each in _for_config(texts)}
+    for key in list(keys):
+        outer, rotary, inner = key.partition("rope_parameters")
+        if rotary and inner in ("", ".rope_theta"):
+            keys.add(f"{outer}rope_theta")
+        if rotary and inner != ".rope_theta":
+            keys.add(f"{outer}rope_scaling")
+        keys.add(key.rpartition(".")[0] or key)
+    return keys
+
+
+def values_of(texts: Iterable[str]) -> dict[str, Any]:
+    """The values that `--set` gives, before there is a config to check their keys against."""
+    return _edit({}, [each._replace(is_new=True) for each in _for_config(texts)])
+
+
+def _for_config(texts: Iterable[str]) -> list[Override]:
+    return [each for each in map(split, texts) if not each.key.startswith(_GENERATION)]
+
+
+def apply_overrides(config: Config, texts: Iterable[str]) -> dict[str, Any]:
+    """`config` with each KEY=VALUE. A key such as `text_config.vocab_size` goes inside."""
+    if not (overrides := _for_config(texts)):
+        return restate(config)
+    edited = _edit(config, overrides)
+    check_structure(edited, "--set", OptionError)
+    return _edit(restate(edited), overrides)  # restating derives keys, and the user's values win
+
+
+def apply_generation_overrides(document: Config, texts: Iterable[str]) -> dict[str, Any]:
+    """generation_config.json with each generation_config.KEY=VALUE."""
+    result = dict(document)
+    for override in (each for each in map(split, texts) if each.key.startswith(_GENERATION)):
+        key = override.key.removeprefix(_GENERATION)
+        known = dict.fromkeys(result, _ANY) | generation_keys()
+        _refuse_unknown(override, key, known, "generation_config.json")
+        result[key] = _parse(
+            override, _TOKEN_IDS if key.endswith("_token_id") else _types_like(result.get(key))
+        )
+    return result
+
+
+def _edit(config: Config, overrides: list[Override]) -> dict[str, Any]:
+    result = copy.deepcopy(dict(config))
+    for override in overrides:
+        *outer, key = override.key.split(".")
+        holder, name = result, ""
+        for part in outer:
+            _types_of(override, holder, name, part)
+            if not isinstance(holder.get(part), dict):
+                holder[part] = {}
+            holder, name = holder[part], part
+        _put(holder, key, _parse(override, _types_of(override, holder, name, key)))
+    return result
+
+
+def _types_of(override: Override, holder: Config, holder_name: str, key: str) -> Types:
+    """The types that a key of `holder` may have. Raises if the key is unknown there."""
+    known = keys_of(holder)
+    if holder_name in ("rope_parameters", "rope_scaling"):
+        known = ROPE_KEYS | dict.fromkeys(("full_attention", "sliding_attention"), _ANY)
+    elif known is not None:
+        known = known | _EVERYWHERE | (_ROTARY if "rope_parameters" in known else {})
+        known |= {old: known.get(new, _ANY) for old, new in version_4.aliases(holder).items()}
+    if known is not None:
+        whose = holder_name or f"the config of a {holder.get('model_type')}"
+        _refuse_unknown(override, key, dict.fromkeys(holder, _ANY) | known, whose)
+    return (known or _EVERYWHERE).get(key) or _types_like(holder.get(key))
+
+
+def _refuse_unknown(override: Override, key: str, known: dict[str, Types], whose: str) -> None:
+    if key not in known and not override.is_new:
+        raise OptionError(
+            f"--set {override.key}: {whose} has no key {key}.{suggestion(key, known)}",
+            f"To add the key on purpose, write --set +{override.key}={override.text}.",
+        )
+
+
+def _types_like(value: Any) -> Types:
+    """For a key that no class describes, the present value shows the type."""
+    kind = type_of(value)
+    if kind == "null":
+        return _ANY
+    return frozenset({kind, "null", *(["float"] if kind == "int" else [])})
+
+
+def _parse(override: Override, types: Types) -> Any:
+    try:
+        return parse_value(override.text, types)
+    except ValueError as error:
+        raise OptionError(
+            f"--set cannot give {override.key} as {override.text}: {error}."
+        ) from None
+
+
+def _put(holder: dict[str, Any], key: str, value: Any) -> None:
+    keys = DTYPE_KEYS if key in DTYPE_KEYS else version_4.spellings(holder, key)
+    if keys[-1] in version_4.ROTARY_KEYS and version_4.rotary_keys(holder):
+        holder |= version_4.keys_for(holder)
+        del holder["rope_parameters"]  # it would win, and both majors read the older keys
+    if key == "rope_parameters":  # the older keys are derived from it again
+        for older in version_4.rotary_keys(holder):
+            holder.pop(older, None)
+    is_one_class = key == "architectures" and isinstance(value, str)
+    holder |= dict.fromkeys(keys, [value] if is_one_class else value)
+    if key == "num_labels" and type(value) is int and 0 < value < 2**20:
+        holder |= with_labels(holder, value)

@@ -1,0 +1,147 @@
+"""Holds a config against everything else that says how the model was trained.
+
+Shapes cannot show a wrong rotary base or activation. A trainer's own settings often can, and so can
+the config of another input. Each of them yields statements, and `settle` judges them all alike.
+"""
+
+import json
+from collections.abc import Collection, Iterable, Iterator
+from math import isclose
+from typing import Any
+
+from ckptcore.checkpoint.config import ABSENT, Config
+from ckptcore.checkpoint.settings import Statement
+from ckptcore.errors import SourceError, some
+from ckptcore.models.architecture import identify
+from ckptcore.models.check.request import OTHER_CONFIG
+from ckptcore.models.config.keys import decides_function
+from ckptcore.models.config.restate import restate
+from ckptcore.models.config.version_4 import keys_for
+from ckptcore.report import Report
+
+COMMON = ("hidden_act", "tie_word_embeddings", "rope_scaling")  # every family has these keys
+
+# What a family computes if it has no key for a setting.
+_PLAIN: dict[str, Any] = {
+    "hidden_act": "silu",
+    "tie_word_embeddings": False,
+    "rope_scaling": None,
+    "partial_rotary_factor": 1.0,
+    "sliding_window": 0,
+    "use_sliding_window": False,
+    "scoring_func": "softmax",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.0,
+    "n_group": 1,
+    "topk_group": 1,
+}
+_SHOWN_BY_WEIGHTS = ("tie_word_embeddings", "vocab_size", "num_labels")
+_YARN_DEFAULTS = {"beta_fast": 32.0, "beta_slow": 1.0}
+
+
+def settle(
+    config: Config, statements: Iterable[Statement], set_keys: Collection[str], report: Report
+) -> None:
+    """Refuse a config that contradicts a statement, unless `--set` has decided that key."""
+    if not (statements := list(statements)):
+        return
+    settings, family = settings_of(config), identify(config).family
+    for key, value, origin, is_size in statements:
+        if _is_same(stated := settings.get(key, ABSENT), value) or stated is ABSENT:
+            continue
+        typed = json.dumps(None if (key, value) == ("sliding_window", 0) else value)
+        conflict = f"config.json has {key} as {json.dumps(stated)}, but it is {typed} by {origin}."
+        if is_size:
+            raise SourceError(conflict, OTHER_CONFIG)
+        if key in set_keys:
+            report.warn(f"--set changes {key}, which is {typed} by {origin}.")
+        elif family and family.settings and key in _PLAIN.keys() - {*COMMON, *family.settings}:
+            raise SourceError(
+                f"{key} is {typed} by {origin}, which a {family.model_type} cannot have."
+            )
+        else:
+            raise SourceError(
+                conflict,
+                f"If the config is otherwise this model's, pass the value that the model was "
+                f"trained with, as in --set '{key}={typed}'. {OTHER_CONFIG}",
+            )
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(_is_same(a[key], b[key]) for key in a)
+    is_number = isinstance(a, int | float) and isinstance(b, int | float)
+    return isclose(a, b, rel_tol=1e-6) if is_number else bool(a == b)  # a file may round to fp32
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    """Each key that decides what the model computes, with the value that transformers uses.
+
+    Keys of an inner config are dotted. Defaults are filled in where the family's file has them.
+    """
+    found, architecture = dict(_stated(config)), identify(config)
+    if (family := architecture.family) is None:
+        return found
+    for name, size in family.sizes.items():
+        value = architecture.sizes[name]
+        found |= dict.fromkeys(size.key, bool(value) if size.switch else value)
+    if family.settings:
+        defaults = {key: _PLAIN[key] for key in COMMON} | family.settings
+        found |= _PLAIN | family.fixed | {key: found.get(key, v) for key, v in defaults.items()}
+        found["sliding_window"] = found["sliding_window"] or 0
+        if found["n_group"] == found["topk_group"] or not found["topk_group"]:
+            found |= {"n_group": 1, "topk_group": 1}
+    return found
+
+
+def _stated(config: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    rotary = keys_for(config)
+    if "rope_theta" in rotary or "rope_theta" in config:
+        config = {"rope_scaling": None} | {
+            k: v for k, v in config.items() if k != "rope_parameters"
+        }
+    for key, value in {**config, **rotary}.items():
+        if not decides_function(key):
+            continue
+        if key == "rope_scaling":
+            yield prefix + key, tidy_scaling(value)
+        elif isinstance(value, dict):
+            yield from _stated(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, "silu" if value == "swish" else value
+
+
+def tidy_scaling(scaling: Any) -> dict[str, Any] | None:
+    """One spelling for each way to scale the rotary embedding, and None for not scaling it."""
+    if not isinstance(scaling, dict):
+        return None
+    kind = scaling.get("rope_type", scaling.get("type", "default"))
+    if kind == "default" or scaling.get("factor") == 1:
+        return None
+    stated = {k: v for k, v in scaling.items() if k not in ("type", "rope_theta") and v is not None}
+    tidy = {"rope_type": kind} | stated
+    if kind == "yarn":
+        tidy = _YARN_DEFAULTS | tidy
+        if not tidy.get("mscale_all_dim"):  # transformers then takes mscale for 1
+            tidy = {key: value for key, value in tidy.items() if not key.startswith("mscale")}
+    return tidy
+
+
+def hold_against_config(
+    config: Config, other: Config, origin: str, set_keys: Collection[str], report: Report
+) -> None:
+    """Hold `config` against that of another input, such as a step to average with."""
+    ours, theirs = settings_of(config), settings_of(restate(other))
+    # Tied and untied models can be summed, and the shapes show whether the vocabularies agree.
+    statements = [
+        Statement(k, v, origin) for k, v in theirs.items() if not k.endswith(_SHOWN_BY_WEIGHTS)
+    ]
+    settle(config, statements, set_keys, report)
+    either = ours | theirs
+    if lone := sorted(
+        k for k in ours.keys() ^ theirs.keys() if either[k] and not k.endswith(_SHOWN_BY_WEIGHTS)
+    ):
+        report.warn(
+            f"Only one of config.json and {origin} states {some(lone)}, so the two models may "
+            "compute different things."
+        )

@@ -1,0 +1,38 @@
+"""The pipeline: nine steps from a job to the export that it describes.
+
+A step with nothing to do returns its input. Only `filter_names` reads `--include` and `--exclude`,
+and only `rename` reads `--rename`, so those options cannot change what another step does.
+"""
+
+from typing import NamedTuple
+
+from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.formats.export import Export
+from ckptcore.transforms.cast import cast
+from ckptcore.transforms.check import Check, check
+from ckptcore.transforms.config import configure
+from ckptcore.transforms.context import Context
+from ckptcore.transforms.filters import filter_names, rename
+from ckptcore.transforms.load import load_source
+from ckptcore.transforms.merge import merge
+from ckptcore.transforms.names import name
+from ckptcore.transforms.quantize import quantize
+
+
+class Conversion(NamedTuple):
+    source: Checkpoint
+    export: Export
+    check: Check
+
+
+def build_export(url: str, context: Context) -> Conversion:
+    options = context.options
+    source = load_source(url, context)
+    model = merge(source, context)
+    model = configure(model, source, context)
+    export = name(model, source, context)
+    export = filter_names(export, options)
+    export = cast(export, model, options)
+    export = rename(export, options)
+    export = quantize(export, model, options)
+    return Conversion(source.checkpoint, export, check(export, model, source, options))

@@ -1,0 +1,142 @@
+"""Holds a base against what an adapter's checkpoint says of the base that it was trained on."""
+
+import os
+import re
+from contextlib import suppress
+
+from xxhash import xxh3_64
+
+from ckptcore.checkpoint.names import natural_key
+from ckptcore.errors import CkptError, SourceError, redact
+from ckptcore.formats import detection, registry
+from ckptcore.formats.peft.keys import Adapter
+from ckptcore.models.model import Model
+from ckptcore.models.recognition import recognize
+from ckptcore.models.text_only import as_language_model
+from ckptcore.quantization import detect
+from ckptcore.storage.folder import Inputs
+from ckptcore.tensors.compute import can_compute, cast
+from ckptcore.tensors.dequantized import is_dequantized
+from ckptcore.tensors.dtypes import BF16
+from ckptcore.tensors.node import Node, Tensors
+from ckptcore.transforms.context import Context
+from ckptcore.transforms.lora.read import TrainedAdapter
+from ckptcore.transforms.samples import differ, sample, spread_over
+
+_QUANTIZED_COPY = re.compile(r"(-unsloth)?-bnb-[48]bit$")  # QLoRA's copy of a model
+
+
+def digest_of(adapter: Adapter) -> str:
+    """Identifies an adapter wherever it is copied to, also after a cast to bf16."""
+    digest = xxh3_64()
+    for module in spread_over(sorted(adapter.parts, key=natural_key)):
+        for part, node in sorted(adapter.parts[module].items()):
+            if can_compute(node):
+                digest.update(sample(part, cast(node, BF16)).tobytes())
+    return digest.hexdigest()
+
+
+def refuse_wrong_base(base: Model, trained: TrainedAdapter, context: Context) -> None:
+    adapter = trained.adapter
+    if {digest_of(adapter), redact(adapter.url)} & set(base.adapters):
+        raise SourceError(
+            f"The adapter {adapter.url} is merged into {base.url} already, and would count twice.",
+            "Give the base that the adapter was trained on, and give the adapter once.",
+        )
+    if adapter.has_base() and _holds_frozen_weights(base, adapter):
+        return
+    if name := trained.settings.base_model_name_or_path:
+        _hold_against_name(base, name, adapter.url, context)
+
+
+def _holds_frozen_weights(base: Model, adapter: Adapter) -> bool:
+    """Whether the checkpoint's frozen weights could be compared. Raises if they differ."""
+    own = _own_model(base, adapter)
+    frozen = set(map(id, (adapter.others[name] for name in adapter.wrapped)))
+    tensors = {n: node for n, node in own.published.tensors.items() if id(node) in frozen}
+    if difference := _first_difference(base, tensors):
+        raise SourceError(
+            f"{adapter.url} was trained on another base than {base.url}: the frozen {difference} "
+            "differs.",
+            "The checkpoint holds its own base, so export it without one.",
+        )
+    return difference is not None
+
+
+def _hold_against_name(base: Model, name: str, adapter_url: str, context: Context) -> None:
+    if os.path.realpath(name) == os.path.realpath(base.url):
+        return
+    if difference := _first_difference(base, _weights_at(name, base, context)):
+        raise SourceError(
+            f"{adapter_url} was trained on {name}, and {base.url} is another model: {difference} "
+            "differs.",
+            f"Merge the adapter into {name}.",
+        )
+    words = re.split(r"/|--|@", f"{base.url}/{base.config.get('_name_or_path')}".lower())
+    last = re.sub(r"/snapshots/\w+$", "", name.rstrip("/")).replace("--", "/").rpartition("/")[2]
+    if (
+        difference is None
+        and not base.adapters
+        and _QUANTIZED_COPY.sub("", last.lower()) not in words
+    ):
+        context.report.warn(
+            f"{adapter_url} was trained on {name}, and nothing shows that {base.url} is that "
+            "model.",
+            "If it is another, such as the pretrained model of an instruct model, merge into the "
+            "right one.",
+        )
+
+
+def _weights_at(path: str, base: Model, context: Context) -> Tensors:
+    """The published tensors of the model that an adapter names, if that is on this machine."""
+    if os.path.isabs(path) and os.path.isdir(path):
+        with suppress(CkptError):  # it is only looked at, so it is no input of the job
+            named = detection.open_source(path, Inputs(context.inputs.roots))
+            return recognize(
+                path, named.tensors, base.architecture, registry.namings()
+            ).published.tensors
+    return {}
+
+
+def _first_difference(base: Model, others: Tensors) -> str | None:
+    """A weight that differs, "" if the samples agree, and None if none can be compared."""
+    own = base.published.tensors
+    names = [
+        name
+        for name, node in others.items()
+        if name in own and len(node.shape) > 1 and node.numel and _are_plain_alike(own[name], node)
+    ]
+    differing = (name for name in spread_over(names) if differ(name, own[name], others[name]))
+    return next(differing, "") if names else None
+
+
+def _are_plain_alike(a: Node, b: Node) -> bool:
+    return a.shape == b.shape and all(can_compute(n) and not is_dequantized(n) for n in (a, b))
+
+
+def _own_model(base: Model, adapter: Adapter) -> Model:
+    own = recognize(adapter.url, adapter.others, base.config, registry.namings())
+    return as_language_model(own) or own
+
+
+def take_own_weights(base: Model, adapter: Adapter) -> Model:
+    """`base` with the checkpoint's own weights, in the base's dtypes.
+
+    Any weight beside the adapter may have been trained, and only the checkpoint has it so. The base
+    still gives the weights that the checkpoint has only quantized, or not at all.
+    """
+    own_model, like = _own_model(base, adapter), base.with_tied_copies
+    own, result = own_model.published.tensors, dict(base.published.tensors)
+    is_quantized = bool(detect.marks(own))
+    replaced = {id(adapter.others[name]) for name in adapter.copies if name in adapter.others}
+    for name, node in own.items():
+        if name not in like:
+            if not (is_quantized or id(node) in replaced):
+                result[name] = node
+        elif (
+            node.shape == like[name].shape
+            and can_compute(like[name])
+            and _are_plain_alike(node, node)
+        ):
+            result[name] = cast(node, like[name].dtype)
+    return base.with_published(result)

@@ -1,0 +1,110 @@
+"""Reads an input as an adapter: its factors, its settings, and the weights trained beside it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ckptcore.checkpoint.config import Config, lookup
+from ckptcore.errors import OptionError, SourceError, some
+from ckptcore.formats.peft import files, keys
+from ckptcore.formats.peft.keys import Adapter
+from ckptcore.formats.peft.settings import (
+    Document,
+    LoraSettings,
+    find_settings,
+    settings_in_header,
+    stored_settings,
+)
+from ckptcore.formats.placeholders import where_the_weights_are
+from ckptcore.storage import urls
+from ckptcore.storage.base import Entry
+from ckptcore.storage.folder import Folder
+from ckptcore.tensors.node import Node
+from ckptcore.transforms.context import Context
+from ckptcore.transforms.load import Input
+
+_COMPONENTS = ("unet", "transformer", "text_encoder", "text_encoder_2", "text_encoder_3")
+
+
+@dataclass(frozen=True)
+class TrainedAdapter:
+    """
+    Attributes:
+        tensors: Everything that the checkpoint has of the PEFT model, under PEFT's keys.
+        document: The settings as adapter_config.json has them.
+        side_weights: The files with weights that were trained beside the adapter.
+    """
+
+    tensors: dict[str, Node]
+    adapter: Adapter
+    document: dict[str, Any]
+    settings: LoraSettings
+    side_weights: dict[str, Entry]
+
+    def as_saved(self, config: Config) -> dict[str, Node]:
+        """What `PeftModel.save_pretrained` would write. `config` is the base's."""
+        size = lookup(config, "vocab_size") or lookup(config, "text_config.vocab_size")
+        return keys.as_saved(
+            self.tensors,
+            self.adapter.url,
+            self.adapter.has_base(),
+            self.settings.bias,
+            size if isinstance(size, int) else None,
+        )
+
+
+def read_adapter(loaded: Input, context: Context) -> TrainedAdapter:
+    url, tensors = loaded.checkpoint.url, keys.with_peft_spelling(loaded.model.stored)
+    found = stored_settings(loaded.folders)
+    if found and not keys.is_lora(tensors):
+        LoraSettings.parse(*found).refuse_variants(url, has_own_base=False)
+    adapter = keys.take_apart(tensors, url)
+    _refuse_empty(adapter, loaded)
+    found = _header_settings(adapter, loaded) or found
+    alpha = context.options.lora_alpha
+    document, origin = find_settings(adapter, found, loaded.folders, alpha, context.report)
+    side_weights = _side_weights(loaded.own_folders, adapter)
+    return TrainedAdapter(
+        tensors, adapter, document, LoraSettings.parse(document, origin), side_weights
+    )
+
+
+def _refuse_empty(adapter: Adapter, loaded: Input) -> None:
+    empty = [m for m, parts in adapter.parts.items() if any(not p.numel for p in parts.values())]
+    if empty or not adapter.parts:
+        which = f"for {some(empty, 3)}" if empty else "of LoRA factors"
+        raise SourceError(
+            f"The adapter {adapter.url} is empty {which}, as when a sharded model is saved without "
+            "being gathered.",
+            where_the_weights_are(loaded.checkpoint),
+        )
+
+
+def _header_settings(adapter: Adapter, loaded: Input) -> Document | None:
+    """A pipeline's file has the factors and the settings of each component under its name."""
+    found = sorted({module.partition(".")[0] for module in adapter.parts})
+    is_pipeline = set(found) <= set(_COMPONENTS)
+    if is_pipeline and len(found) > 1:
+        raise OptionError(
+            f"{adapter.url} has adapters for several models of a pipeline, and an export is one "
+            "model.",
+            "Merge each: give this file as the source, with that model as --base and one of "
+            f"{some(f'--select {each}.' for each in found)}.",
+        )
+    entry = _only_file(loaded)
+    component = loaded.selection.prefix or (f"{found[0]}." if is_pipeline else "")
+    return settings_in_header(entry, component) if entry else None
+
+
+def _only_file(loaded: Input) -> Entry | None:
+    folder, named = loaded.own_folders[0], loaded.checkpoint.file
+    names = [urls.name(named)] if named else [n for n in folder.names if n.endswith(".safetensors")]
+    return folder.entries.get(names[0]) if len(names) == 1 else None
+
+
+def _side_weights(folders: list[Folder], adapter: Adapter) -> dict[str, Entry]:
+    """A checkpoint that has the whole model has its own copy of those weights."""
+    folder = next((each for each in folders if files.adapter_file(each)), None)
+    if folder is None or adapter.has_base():
+        return {}
+    files.refuse_unknown_weights(folder)
+    return {name: folder.file(name) for name in files.SIDE_WEIGHTS if name in folder.names}
