@@ -1,15 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 SOURCES := ckptcore cli client flows service tasks
 
-.PHONY: demo test lint bench fuzz catalogue
+.PHONY: demo test test-slow lint bench fuzz catalogue
 
 demo: .venv/.demo
 	$(BIN)/ckptflow demo
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/.dev
+	$(PYTEST) -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
