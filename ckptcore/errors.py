@@ -1,4 +1,4 @@
-"""One error per kind of fault. Each carries the exit code of the command line."""
+"""One error class per kind of fault. Each class carries the exit code of the command line."""
 
 import difflib
 import re
@@ -11,13 +11,24 @@ from ckptcore.text import one_line
 
 T = TypeVar("T")
 
-_USERINFO = re.compile(r"(?<=://)(?<!abfs://)(?<!abfss://)[^/\s]*@")  # Azure's is a container
+# A password may hold any character, so it reaches to the URL's last `@`. pathlib turns `://` into
+# `:/`. A colon after the name of a server begins a port, and no password.
+_PASSWORD = re.compile(
+    r"""
+    (?: (?<=://) | (?<=\w:/) )
+    (?! (?: [^/\s:@]*\.[^/\s:@]* | localhost | \[[^/\s]*\] ) : [0-9]{1,5} / )
+    [^/\s:\[]* :
+    (?: \S*@ | (?! [0-9]+\b | \s ) (?: (?!://) [^@\n] )* @ (?:\S*@)? )  # or it has spaces
+    """,
+    re.VERBOSE,
+)
+_USER = re.compile(r"(?<=://)(?<!abfs://)(?<!abfss://)[^/\s]*@")  # Azure has a container there
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*")
 
 
 def redact(text: str) -> str:
-    """`text` without the passwords and signed queries of any URL in it."""
-    return _QUERY.sub(r"\1", _USERINFO.sub("", text))
+    """Remove the user, the password and the signed query from every URL in `text`."""
+    return _QUERY.sub(r"\1", _USER.sub("", _PASSWORD.sub("", text)))
 
 
 class CkptError(Exception):
@@ -89,7 +100,27 @@ class Stopped(CkptError):
 
 
 class Unsupported(Exception):
-    """For a parser to raise inside `parsing`: the file may be intact, but is not read."""
+    """A parser raises this inside `parsing` for a file that may be intact, but is not read."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause)
+        self.remedy = remedy
+
+
+class Invalid(ValueError):
+    """A value that a user typed is wrong. pydantic collects this error like any `ValueError`."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause)
+        self.remedy = remedy
+
+
+class AccessDenied(PermissionError):
+    """A store has refused a request. The remedy names the right that the request needs."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(cause)
+        self.remedy = remedy
 
 
 _SHAPE_FAULTS = (
@@ -105,17 +136,17 @@ _SHAPE_FAULTS = (
 
 @contextmanager
 def parsing(what: str) -> Iterator[None]:
-    """Blame `what` when its content does not have the structure that the block expects.
+    """Report the file `what` as damaged if its content lacks the structure that the block expects.
 
-    Only for blocks that take a file's content apart: around any other, a bug of ours would pass
-    for a damaged file.
+    Use this only around code that takes a file's content apart. Around other code, a bug in
+    ckptflow would be reported as a damaged file.
     """
     try:
         yield
     except Unsupported as error:
-        raise SourceError(f"{what} is not supported: {error}.") from error
+        raise SourceError(f"{what} is not supported: {error}.", error.remedy) from error
     except _SHAPE_FAULTS as error:
-        cause = f"{type(error).__name__}: {str(error)[:200]}"
+        cause = f"{type(error).__name__}: {redact(str(error))[:200]}"
         raise SourceError(
             f"{what} is damaged or of an unsupported layout ({cause}).",
             "Restore it from another copy.",
@@ -123,7 +154,7 @@ def parsing(what: str) -> Iterator[None]:
 
 
 def expect(value: object, kind: type[T]) -> T:
-    """`value`, which a file says is a `kind`. For use inside `parsing`."""
+    """Return a `value` from a file if it is a `kind`, and raise otherwise. Use inside `parsing`."""
     if not isinstance(value, kind):
         raise TypeError(f"found a {type(value).__name__} in place of a {kind.__name__}")
     return value
@@ -131,7 +162,7 @@ def expect(value: object, kind: type[T]) -> T:
 
 @contextmanager
 def concerning(subject: str) -> Iterator[None]:
-    """Put `subject`, such as a tensor's name, in front of our errors from the block."""
+    """Put `subject`, such as a tensor's name, before the cause of a `CkptError` in the block."""
     try:
         yield
     except Stopped:
@@ -142,13 +173,14 @@ def concerning(subject: str) -> Iterator[None]:
 
 @contextmanager
 def storage_faults() -> Iterator[None]:
-    """Turn the system's errors into ours."""
+    """Turn an `OSError` or a `MemoryError` in the block into a `StorageError`."""
     try:
         yield
     except OSError as error:
+        remedy = error.remedy if isinstance(error, AccessDenied) else ""
         raise StorageError(
             f"Storage failed: {str(error).rstrip('.')}.",
-            "Mend the cause and run the same command again.",
+            remedy or "Mend the cause and run the same command again.",
         ) from error
     except MemoryError:
         raise StorageError(
@@ -158,12 +190,13 @@ def storage_faults() -> Iterator[None]:
 
 
 def some(names: Iterable[object], limit: int = 8) -> str:
-    """The first few of `names`, for a message."""
+    """List the first few of `names` for a message, and count the rest."""
     listed = [str(name) for name in names]
     more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + more
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
+    """Ask whether the nearest of the `known` words was meant. Empty if no word is near."""
     close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""

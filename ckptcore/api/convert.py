@@ -13,7 +13,6 @@ from ckptcore.engine.stream import stream
 from ckptcore.errors import OptionError, TakenError, storage_faults
 from ckptcore.job.options import Job, checkpoints_read
 from ckptcore.models.check.by_class import ask_transformers
-from ckptcore.stages import repeat
 from ckptcore.stages.pipeline import Stages, run_stages
 from ckptcore.stages.plan import PlanReceipt, lay_out_export
 from ckptcore.stages.result import Result
@@ -60,8 +59,7 @@ def is_current(job: Job) -> bool:
     remote = any(map(urls.protocol, checkpoints_read(plan.job)))
     with storage_faults(), WorkerPool(job.workers, job.memory, remote) as pool:
         found = manifest.require(plan.job.dest)
-        compared = (f for f in files if repeat.is_compared(f.name, found))
-        return all(stream(f.sections, pool).record == found["files"][f.name] for f in compared)
+        return all(stream(f.sections, pool).record == found["files"][f.name] for f in files)
 
 
 def verify_export(url: str) -> Manifest:

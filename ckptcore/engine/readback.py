@@ -1,36 +1,26 @@
-"""Reads one stored file back and holds it against its record."""
+"""Reads one stored file back and compares the file with its record in the manifest."""
 
 from collections.abc import Iterator
 
 from ckptcore.containers.layout import TensorBytes
 from ckptcore.containers.manifest import FileRecord, region_of
 from ckptcore.engine.pool import WorkerPool
-from ckptcore.engine.stream import stream
+from ckptcore.engine.stream import Look, stream
 from ckptcore.errors import IncompleteError, VerificationError, some
 from ckptcore.storage import store
 from ckptcore.tensors.checksums import Blob
 from ckptcore.tensors.dtypes import BY_NAME
-from ckptcore.tensors.floats import all_finite
-from ckptcore.tensors.scratch import Array
 from ckptcore.tensors.stored import Stored
 
 
-def read_back(
-    url: str, record: FileRecord, pool: WorkerPool, check_finite: bool = False
-) -> list[str]:
-    """Check every byte. Returns the tensors that hold NaN or Inf, if asked to look."""
+def read_back(url: str, record: FileRecord, pool: WorkerPool, look: Look | None = None) -> None:
+    """Check every byte of a file. `look` is called with the elements of every tensor."""
     entry = store(url).stat(url)
     if entry is None or entry.size != record["size"]:
         state = "is missing" if entry is None else f"has {entry.size} bytes, not {record['size']}"
         raise VerificationError(f"{url} {state}.")
-    not_finite: set[str] = set()
-
-    def look(tensor: TensorBytes, elements: Array) -> None:
-        if tensor.node.dtype.floating and not all_finite(elements, tensor.node.dtype):
-            not_finite.add(tensor.name)
-
     try:
-        found = stream(_tensors(url, record), pool, look=look if check_finite else None).record
+        found = stream(_tensors(url, record), pool, look=look).record
     except IncompleteError as error:
         raise VerificationError(f"{url} shrank while it was being verified.") from error
     pairs = zip(record["tensors"], found["tensors"], strict=True)
@@ -38,10 +28,10 @@ def read_back(
         raise VerificationError(f"{url} is corrupt: the bytes of {some(changed)} have changed.")
     if found["crc32"] != record["crc32"]:
         raise VerificationError(f"{url} has changed since it was written, outside its tensors.")
-    return sorted(not_finite)
 
 
-def holds(url: str, record: FileRecord, pool: WorkerPool) -> bool:
+def matches_record(url: str, record: FileRecord, pool: WorkerPool) -> bool:
+    """Whether the file exists and has exactly the recorded bytes."""
     try:
         read_back(url, record, pool)
     except (VerificationError, FileNotFoundError):
@@ -50,7 +40,7 @@ def holds(url: str, record: FileRecord, pool: WorkerPool) -> bool:
 
 
 def _tensors(url: str, record: FileRecord) -> Iterator[TensorBytes]:
-    """The file as a layout: its tensors, and the bytes between them."""
+    """Describe the file as sections: its tensors, and the bytes between the tensors."""
     position = 0
     for piece in record["tensors"]:
         if piece["offset"] > position:

@@ -213,7 +213,9 @@ class Options(Schema):
     reference_logits: Url | None = Field(
         None, description="For verify `model`: a safetensors file of `input_ids` and `logits`."
     )
-    check_finite: bool = Field(False, description="Do not publish tensors with NaN or Inf.")
+    check_finite: bool = Field(
+        True, description="Refuse NaN or Inf in a weight, a scale or an optimizer's moment."
+    )
     gate: Annotated[str | None, BeforeValidator(_command)] = Field(
         None,
         description="A command that gets the verified export as its last argument. Unless it "

@@ -1,10 +1,10 @@
-"""The base of every model that people type: frozen, strict about keys, and clear when wrong."""
+"""The base class of the settings that users type. It is frozen, and refuses unknown keys."""
 
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from ckptcore.errors import OptionError, suggestion
+from ckptcore.errors import Invalid, OptionError, redact, suggestion
 
 
 class Schema(BaseModel):
@@ -14,14 +14,14 @@ class Schema(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _tidy_keys(cls, data: Any) -> Any:
-        """Take `max-shard-size` for `max_shard_size`, and a key without a value as not given."""
+        """Read `max-shard-size` as `max_shard_size`, and drop the keys that have no value."""
         if not isinstance(data, dict):
             return data
         tidy: dict[str, Any] = {}
         for typed, value in data.items():
             key = cls.key(typed)
             if key not in cls.model_fields:
-                raise ValueError(f"{typed!r} is no option.{suggestion(key, cls.model_fields)}")
+                raise Invalid(f"{typed!r} is no option.", suggestion(key, cls.model_fields).strip())
             if key in tidy and tidy[key] != value:
                 raise ValueError(f"{key} is given twice, with different values")
             if value is not None:
@@ -38,13 +38,20 @@ class Schema(BaseModel):
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            faults = "; ".join(map(_describe, error.errors()[:5]))
-            raise OptionError(f"Wrong in {origin}: {faults}") from None
+            faults = error.errors()[:5]
+            causes = "; ".join(map(_describe, faults))
+            remedies = dict.fromkeys(filter(None, map(_remedy, faults)))
+            raise OptionError(f"Wrong in {origin}: {causes}", " ".join(remedies)) from None
+
+
+def _remedy(fault: Any) -> str:
+    error = fault.get("ctx", {}).get("error")
+    return error.remedy if isinstance(error, Invalid) else ""
 
 
 def _describe(fault: Any) -> str:
     where = ".".join(map(str, fault["loc"]))
     message = str(fault["msg"]).removeprefix("Value error, ")
     if fault["type"] not in ("value_error", "missing") and isinstance(fault["input"], str | int):
-        message += f", not {str(fault['input'])[:80]!r}"
+        message += f", not {redact(str(fault['input']))[:80]!r}"
     return f"{where}: {message}" if where else message

@@ -8,20 +8,20 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from ckptcore.errors import OptionError, suggestion
+from ckptcore.errors import Invalid, OptionError, suggestion
 from ckptcore.job.schema import Schema
 from ckptcore.tensors import boxes
 from ckptcore.tensors.boxes import Box, Region, Shape
 
 MAX_RANKS = 2**17
 
-_FORMS = "A placement is rank:<n>/<device> or <worker>/<device>, and the device may be left out."
+_FORMS = "Write a placement as rank:<n>/<device> or <worker>/<device>. The device may be left out."
 _DEVICE = re.compile(r"(cpu|cuda|xpu|hpu|npu|mps|mtia|xla|meta)(:[0-9]{1,4})?")
 _RANK = re.compile(r"rank:([0-9]{1,6})")
 
 
 class Placement(NamedTuple):
-    """A rank or a worker's name, and a device, which is only ever a name here."""
+    """Who holds a shard: a rank or a worker's name, and a device. The device is never used."""
 
     owner: int | str
     device: str = "cpu"
@@ -40,15 +40,15 @@ class Placement(NamedTuple):
             fault = "names an unknown device"
         else:
             return Placement(int(rank[1]) if rank else owner, *devices)
-        raise OptionError(f"The placement {text!r} {fault}. {_FORMS}")
+        raise OptionError(f"The placement {text!r} {fault}.", _FORMS)
 
     def rank(self, workers: Sequence[str]) -> int:
         if isinstance(self.owner, int):
             return self.owner
         if self.owner not in workers:
             raise OptionError(
-                f"The worker {self.owner!r} is not in the spec's `workers`."
-                f"{suggestion(self.owner, workers)} {_FORMS}"
+                f"The worker {self.owner!r} is not in the spec's `workers`.",
+                f"{suggestion(self.owner, workers)} {_FORMS}".lstrip(),
             )
         return workers.index(self.owner)
 
@@ -56,7 +56,7 @@ class Placement(NamedTuple):
 class Shard(NamedTuple):
     rank: int
     region: Region
-    slot: int = 0  # its number among the replicas or flat pieces of its block
+    slot: int = 0  # the shard's number among the replicas or flat pieces of its block
     slots: int = 1
 
 
@@ -75,11 +75,11 @@ class World(NamedTuple):
 
 def _placement(value: Any) -> Any:
     if not isinstance(value, str):
-        raise ValueError(f"{value!r} is no placement. {_FORMS}")
+        raise Invalid(f"{value!r} is no placement.", _FORMS)
     try:
         Placement.parse(value)
     except OptionError as error:
-        raise ValueError(str(error)) from None
+        raise Invalid(error.cause, error.remedy) from None
     return value
 
 
@@ -109,7 +109,7 @@ class ReplicateSpec(Schema):
 
 
 class FlatSpec(Schema):
-    """ZeRO's cut: consecutive ranges of the row-major elements."""
+    """Cuts a tensor as ZeRO does, into consecutive ranges of its row-major elements."""
 
     flat: Annotated[tuple[_Copies, ...], BeforeValidator(_everyone_as_empty)] = Field(
         (), description="Per piece a placement, or a list that each hold it; or `all`."
@@ -156,7 +156,7 @@ _Cell = Annotated[
     Discriminator(
         _kind,
         custom_error_type="cell",
-        custom_error_message=f"give a placement, a list of them, or a `flat` spec. {_FORMS}",
+        custom_error_message="it is not a placement, a list of placements or a `flat` spec",
     ),
     BeforeValidator(_list_as_replicas),
 ]
@@ -227,7 +227,7 @@ _Rule = Annotated[
 
 
 class Sharding(Schema):
-    """Specs by name pattern: what a `--sharding` file holds."""
+    """The content of a `--sharding` file: a spec for each pattern of names."""
 
     ranks: int | None = Field(
         None, ge=1, le=MAX_RANKS, description="By default, as many as the placements need."

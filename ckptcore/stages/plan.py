@@ -24,7 +24,7 @@ from ckptcore.transforms.apply import Transformed, apply_transforms
 from ckptcore.transforms.dropped import about_dropped
 from ckptcore.util.gc_pause import without_gc
 from ckptcore.version import VERSION
-from ckptcore.workspace import destination, fingerprints, plan_codec
+from ckptcore.workspace import destination, fingerprints, overwrite, plan_codec
 from ckptcore.workspace.plan_store import Frozen, Plan, PlannedFile, Summary, Workspace
 from ckptcore.workspace.run import Run
 
@@ -102,7 +102,8 @@ def lay_out_export(job: Job, is_fresh: bool = False) -> ExportLayout:
         if found and is_published:
             summary = repeat.summary_of(found, summary, layouts)
         else:
-            destination.check_free(job, _weight_files(transformed, job, inputs))
+            old = destination.check_free(job, _weight_files(transformed, job, inputs))
+            overwrite.check_planned(job, summary, old)
             summary.messages.extend(destination.warnings(job.dest))
     plan = Plan(
         job=job,

@@ -1,10 +1,10 @@
-"""publish: make the verified export visible, all of it or none."""
+"""The publish stage: make the verified export visible, either whole or not at all."""
 
 import logging
 
 from ckptcore.containers import manifest
-from ckptcore.stages.repeat import gives
-from ckptcore.workspace import destination
+from ckptcore.stages.repeat import reproduces
+from ckptcore.workspace import destination, overwrite
 from ckptcore.workspace.plan_store import Workspace, changed_during_run
 from ckptcore.workspace.run import Run, pool_for
 
@@ -14,12 +14,13 @@ log = logging.getLogger(__name__)
 def publish(workspace: Workspace) -> None:
     run = Run.holding(workspace.dest)
     with pool_for(workspace) as pool:
-        plan = workspace.plan()
-        if touched := plan.touched_inputs():
-            records = manifest.require(workspace.export)["files"]
-            if not all(gives(workspace, file, record, pool) for file, record in records.items()):
-                raise changed_during_run(touched[0])
+        plan, staged = workspace.plan(), manifest.require(workspace.export)
+        if (touched := plan.touched_inputs()) and not reproduces(workspace, staged, pool):
+            raise changed_during_run(touched[0])
         run.lock.check()
-        old = destination.check_free(plan.job)  # again: somebody may have put files there since
+        # Both checks ran in the plan stage. Since then somebody may have put files at the
+        # destination, and transformers may have found that the export does not load.
+        old = destination.check_free(plan.job)
+        overwrite.check_staged(plan.job, staged, old)
         run.staging.publish(workspace, plan, old, pool)
     log.info(f"Published {plan.summary.dest}")

@@ -1,4 +1,4 @@
-"""verify: read each stored file back, then reload the whole export and compare."""
+"""The verify stage: read each stored file back, then reload the whole export and compare."""
 
 import logging
 from collections.abc import Callable
@@ -9,11 +9,13 @@ from ckptcore.containers.manifest import FileRecord, Manifest, region_of
 from ckptcore.containers.safetensors import header_shape
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.readback import read_back
-from ckptcore.errors import OptionError, SourceError, TakenError, VerificationError, some
+from ckptcore.engine.stream import Look
+from ckptcore.errors import OptionError, SourceError, TakenError, VerificationError, redact, some
 from ckptcore.formats import detection
 from ckptcore.job.formats import TARGETS
 from ckptcore.job.options import Job, Level
-from ckptcore.stages import repeat
+from ckptcore.report import Message
+from ckptcore.stages import finite, repeat
 from ckptcore.storage import store, urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder, Inputs
@@ -28,43 +30,65 @@ log = logging.getLogger(__name__)
 
 
 def verify_file(workspace: Workspace, file: str) -> list[str]:
-    """Check every byte of a staged weight file. Returns its tensors that are not finite."""
+    """Check every byte of a staged weight file. Return its tensors that hold NaN or Inf."""
     with pool_for(workspace) as pool:
         receipt = workspace.receipt(file)
         if receipt is None:
-            raise VerificationError(f"{file} has no receipt.")
-        return check_file(workspace.url(file), receipt.record, pool, workspace.check_finite)
+            raise VerificationError(f"{file} has no receipt.", "Run the same command again.")
+        search = finite.Search()
+        look = search.look_at if workspace.check_finite else None
+        _check_file(workspace.url(file), receipt.record, pool, look)
+        return sorted(search.names)
 
 
 def verify(workspace: Workspace, not_finite: list[str]) -> None:
-    """Finish what `verify_file` began for the weight files, which found `not_finite`."""
+    """Check the staged export as a whole. `not_finite` joins the results of `verify_file`."""
     with pool_for(workspace) as pool:
         plan = workspace.plan()
-        _refuse_not_finite(not_finite)
+        if not_finite:
+            _refuse_not_finite(not_finite, manifest.require(workspace.export))
         checked = frozenset(plan.summary.weight_files)
         check_export(workspace.export, pool, plan.job, checked, workspace.url)
 
 
+def _refuse_not_finite(not_finite: list[str], export: Manifest) -> None:
+    if faults := finite.find_faults(not_finite, export):
+        raise VerificationError(
+            f"These tensors hold NaN or Inf: {some(faults, 50)}. The training has diverged, or "
+            "a file is damaged.",
+            "Export an earlier checkpoint. Pass --no-check-finite only to study the fault, or if "
+            "the model's own code puts these values there.",
+        )
+
+
 def verify_published(workspace: Workspace) -> None:
-    """The destination is this job's export already: see that it is still whole."""
+    """Check that the destination, which already is this job's export, is still whole.
+
+    Nothing is published here, so NaN or Inf in the export only gets a warning.
+    """
     with pool_for(workspace) as pool:
-        plan = workspace.plan()
+        plan, search = workspace.plan(), finite.Search()
         if plan.needs_byte_check:
             _refuse_other_content(workspace, pool)
+        look = search.look_at if workspace.check_finite else None
         try:
-            check_export(workspace.dest, pool, plan.job)
+            found = check_export(workspace.dest, pool, plan.job, look=look)
         except VerificationError as error:
-            raise VerificationError(f"{error} To export it again, pass --overwrite.") from error
+            remedy = f"{error.remedy} To export it again, pass --overwrite.".lstrip()
+            raise VerificationError(error.cause, remedy) from error
+    if faults := finite.find_faults(search.names, found):
+        cause = f"The export at {redact(workspace.dest)} holds NaN or Inf: {some(faults)}."
+        log.warning(Message(cause, "Export an earlier checkpoint in its place."))
 
 
 def _refuse_other_content(workspace: Workspace, pool: WorkerPool) -> None:
     found = manifest.require(workspace.dest)
-    for file, record in found["files"].items():
-        if repeat.is_compared(file, found) and not repeat.gives(workspace, file, record, pool):
-            raise TakenError(
-                f"{workspace.dest} already holds another export: its source has changed since. "
-                "Choose another destination, or pass --overwrite."
-            )
+    if not repeat.reproduces(workspace, found, pool):
+        raise TakenError(
+            f"{workspace.dest} already holds another export: its source has changed since, or "
+            "another version of ckptflow made it.",
+            "Choose another destination, or pass --overwrite.",
+        )
 
 
 def check_export(
@@ -73,15 +97,18 @@ def check_export(
     job: Job | None = None,
     checked: frozenset[str] = frozenset(),
     url_of: Callable[[str], str] | None = None,
+    look: Look | None = None,
 ) -> Manifest:
-    """The level `reload`, and the deeper ones that `job` asks for.
+    """Verify an export at the level `reload`, and at the deeper level that `job` asks for.
 
     The `checked` files are not read again. `url_of` finds files that may lie outside `folder`.
+    `look` is called with the elements of every tensor that is read.
     """
-    found, finite = manifest.require(folder), bool(job and job.check_finite)
+    found = manifest.require(folder)
     places = {name: url_of(name) if url_of else urls.join(folder, name) for name in found["files"]}
-    records = {places[n]: record for n, record in found["files"].items() if n not in checked}
-    _refuse_not_finite([t for u, r in records.items() for t in check_file(u, r, pool, finite)])
+    for name, record in found["files"].items():
+        if name not in checked:
+            _check_file(places[name], record, pool, look)
     present = store(folder).stat_all(places.values())
     if lost := [url for url in places.values() if url not in present]:
         raise VerificationError(f"{some(lost)} is missing.")
@@ -89,26 +116,22 @@ def check_export(
     try:
         _check_reloaded(Folder(folder, Inputs(elsewhere=files)), found, places, pool)
     except (SourceError, OptionError) as error:
-        raise VerificationError(f"The export does not reload: {error}") from error
+        # The reader's remedy is meant for a trainer's checkpoint, so it is left out.
+        raise VerificationError(f"The export does not reload: {error.cause}") from error
     log.info("Verified: every byte reads back as it was written")
     if job and job.verify != "reload":
         _check_deeper(folder, files, job, job.verify)
     return found
 
 
-def check_file(url: str, record: FileRecord, pool: WorkerPool, finite: bool) -> list[str]:
-    not_finite = read_back(url, record, pool, finite)
+def _check_file(url: str, record: FileRecord, pool: WorkerPool, look: Look | None) -> None:
+    read_back(url, record, pool, look)
     if record["tensors"] and url.endswith(".safetensors") and urls.is_local(url):
-        _open_officially(url, record)
-    return not_finite
+        _open_with_safetensors(url, record)
 
 
-def _refuse_not_finite(names: list[str]) -> None:
-    if names:
-        raise VerificationError(f"These tensors hold NaN or Inf: {some(sorted(set(names)), 50)}.")
-
-
-def _open_officially(path: str, record: FileRecord) -> None:
+def _open_with_safetensors(path: str, record: FileRecord) -> None:
+    """Check that the safetensors library finds the recorded names and shapes in a file."""
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -125,7 +148,7 @@ def _open_officially(path: str, record: FileRecord) -> None:
 def _check_reloaded(
     folder: Folder, found: Manifest, files: dict[str, str], pool: WorkerPool
 ) -> None:
-    """The format's reader must find each tensor in exactly the bytes that were hashed."""
+    """Check that the format's reader finds each tensor in exactly the bytes that were hashed."""
     if stray := [
         n for n in folder.names if detection.is_weight_file(n) and n not in found["files"]
     ]:
@@ -134,13 +157,13 @@ def _check_reloaded(
         name.rpartition("/")[0] for name, record in found["files"].items() if record["tensors"]
     }
     inner = [folder.at(urls.join(folder.url, name)) if name else folder for name in sorted(holders)]
-    first, *others = (_reloaded(part, found["job"]["to"]) for part in inner or [folder])
+    first, *others = (_reload(part, found["job"]["to"]) for part in inner or [folder])
     for other in others:
         first.tensors |= other.tensors
     _check_places(first, found, files, pool)
 
 
-def _reloaded(folder: Folder, to: str) -> Checkpoint:
+def _reload(folder: Folder, to: str) -> Checkpoint:
     target = next((target for name, target in TARGETS.items() if name == to), None)
     source = detection.detect(folder)
     if source is None or source.name != ((target and target.read_as) or to):
@@ -179,7 +202,7 @@ def _check_places(
 
 
 def _position(region: Region) -> tuple[Shape, ...]:
-    """The first and last element of a region, however it is spelled."""
+    """Where a region begins and ends, whether it is given as a box or as a flat range."""
     box, flat = region
     boxes = (
         list(range_boxes(box.shape, *flat)) if flat and box.numel else [box.seen_from(box.start)]

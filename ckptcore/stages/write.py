@@ -3,7 +3,7 @@
 import logging
 
 from ckptcore.engine.pool import WorkerPool
-from ckptcore.engine.readback import holds
+from ckptcore.engine.readback import matches_record
 from ckptcore.engine.stream import stream
 from ckptcore.errors import StorageError
 from ckptcore.util.sizes import format_size
@@ -47,7 +47,7 @@ def write(workspace: Workspace, file: str) -> Written:
 
 def _finished(workspace: Workspace, file: str, pool: WorkerPool) -> Receipt | None:
     receipt = workspace.receipt(file)
-    if receipt is None or not holds(workspace.url(file), receipt.record, pool):
+    if receipt is None or not matches_record(workspace.url(file), receipt.record, pool):
         return None
     if receipt.fingerprint == workspace.fingerprint:
         return receipt

@@ -13,6 +13,7 @@ from ckptcore.storage import background, urls
 from ckptcore.storage.background import Allowance
 from ckptcore.storage.base import Entry, Sink
 from ckptcore.storage.remote import Operation, RemoteStore
+from ckptcore.storage.retry import describe_error
 
 _STAMP_KEYS = ("ETag", "etag", "blob_id", "generation")
 _TIME_KEYS = ("LastModified", "mtime", "last_modified", "created")
@@ -26,8 +27,8 @@ class FsspecStore(RemoteStore):
         try:
             self._kind = fsspec.get_filesystem_class(scheme)
         except (ImportError, ValueError) as error:
-            remedy = f" Install ckptflow with its `{extra}` extra." if extra else ""
-            raise OptionError(f"Cannot open {scheme}:// URLs: {error}.{remedy}") from error
+            remedy = f"Install ckptflow with its `{extra}` extra." if extra else ""
+            raise OptionError(f"Cannot open {scheme}:// URLs: {error}.", remedy) from error
         self._origin = origin
 
     @property
@@ -37,7 +38,8 @@ class FsspecStore(RemoteStore):
             from_url = self._kind._get_kwargs_from_urls(self._origin)
             return self._kind(use_listings_cache=False, **from_url)
         except (ImportError, ValueError, TypeError) as error:
-            raise OptionError(f"Cannot open {self._origin}: {error}") from error
+            cause = describe_error(self._origin, error)
+            raise OptionError(f"Cannot open {self._origin}: {cause}") from None
 
     def path(self, url: str) -> str:
         return str(self._kind._strip_protocol(url))
@@ -116,7 +118,7 @@ class _StreamSink(Sink):
         except Stopped:
             raise
         except Exception as error:  # a stream cannot go back, so this is not retried
-            raise OSError(f"{self._url}: {error}") from error
+            raise OSError(f"{self._url}: {describe_error(self._url, error)}") from None
 
     def commit(self) -> None:
         self._request(self._file.close)

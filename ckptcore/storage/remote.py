@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import ClassVar, Literal, TypeVar
 
+from ckptcore.errors import AccessDenied, redact
 from ckptcore.storage import background, urls
 from ckptcore.storage.background import Allowance
 from ckptcore.storage.base import Entry, File, Sink, Store
@@ -46,9 +47,10 @@ class RemoteStore(Store):
         try:
             return retrying(url, call)
         except PermissionError as error:
-            right = f" That needs {self.rights[operation]}." if operation in self.rights else ""
-            raise PermissionError(
-                f"the store refused to {operation} {url} ({error}).{right}"
+            right = self.rights.get(operation)
+            raise AccessDenied(
+                f"the store refused to {operation} {redact(url)} ({error})",
+                f"Use credentials that have {right}." if right else "",
             ) from error
 
     def open(self, url: str, once: bool = False) -> File:

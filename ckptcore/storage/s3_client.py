@@ -1,4 +1,8 @@
-"""A botocore client with the settings that s3fs would have, from fsspec's configuration."""
+"""A botocore client with the settings that s3fs would have, from fsspec's configuration.
+
+This is the only module that uses a private part of botocore: the client's `_endpoint`, through
+which `get_range` sends a signed request again. tests/storage/test_private_parts.py guards that use.
+"""
 
 import hashlib
 import os
@@ -19,15 +23,15 @@ from ckptcore.errors import OptionError
 from ckptcore.storage.background import CONNECTIONS
 
 _DEFAULTS: dict[str, Any] = {
-    "retries": {"total_max_attempts": 1},  # its retries and ours would multiply
+    "retries": {"total_max_attempts": 1},  # botocore's retries would multiply ckptflow's
     "max_pool_connections": 3 * CONNECTIONS,  # reading, uploading, and small requests
     "connect_timeout": 5,
     "read_timeout": 60,
-    # Every byte is read back, which proves more: some stores accept a wrong checksum.
+    # Reading every byte back proves more than a checksum: some stores accept a wrong checksum.
     "request_checksum_calculation": "when_required",
     "response_checksum_validation": "when_required",
 }
-_SIGNATURE_SECONDS = 60  # stores take one for at least five minutes
+_SIGNATURE_SECONDS = 60  # stores accept a signature for at least five minutes
 _making = threading.Lock()
 _getting = threading.local()
 
@@ -37,13 +41,14 @@ class Client:
         self._boto = _boto_client(settings)
         self._boto.meta.events.register("before-sign.s3.DeleteObjects", _add_md5)
         self._boto.meta.events.register("before-send.s3.GetObject", _add_range)
-        self._signed: tuple[int, dict[tuple[str, ...], Any]] = 0, {}  # a period, and its requests
+        # The number of a signing period, and each object's request that was signed in the period.
+        self._signed: tuple[int, dict[tuple[str, ...], Any]] = 0, {}
         self._always = dict(settings.get("s3_additional_kwargs") or {})
         if settings.get("requester_pays"):
             self._always["RequestPayer"] = "requester"
 
     def call(self, method: str, **arguments: Any) -> Any:
-        """With those of the configured arguments, such as the encryption, that `method` takes."""
+        """Call `method`, adding the configured arguments that it takes, such as the encryption."""
         meta = self._boto.meta
         operation = meta.service_model.operation_model(meta.method_to_api_mapping[method])
         always = {k: v for k, v in self._always.items() if k in operation.input_shape.members}
@@ -56,15 +61,16 @@ class Client:
                 or "content-md5" not in str(error).lower()
             ):
                 raise
-        # A bucket with Object Lock insists on it, and any other is spared the cost.
+        # A bucket with Object Lock insists on Content-MD5. Other buckets are spared its cost.
         meta.events.register(f"before-sign.s3.{operation.name}", _add_md5, operation.name)
         return send()
 
     def get_range(self, address: dict[str, str], span: str) -> tuple[int, Any]:
-        """The size and the stream of a part of an object.
+        """Fetch a range of an object. Return the range's size, and a stream of its bytes.
 
-        Making a request costs botocore twice what sending it does, and a checkpoint needs
-        thousands. So the range is left unsigned, and an object's request is sent again with others.
+        A small `get_object` takes three times the CPU of sending a ready request, and a checkpoint
+        needs thousands of requests. So the Range header is left unsigned, and an object's first
+        request is sent again with other ranges.
         """
         period, key = int(time.monotonic() // _SIGNATURE_SECONDS), tuple(address.values())
         if self._signed[0] != period:
@@ -76,7 +82,7 @@ class Client:
             if response.status_code == 206:
                 size = int(response.headers["Content-Length"])
                 return size, StreamingBody(response.raw, size)
-            response.raw.close()  # botocore knows what to make of any other answer
+            response.raw.close()  # `get_object` below handles any other answer
         _getting.span = span
         answer = self.call("get_object", **address)
         signed[key] = _getting.request
@@ -84,7 +90,7 @@ class Client:
 
 
 def client() -> Client:
-    """The same one for as long as the settings stay."""
+    """Return the client for the current settings. It is made again when the settings change."""
     variables = tuple((name, os.environ[name]) for name in os.environ if name.startswith("AWS_"))
     with _making:
         return _client(os.getpid(), variables, repr(_settings()))
@@ -127,6 +133,6 @@ def _add_range(request: Any, **_: Any) -> None:
 
 
 def _add_md5(request: Any, **_: Any) -> None:
-    """Older MinIO wants it on a bulk delete, and botocore has stopped sending it."""
+    """Add Content-MD5, which botocore no longer sends. Older MinIO needs it on a bulk delete."""
     digest = hashlib.md5(request.body, usedforsecurity=False).digest()
     request.headers["Content-MD5"] = b64encode(digest).decode()

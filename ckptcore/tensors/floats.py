@@ -1,6 +1,6 @@
 """Floating-point formats as bit patterns, rounded exactly as torch rounds them.
 
-Plain numpy does this as fast as ml_dtypes, whose import takes longer than a whole small export.
+Plain numpy casts as fast as ml_dtypes, whose import takes longer than a whole small export.
 """
 
 from functools import cache
@@ -8,12 +8,21 @@ from functools import cache
 import numpy as np
 
 from ckptcore.errors import OptionError
-from ckptcore.tensors.dtypes import BF16, F16, F32, DType
+from ckptcore.tensors.dtypes import BF16, E8M0, F16, F32, DType
 from ckptcore.tensors.scratch import Array, scratch
 
 # The least magnitude that rounds to infinity.
 _OVERFLOW = {BF16: (2 - 2.0**-8) * 2.0**127, F16: 65520.0, F32: (2 - 2.0**-24) * 2.0**127}
 _BF16_NAN = 0xFFFF  # what torch's vectorised cast makes of any NaN
+# The bits of the least magnitude that is Inf or NaN.
+_LEAST_NOT_FINITE = {
+    "float64": 0x7FF << 52,
+    "float32": 0xFF << 23,
+    "bfloat16": 0x7F80,
+    "float16": 0x7C00,
+    "float8_e5m2": 0x7C,
+    "float8_e4m3fn": 0x7F,
+}
 # Mantissa bits and exponent bias.
 _FLOAT8 = {
     "float8_e4m3fn": (3, 7),
@@ -41,7 +50,7 @@ def widen(raw: Array, dtype: DType, out: Array) -> None:
 
 def narrow(numbers: Array, dtype: DType, out: Array) -> None:
     """Set the bits `out` to `numbers`, rounded to nearest even. An overflow is an error."""
-    tame = dtype.size >= numbers.itemsize or _refuse_overflow(numbers, dtype)
+    needs_no_nan_fix = dtype.size >= numbers.itemsize or _refuse_overflow(numbers, dtype)
     if dtype is not BF16:
         out.view(f"<f{dtype.size}")[...] = numbers
         return
@@ -52,28 +61,42 @@ def narrow(numbers: Array, dtype: DType, out: Array) -> None:
         rounded += 0x7FFF
         rounded += bits
         np.right_shift(rounded, 16, out=out, casting="unsafe")
-    if not tame:
+    if not needs_no_nan_fix:
         out[np.isnan(numbers)] = _BF16_NAN
 
 
 def all_finite(raw: Array, dtype: DType) -> bool:
-    if dtype.size == 1:
-        return bool(np.isfinite(float8_table(dtype.name))[raw].all())
-    exponent = {BF16: 0x7F80, F16: 0x7C00, F32: 0x7F80 << 16}.get(dtype, 0x7FF << 52)
-    with scratch(raw.shape, raw.dtype) as masked:
-        return bool(np.bitwise_and(raw, exponent, out=masked).max() != exponent)
+    """Whether the bits `raw` hold neither NaN nor Inf.
+
+    Two integer maxima decide, without a temporary array. The signed maximum is the positive number
+    of the largest magnitude, and the unsigned maximum is the negative one.
+    """
+    signed, sign = raw.view(f"<i{dtype.size}"), 1 << 8 * dtype.size - 1
+    if dtype is E8M0:
+        return int(raw.max()) != 0xFF
+    if dtype.name.endswith("fnuz"):  # the only NaN is in the place of minus zero
+        return int(signed.min()) != -sign
+    limit = _LEAST_NOT_FINITE[dtype.name]
+    return int(signed.max()) < limit and int(raw.max()) < sign | limit
+
+
+def has_nan(raw: Array, dtype: DType) -> bool:
+    numbers = np.empty(raw.shape, np.float64)
+    with np.errstate(invalid="ignore"):
+        widen(raw, dtype, numbers)
+    return bool(np.isnan(numbers).any())
 
 
 def _refuse_overflow(numbers: Array, dtype: DType) -> bool:
-    """Raise if a finite number is too large for `dtype`; else say whether all are finite."""
+    """Raise if a finite number is too large for `dtype`. Return whether all numbers are finite."""
     limit = _OVERFLOW[dtype]
     if -limit < float(numbers.min()) and float(numbers.max()) < limit:
         return True
     largest = float(np.abs(numbers[np.isfinite(numbers)]).max(initial=0))
     if largest >= limit:
         raise OptionError(
-            f"the value {largest:.6g} overflows {dtype}. Choose a --dtype with a wider range, "
-            "or spare the tensor with --keep-dtype."
+            f"the value {largest:.6g} overflows {dtype}.",
+            "Choose a --dtype with a wider range, or spare the tensor with --keep-dtype.",
         )
     return False
 

@@ -1,4 +1,4 @@
-"""Python's cycle collector, where it only costs."""
+"""Pauses Python's cycle collector."""
 
 import gc
 from collections.abc import Iterator
@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def without_gc() -> Iterator[None]:
-    """Millions of new objects without cycles: collecting would double the time and free none."""
+    """Turn the collector off in a block that makes millions of objects without cycles.
+
+    Collecting would double the time of such a block, and would free nothing.
+    """
     was_on = gc.isenabled()
     gc.disable()
     try:

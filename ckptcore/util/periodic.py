@@ -1,4 +1,4 @@
-"""Something small that is done again and again beside the work, such as showing progress."""
+"""Repeats a small action in the background, such as showing progress."""
 
 import contextvars
 import threading

@@ -7,9 +7,11 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ckptcore.engine.pool import WorkerPool
-from ckptcore.errors import BusyError, OptionError, some, storage_faults
+from ckptcore.errors import AccessDenied, BusyError, OptionError, redact, some, storage_faults
+from ckptcore.report import Message
 from ckptcore.storage import lock, store, urls
 from ckptcore.workspace.destination import staging_of
+from ckptcore.workspace.journal import UnreadableJournal
 from ckptcore.workspace.staging import SUFFIX, Staging
 
 log = logging.getLogger(__name__)
@@ -28,31 +30,45 @@ def is_taken(dest: str) -> bool:
 
 
 def leftovers(root: str, remove: bool = False) -> list[Leftover]:
-    """The staging data of the destination `root` and of all below it. A live run's is kept."""
+    """List the staging folders of the destination `root` and of all destinations below `root`.
+
+    With `remove`, also remove them. The folder of a live run is always kept.
+    """
     root, found = urls.real(urls.normalize(root)), []
     with storage_faults():
         dests = list(_staged_below(root, is_root=True))
         with suppress(OptionError, PermissionError):
             dests += [root] if store(root).entries(staging_of(root).url) else []
         if not dests and not store(root).stat(root):
-            log.warning(f"{root} does not exist.")
+            log.warning(f"{redact(root)} does not exist.")
         for staging in map(staging_of, dests):
             try:
                 found += _leftover(staging, remove)
+            except UnreadableJournal as error:
+                if remove and staging.dest == root:
+                    raise
+                log.warning(Message(error.cause, error.remedy))
+                found.append(_describe(staging, "unpublished"))
             except PermissionError as error:
                 if staging.dest == root:
                     raise
-                log.warning(f"Passing over {staging.url}: {error}")
+                _warn_of_refusal(staging.url, error)
     return found
 
 
+def _warn_of_refusal(folder: str, error: PermissionError) -> None:
+    remedy = error.remedy if isinstance(error, AccessDenied) else ""
+    log.warning(Message(redact(f"Passing over {folder}: {error}."), remedy))
+
+
 def _staged_below(folder: str, is_root: bool = False) -> Iterator[str]:
+    """Yield each destination below `folder` that has a staging folder beside it."""
     try:
         entries = store(folder).entries(folder)
     except PermissionError as error:
         if is_root:
             raise
-        log.warning(f"Passing over {folder}: {error}")
+        _warn_of_refusal(folder, error)
         return
     for name, entry in entries.items():
         if not entry.is_folder or os.path.islink(entry.url):
@@ -64,20 +80,25 @@ def _staged_below(folder: str, is_root: bool = False) -> Iterator[str]:
 
 
 def _leftover(staging: Staging, remove: bool) -> list[Leftover]:
-    """Nothing, for a folder that only has the name of ours."""
+    """Describe or remove one staging folder. A folder that only has such a name gives nothing."""
+    staging.refuse_unreadable()
     ours = staging.ours()
     if foreign := list(staging.foreign()):
-        log.warning(f"Leaving {some(foreign)} in {staging.url}: ckptflow did not put it there.")
+        where = redact(staging.url)
+        log.warning(f"Leaving {some(foreign)} in {where}: ckptflow did not put it there.")
         if not ours:
             return []
-    size = sum(entry.size for entry in staging.store.walk(staging.url))
     if lock.is_held(staging.url):
-        state = "in use"
-    elif remove:
-        state = _remove(staging)
-    else:
-        state = "unpublished" if staging.only_copy() else "abandoned"
-    return [Leftover(staging.url, staging.dest, size, state)]
+        return [_describe(staging, "in use")]
+    leftover = _describe(staging, "abandoned")  # measured before anything is removed
+    if remove:
+        return [leftover._replace(state=_remove(staging))]
+    return [leftover._replace(state="unpublished") if staging.only_copy() else leftover]
+
+
+def _describe(staging: Staging, state: str) -> Leftover:
+    size = sum(entry.size for entry in staging.store.walk(staging.url))
+    return Leftover(redact(staging.url), redact(staging.dest), size, state)
 
 
 def _remove(staging: Staging) -> str:

@@ -26,6 +26,7 @@ from ckptcore.storage.lock import Lock
 from ckptcore.util.periodic import every
 from ckptcore.workspace.destination import export_at, staging_of
 from ckptcore.workspace.disk_staging import TemporaryStaging
+from ckptcore.workspace.journal import UnreadableJournal
 from ckptcore.workspace.placed import PlacedFiles
 from ckptcore.workspace.plan_store import Workspace
 
@@ -71,7 +72,8 @@ class Run:
             self.staging.check_able()
             return self.staging.claim()
         except (OSError, StorageError) as error:
-            if isinstance(error, BusyError) or self.job.overwrite or not export_at(self.job.dest):
+            is_final = isinstance(error, BusyError | UnreadableJournal)
+            if is_final or self.job.overwrite or not export_at(self.job.dest):
                 raise
             # Repeating a finished export needs no right to write.
             self.staging = TemporaryStaging(self.staging.dest, error)

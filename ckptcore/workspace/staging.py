@@ -60,7 +60,12 @@ class Staging(ABC):
     def only_copy(self) -> str | None:
         """The folder in here that has the only copy of a model, since publishing broke off."""
 
+    def refuse_unreadable(self) -> None:  # noqa: B027
+        """Raise if the staging folder holds work that only another version can finish."""
+
     def claim(self) -> lock.Lock:
+        """Lock the destination for this run."""
+        self.refuse_unreadable()
         with concerning(f"{self.dest} is taken"):
             self.held = lock.acquire(self.url)
         return self.held

@@ -15,7 +15,7 @@ from ckptcore.containers import manifest
 from ckptcore.containers.layout import Role
 from ckptcore.containers.manifest import FileRecord
 from ckptcore.engine.pool import WorkerPool
-from ckptcore.engine.readback import holds
+from ckptcore.engine.readback import matches_record
 from ckptcore.errors import StorageError, some
 from ckptcore.formats import detection
 from ckptcore.storage import background, read_bytes, urls
@@ -42,11 +42,14 @@ class _Lost(StorageError):
 
 
 class StoreStaging(Staging):
-    records = (journal.NAME, journal.RELEASE_NAME)
+    records = (journal.NAME,)
     store: RemoteStore
 
     def _is_root(self) -> bool:
         return self.dest == urls.origin(self.dest)
+
+    def refuse_unreadable(self) -> None:
+        journal.refuse_unreadable(self.url, self.dest)
 
     def contents(self) -> dict[str, Entry]:
         # Some stores show an empty folder as an empty object.
@@ -105,7 +108,7 @@ class StoreStaging(Staging):
 
     def _journal(self) -> Journal | None:
         workspaces = self.workspaces()
-        return journal.read(self.url, self.dest, workspaces) if workspaces else None
+        return journal.read(self.url, workspaces) if workspaces else None
 
     def only_copy(self) -> str | None:
         found = self._journal()
@@ -148,10 +151,12 @@ class StoreStaging(Staging):
     def _arrived(
         self, records: dict[str, FileRecord], names: set[str], verified: set[str], pool: WorkerPool
     ) -> set[str]:
-        """Those of `names` that are what the export needs. Some were `verified` in place."""
+        """Keep the `names` that have the export's content. The `verified` are not read again."""
         own = verified & names
         others = (names - own) & records.keys()
-        return own | {n for n in others if holds(urls.join(self.dest, n), records[n], pool)}
+        return own | {
+            n for n in others if matches_record(urls.join(self.dest, n), records[n], pool)
+        }
 
     def _staged(self, export: str, records: dict[str, FileRecord]) -> dict[str, Entry]:
         present = {e.url.removeprefix(f"{export}/"): e for e in self.store.walk(export)}
@@ -200,7 +205,7 @@ class StoreStaging(Staging):
                 raise
             arrived = self.store.stat(url)
             with background.stopping_on(pool.stop):
-                if not holds(url, records[name], pool):
+                if not matches_record(url, records[name], pool):
                     if self.store.stat(url) == arrived:
                         self.store.remove_files([url])
                     raise StorageError(
@@ -210,7 +215,7 @@ class StoreStaging(Staging):
         background.each(copy, staged, _COPIES_AT_ONCE)
 
     def _close_journal(self) -> None:
-        self.store.remove_files([urls.join(self.url, name) for name in self.records])
+        self.store.remove_files([urls.join(self.url, journal.NAME)])
 
     def clear(self, keep: str | None = None) -> None:
         workspaces = self.workspaces()

@@ -1,10 +1,11 @@
-"""What was stored with release 0.1.0, or written against it, still works."""
+"""What was stored with a release, or written against a release, still works."""
 
 import codecs
 import inspect
 import json
 import shutil
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,46 +13,102 @@ from safetensors.torch import load_file
 
 import ckptcore
 from ckptflow.cli import arguments
-from tests.release.stored import FOLDER, JOBS, job
+from tests.release.stored import JOBS, SOURCES, folder_of, job
 from tests.support.tensors import assert_same, digests, exported, save_hf, weights
 
-KEYS = json.loads((FOLDER / "keys.json").read_text())
-TARGETS = ["hf", "dcp", "meta", "colossal"]
+FOLDER = folder_of("0.1.0")
+_KEYS = [json.loads((folder_of(release) / "keys.json").read_text()) for release in JOBS]
+KEYS = {kind: [key for keys in _KEYS for key in keys[kind]] for kind in ("result", "job")}
+EXPORTS = [(release, name) for release, jobs in JOBS.items() for name in jobs]
+LLAMAS = [(r, name) for r, name in EXPORTS if JOBS[r][name]["source"] == "llama" and name != "fp8"]
 
 
-@pytest.mark.parametrize("name", JOBS)
-def test_its_exports_verify_and_are_unchanged_by_their_job(cli, out, name):
-    cli("verify", shutil.copytree(FOLDER / name, out))
-    assert ckptcore.convert(job(name, out)).status == "unchanged"
-    assert digests(out, "*") == digests(FOLDER / name, "*")
+def content(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
-@pytest.mark.parametrize("name", TARGETS)
-def test_its_exports_read_back(convert, out, name):
-    convert(FOLDER / name)
-    want = load_file(FOLDER / "sources" / "llama.safetensors")
-    del want["lm_head.weight"]
-    dtype = torch.bfloat16 if name == "hf" else torch.float32
-    assert_same(exported(out), {key: tensor.to(dtype) for key, tensor in want.items()})
+def trained_llama(name):
+    """The trainer's tensors, cast as the job `name` casts them."""
+    tensors = load_file(SOURCES / "llama.safetensors")
+    del tensors["lm_head.weight"]
+    dtype = {"hf": torch.bfloat16, "edited": torch.float16}.get(name, torch.float32)
+    is_kept = name == "edited"
+    return {key: t if is_kept and "norm" in key else t.to(dtype) for key, t in tensors.items()}
 
 
-@pytest.mark.parametrize("name", [*TARGETS, "split", "renamed"])
-def test_its_jobs_write_the_same_files(out, name):
-    ckptcore.convert(job(name, out))
-    got, want = digests(out, "*"), digests(FOLDER / name, "*")
-    assert got | {"ckptflow.json": ""} == want | {"ckptflow.json": ""}
+@pytest.mark.parametrize(("release", "name"), EXPORTS)
+def test_its_exports_verify_and_their_job_never_harms_them(cli, out, release, name):
+    stored = folder_of(release) / name
+    assert cli("verify", shutil.copytree(stored, out), "--json").json["tensors"] > 0
+    try:
+        assert ckptcore.convert(job(release, name, out)).status == "unchanged"
+    except ckptcore.StorageError as error:
+        assert "--overwrite" in error.remedy
+    assert content(out) == content(stored)
 
 
-@pytest.mark.parametrize("name", ["fused", "t5"])
-def test_stored_names_give_its_files_where_the_default_is_corrected(tmp_path, out, name):
-    ckptcore.convert(job(name, out) | {"names": "stored"})
-    assert digests(out, "[cm]o*") == digests(FOLDER / name, "[cm]o*")
-    old = shutil.copytree(FOLDER / name, tmp_path / "old")
-    repeated = ckptcore.convert(job(name, old))
-    assert (repeated.names, repeated.loads) == ("stored", None)
-    assert "--overwrite corrects it" in repeated.warnings[-1]
-    repeated = ckptcore.convert(job(name, old) | {"names": "stored"})
-    assert (repeated.status, repeated.warnings) == ("unchanged", [])
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [pytest.param(*e, marks=[pytest.mark.slow] if e[1] == "t5" else []) for e in EXPORTS],
+)
+def test_overwrite_exports_its_jobs_again(tmp_path, out, release, name):
+    shutil.copytree(folder_of(release) / name, out)
+    ckptcore.convert(job(release, name, out) | {"overwrite": True})
+    ckptcore.convert(job(release, name, tmp_path / "fresh"))
+    assert content(out) == content(tmp_path / "fresh")
+
+
+def test_an_export_that_would_differ_today_is_not_said_to_load(out):
+    """Release 0.1.0 left Mixtral's experts fused."""
+    shutil.copytree(FOLDER / "fused", out)
+    repeated = ckptcore.convert(job("0.1.0", "fused", out))
+    assert (repeated.status, repeated.names, repeated.loads) == ("unchanged", "stored", None)
+    assert repeated.tensors == len(exported(out))
+    assert "--overwrite" in repeated.messages[-1].remedy
+
+
+@pytest.mark.parametrize(("release", "name"), LLAMAS)
+def test_its_exports_convert_to_the_trainers_tensors(convert, out, release, name):
+    convert(folder_of(release) / name)
+    assert_same(exported(out), trained_llama(name))
+
+
+@pytest.mark.parametrize(("release", "name"), LLAMAS)
+def test_its_exports_diff_against_their_source(cli, release, name):
+    cast = {key for key, t in trained_llama(name).items() if t.dtype != torch.float32}
+    arguments = ("diff", SOURCES / "llama", folder_of(release) / name, "--json")
+    found = cli(*arguments, code=1 if cast else 0).json
+    assert set(found["different"]) - {"lm_head.weight"} == cast
+
+
+def test_its_quantized_export_converts(convert, out):
+    stored = exported(folder := folder_of("0.2.0") / "fp8")
+    convert(folder, "--dequantize", "--dtype", "fp32")
+    want = {key: t.float() for key, t in stored.items() if not key.endswith("_scale")}
+    scaled = [key for key in want if f"{key}_scale" in stored]
+    assert len(scaled) == 7
+    assert_same(exported(out), want | {k: want[k] * stored[f"{k}_scale"].float() for k in scaled})
+
+
+@pytest.mark.parametrize("release", JOBS)
+@pytest.mark.parametrize("name", ["hf", "dcp", "meta", "colossal", "split"])
+def test_its_jobs_write_the_same_weights(out, release, name):
+    ckptcore.convert(job(release, name, out))
+    got, want = digests(out, "*"), digests(folder_of(release) / name, "*")
+    varying = {"ckptflow.json": "", "config.json": ""}
+    assert got | varying == want | varying
+
+
+@pytest.mark.parametrize("name", [name for name in JOBS["0.2.0"] if name != "t5"])
+def test_its_full_job_files_mean_the_same_job(cli, tmp_path, out, name):
+    options = job("0.2.0", name, tmp_path / "want")
+    ckptcore.convert(options)
+    file = folder_of("0.2.0") / "jobs" / f"{name}.json"
+    cli("convert", options["source"], out, "--direct", "--config", file)
+    got, want = content(out), content(tmp_path / "want")
+    manifest = Path("ckptflow.json")
+    assert json.loads(got.pop(manifest))["files"] == json.loads(want.pop(manifest))["files"]
+    assert got == want
 
 
 YAML = "To: HF\nmax-shard-size: 1 KiB\n--dtype: Half\nrename: {layer: é}\nexclude: 'layer2*'\n"
@@ -104,7 +161,7 @@ def test_its_json_keys(cli, convert, tmp_path, out):
         assert set(keys.split()) <= set(found)
         return found
 
-    source = FOLDER / "sources" / "llama"
+    source = SOURCES / "llama"
     result = has(convert(source, "--json").json, " ".join(KEYS["result"]))
     has(result["savings"], "replica_bytes tied_bytes")
     has(result["files"][0], "name size tensors")

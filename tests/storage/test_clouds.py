@@ -26,6 +26,7 @@ def root(request, tmp_path_factory, monkeypatch):
         yield f"{request.param}://bucket"
 
 
+@pytest.mark.slow
 def test_as_destination_and_as_source(cli, root, tmp_path, out):
     tensors = weights(shape=(3000, 1000))
     source, old = save_dcp(tensors, tmp_path / "in"), save_dcp(weights(seed=1), tmp_path / "old")
@@ -48,6 +49,23 @@ def test_a_url_reaches_the_host_that_it_names(convert, tmp_path, out):
         wait_for(lambda: is_listening(port))
         convert(f"ftp://127.0.0.1:{port}/step")
     assert_same(exported(out), weights())
+
+
+def test_a_password_in_the_url_or_in_fsspecs_configuration(cli, tmp_path, monkeypatch):
+    save_dcp(weights(), tmp_path / "served" / "step")
+    port, password = free_port(), "Xq7@secret"
+    command = [sys.executable, "-m", "pyftpdlib", "-i", "127.0.0.1", "-p", port, "-d", "served"]
+    with process([*command, "-u", "me", "-P", password], tmp_path / "log", cwd=tmp_path):
+        wait_for(lambda: is_listening(port))
+        url = f"ftp://me:{password}@127.0.0.1:{port}/step"
+        outcome = cli("convert", url, tmp_path / "a", "--direct", "--json")
+        monkeypatch.setitem(fsspec.config.conf, "ftp", {"password": password})
+        cli("convert", f"ftp://me@127.0.0.1:{port}/step", tmp_path / "b", "--direct")
+    for name in "ab":
+        assert_same(exported(tmp_path / name), weights())
+    assert outcome.json["source"] == f"ftp://127.0.0.1:{port}/step"
+    shown = outcome.out + outcome.err + (tmp_path / "a" / "ckptflow.json").read_text()
+    assert "Xq7" not in shown and "secret" not in shown
 
 
 @pytest.mark.parametrize("size", [1, 5 * 10**9, 10**12])

@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import time
 
 import pytest
 
@@ -51,8 +50,15 @@ def models(cli, tmp_path):
     return tmp_path / "new-in", options, read(tmp_path / "new"), read(tmp_path / "old")
 
 
-@pytest.mark.parametrize("overwrite", [False, True])
-@pytest.mark.parametrize("stranger", [False, True])
+@pytest.mark.parametrize(
+    ("overwrite", "stranger"),
+    [
+        (True, False),
+        pytest.param(False, False, marks=pytest.mark.slow),
+        pytest.param(False, True, marks=pytest.mark.slow),
+        pytest.param(True, True, marks=pytest.mark.slow),
+    ],
+)
 def test_a_whole_model_is_one_command_away(cli, fs, proxy, models, tmp_path, overwrite, stranger):
     source, options, new, old = models
     options += ("--overwrite",) if overwrite else ()
@@ -100,21 +106,21 @@ def test_a_stopped_overwrite_is_finished_by_the_same_command(cli, fs, proxy, mod
     assert files(fs, "bucket/again") == new
 
 
-@pytest.mark.parametrize("stranger", [False, True])
-def test_what_release_0_1_left_while_publishing(cli, fs, proxy, models, stranger):
-    _, _, new, old = models
-    dest, staging = f"bucket/left-{stranger}", f"bucket/.left-{stranger}.ckptflow"
-    put(fs, dest, {name: data for name, data in old.items() if name.endswith(".safetensors")})
+def test_the_journal_of_release_0_1_is_refused_and_nothing_is_removed(cli, fs, proxy, models):
+    source, options, new, old = models
+    url, staging = "s3://bucket/left/model", "bucket/left/.model.ckptflow"
+    put(fs, "bucket/left/model", {n: d for n, d in old.items() if n.endswith(".safetensors")})
     put(fs, f"{staging}/{'0' * 32}-0.1.0/export", new)
-    time.sleep(1.1)  # the store's clock counts seconds
-    order = sorted(new, key=lambda name: name == "ckptflow.json")
-    fs.pipe_file(f"{staging}/publishing", json.dumps([*old, *order]).encode())
-    before = fs.find("bucket")
-    assert "unpublished" in cli("clean", f"s3://{dest}").out and fs.find("bucket") == before
-    if stranger:
-        put(fs, dest, THEIRS)
-        assert "not ours" in cli("clean", f"s3://{dest}", "--remove").err
-        assert files(fs, dest).items() >= THEIRS.items()
-        fs.rm([f"{dest}/{name}" for name in THEIRS])
-    cli("clean", f"s3://{dest}", "--remove")
-    assert files(fs, dest) == new
+    stale_lease = json.dumps(["", "far", 1, 0]).encode()
+    put(fs, staging, {"publishing": json.dumps([*old, *new]).encode(), "lock.1": stale_lease})
+    before = files(fs, "bucket/left")
+    for outcome in (
+        cli("convert", source, url, *options, code=5),
+        cli("convert", source, url, *options, "--overwrite", code=5),
+        cli("clean", url, "--remove", code=5),
+        cli("clean", url),
+        listed := cli("clean", "s3://bucket/left", "--remove", "--json"),
+    ):
+        assert f"`ckptflow clean {url} --remove` with ckptflow 0.2.0" in outcome.err
+    assert [each["state"] for each in listed.json["leftovers"]] == ["unpublished"]
+    assert files(fs, "bucket/left") == before

@@ -23,16 +23,20 @@ from tests.support.tensors import assert_same, digests, exported, save_dcp, weig
 OPTIONS = ("--direct", "--max-shard-size", "30MB")
 
 
+def tensors_of_rows():
+    tensors = weights(count=3, shape=(3001, 1500)) | {"empty": torch.ones(0)}
+    return tensors | {f"small.{n}": t for n, t in weights(count=200, shape=(90, 50)).items()}
+
+
 def write_rows(rank, folder):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.tensor import Shard, distribute_tensor
 
-    tensors = weights(count=3, shape=(3001, 1500)) | {"empty": torch.ones(0)}
-    tensors |= {f"small.{name}": t for name, t in weights(count=200, shape=(90, 50)).items()}
     mesh = init_device_mesh("cpu", (3,))
     state = {
-        n: distribute_tensor(t, mesh, [Shard(0)], src_data_rank=None) for n, t in tensors.items()
+        name: distribute_tensor(tensor, mesh, [Shard(0)], src_data_rank=None)
+        for name, tensor in tensors_of_rows().items()
     }
     dcp.save(state, checkpoint_id=folder)
 
@@ -44,6 +48,7 @@ def local(fs, tmp_path_factory):
     ranks.run(write_rows, 3, folder / "in")
     fs.put(str(folder / "in"), "bucket/rows", recursive=True)
     ckptcore.convert({"source": folder / "in", "dest": folder / "out", "max_shard_size": "30MB"})
+    assert_same(exported(folder / "out"), tensors_of_rows())
     return folder
 
 
@@ -158,6 +163,7 @@ def test_locks_and_a_killed_run(cli, fs, local, proxy, tmp_path):
     assert not uploads(fs, "raced") and not objects(fs, ".raced")
 
 
+@pytest.mark.slow
 def test_assets_from_s3_and_a_remote_model_check(fs, server, tmp_path):
     model = training.llama()
     fs.pipe_file("bucket/assets/config.json", model.config.to_json_string().encode())
@@ -168,8 +174,11 @@ def test_assets_from_s3_and_a_remote_model_check(fs, server, tmp_path):
         [*command, "--assets", "s3://bucket/assets"], env=os.environ | server, check=True
     )
     assert fs.size("bucket/checked/merges.txt") == 0
+    fs.get("bucket/checked", str(tmp_path / "fetched"), recursive=True)
+    assert_same(exported(tmp_path / "fetched"), model.state_dict())
 
 
+@pytest.mark.slow
 def test_what_r2_and_older_minio_insist_on(cli, fs, local, proxy):
     for _ in range(2):
         cli("convert", "s3://bucket/rows", "s3://bucket/strict", "--direct", "--overwrite")
@@ -214,9 +223,12 @@ def test_a_copy_that_arrives_empty_is_not_called_published(cli, fs, local, proxy
     assert "hollow/ckptflow.json" not in objects(fs, "hollow")
     proxy.fault = lambda *_: None
     cli(*arguments)
-    cli("verify", "s3://bucket/hollow")
+    assert stored(fs, "bucket/hollow") == digests(local / "out")
+    index = "model.safetensors.index.json"
+    assert fs.cat_file(f"bucket/hollow/{index}") == (local / "out" / index).read_bytes()
 
 
+@pytest.mark.slow
 def test_sigterm_is_obeyed_while_the_store_hangs(local, proxy, tmp_path):
     hanging, ended = threading.Event(), threading.Event()
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import ckptcore
 from ckptcore.stages import write
@@ -19,6 +20,7 @@ from tests.support.tensors import (
     flip_bit,
     save_dcp,
     save_hf,
+    under,
     weights,
 )
 
@@ -39,13 +41,14 @@ def test_an_empty_folder_and_this_very_export_are_taken(convert, source, out):
     assert "layer1.weight" in convert(source, code=4).err
 
 
-def test_a_source_saved_again_is_another_export(convert, source):
+def test_a_source_saved_again_is_another_export(convert, source, out):
     convert(source)
     times = {path: path.stat() for path in source.iterdir()}
     save_dcp(weights(seed=1), source)
     for path, before in times.items():
         os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
     convert(source, code=5)
+    assert_same(exported(out), weights())
 
 
 @pytest.mark.parametrize("can_exchange", [True, False])
@@ -67,7 +70,7 @@ def test_the_old_export_stays_until_the_new_one_has_verified(convert, source, tm
     bad = save_hf(
         {"fine": torch.ones(1), "w": torch.tensor([float("inf")]).bfloat16()}, tmp_path / "bad"
     )
-    assert "NaN or Inf: w." in convert(bad, "--overwrite", "--check-finite", code=4).err
+    assert "NaN or Inf: w." in convert(bad, "--overwrite", code=4).err
     assert digests(out, "*") == before
 
 
@@ -103,7 +106,9 @@ def test_of_two_runs_one_wins(convert, cli, source, tmp_path, out, monkeypatch, 
     with Run(ckptcore.Job(source=source, dest=out)):
         assert "another run is writing it" in convert(source, code=5).err
         assert "in use" in cli("clean", tmp_path, "--remove").out
+        assert not out.exists()
     convert(source)
+    assert_same(exported(out), weights())
 
 
 def test_too_little_space_is_refused_before_writing(convert, source, tmp_path, monkeypatch):
@@ -172,8 +177,11 @@ def test_verify_finds_later_damage(convert, cli, source, out, damage, words):
 
 
 def test_an_export_of_format_version_1_still_verifies(cli):
-    cli("verify", FIXTURES / "export-v1")
-    cli("diff", FIXTURES / "export-v1", FIXTURES / "colossal-tp2-dp2" / "checkpoint")
+    want = under("model.", load_file(FIXTURES / "colossal-tp2-dp2" / "expected.safetensors"))
+    assert cli("verify", FIXTURES / "export-v1", "--json").json["tensors"] == len(want)
+    assert_same(exported(FIXTURES / "export-v1"), want)
+    compared = FIXTURES / "export-v1", FIXTURES / "colossal-tp2-dp2" / "checkpoint"
+    assert cli("diff", *compared, "--json").json["equal"]
 
 
 def test_the_manifest_has_the_job_and_no_credential(cli, out):
@@ -203,6 +211,7 @@ def test_a_project_folder_with_a_tensor_file_is_no_checkpoint(convert, source, o
     for name in (tensors, "train.py"):
         (out / name).write_text("mine")
     assert "no checkpoint" in convert(source, "--overwrite", code=5).err
+    assert {p.name: p.read_text() for p in out.iterdir()} == {tensors: "mine", "train.py": "mine"}
 
 
 def test_a_sink_that_recycles_its_pages_writes_the_same(convert, tmp_path, out, monkeypatch):
@@ -225,6 +234,7 @@ def test_overwrite_spares_what_a_merged_checkpoint_links_to(convert, source, tmp
     (links / "model.safetensors").symlink_to(out / "model.safetensors")
     for flag in ("--average", "--diff"):
         assert "contains the source" in convert(source, flag, links, "--overwrite", code=5).err
+    assert_same(exported(out), weights(seed=1))
 
 
 def test_the_old_exports_links_are_not_followed(convert, source, tmp_path, out, monkeypatch):
