@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
-SOURCES := ckptcore cli client flows service tasks
+SOURCES := ckptcore cli client flows intake service tasks
 
 .PHONY: demo test test-slow lint bench fuzz catalogue
 

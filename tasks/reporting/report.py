@@ -4,15 +4,14 @@ import base64
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, cast
+from typing import cast
 from uuid import UUID
 
-from prefect.artifacts import (
-    create_markdown_artifact,
-    create_progress_artifact,
-    update_progress_artifact,
-)
+from prefect import get_client
+from prefect.artifacts import create_markdown_artifact, create_progress_artifact
+from prefect.client.schemas.actions import ArtifactUpdate
 
+from ckptcore.errors import redact
 from ckptcore.stages.result import Result
 from ckptcore.stages.rounding import Rounding
 from ckptcore.text import one_line
@@ -39,8 +38,8 @@ _LEVELS = {
 
 
 def literal(text: object, in_table: bool = False) -> str:
-    """Markdown that shows `text` as it is: a name such as `layers.*.__x__` would lose parts."""
-    line = one_line(str(text))
+    """Return Markdown that shows `text` as it is. Bare, `layers.*.__x__` would lose parts."""
+    line = one_line(redact(str(text)))
     fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
     line = line.replace("|", "\\|") if in_table else line
     return f"{fence} {line} {fence}"
@@ -53,12 +52,16 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) + more
 
 
+def image(description: str, svg: str) -> str:
+    """Return Markdown that shows an SVG. The UI removes an `<svg>` element, but not a data URI."""
+    return f"![{description}](data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()})"
+
+
 def post(key: str, description: str, *sections: str) -> None:
     create_markdown_artifact("\n\n".join(sections), key=key, description=description)
 
 
 def report(result: Result) -> None:
-    svg = base64.b64encode(ranks_to_files(result).encode()).decode()
     saved, ranks = result.savings, "1 rank" if result.ranks == 1 else f"{result.ranks} ranks"
     facts = [
         ("Source", f"{literal(result.source, True)} ({result.format}, {ranks})"),
@@ -74,6 +77,7 @@ def report(result: Result) -> None:
         ("Model", result.about_model),
         ("Verified", _LEVELS[str(result.verified)]),
         *([("Gate", "passed")] if result.gate is not None else []),
+        *((literal(name, True), f"{value:.6g}") for name, value in result.metrics.items()),
     ]
     stages = [
         (
@@ -96,7 +100,7 @@ def report(result: Result) -> None:
         table(("What", "Result"), facts),
         *_gate_output(result.gate),
         *([_errors(result.quantization)] if result.quantization else []),
-        f"![Source ranks and output files](data:image/svg+xml;base64,{svg})",
+        image("Source ranks and output files", ranks_to_files(result)),
         table(("Stage", "Time", "Rate"), stages),
         table(("File", "Size", "Tensors"), files),
     )
@@ -120,12 +124,13 @@ def report_failure(source: str, cause: str, gate_output: str | None) -> None:
 
 @contextmanager
 def live_progress(run: Run) -> Iterator[None]:
-    """A progress artifact that follows `run`."""
+    """Show the progress of `run` in an artifact while the block lasts."""
     artifact = cast(UUID, create_progress_artifact(0, key="export-progress", description="plan"))
 
     def update(percent: float, text: str) -> None:
-        with suppress(Exception):  # a busy server must not fail the export
-            cast(Any, update_progress_artifact)(artifact, percent, text, _sync=True)
+        # A busy server must not fail the export.
+        with suppress(Exception), get_client(sync_client=True) as client:
+            client.update_artifact(artifact, ArtifactUpdate(data=percent, description=text))
 
     def follow() -> None:
         stage, done, total = run.progress()

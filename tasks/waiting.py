@@ -14,9 +14,9 @@ from ckptcore.job.options import Job
 from ckptcore.storage import store
 from ckptcore.workspace.leftovers import is_taken
 from ckptflow.client import labels
-from ckptflow.tasks.intake.files import why_unfinished
-from ckptflow.tasks.intake.jobs import job_for
-from ckptflow.tasks.intake.site import Payload, Site
+from ckptflow.intake.files import why_unfinished
+from ckptflow.intake.jobs import make_job
+from ckptflow.intake.site import Payload, Site
 from ckptflow.tasks.reporting.outcome import label
 
 _POLL_SECONDS = 3
@@ -30,7 +30,7 @@ def wait_for_job(payload: str, site: Site) -> Job | None:
     since = float(run.labels.get(labels.WAITING_SINCE) or time.time())
     with storage_faults():
         while True:
-            job = job_for(site, Payload.read(payload))  # anew: its run's files may be arriving too
+            job = make_job(site, Payload.read(payload))  # anew: its run's files may be arriving too
             if is_taken(job.dest):  # the same event twice: the second finds the export done
                 reason, since = f"another run is writing {job.dest}.", time.time()
             elif unfinished := why_unfinished(job, site.settle_seconds):
@@ -54,7 +54,10 @@ def _this_run() -> FlowRun:
 
 def _give_up_if_late(job: Job, reason: str, waited: float, limit: float) -> None:
     if waited >= limit or (waited >= _ABSENT_SECONDS and not store(job.source).stat(job.source)):
-        raise IncompleteError(f"{reason} Gave up after waiting {waited:.0f} s.")
+        raise IncompleteError(
+            f"{reason} Gave up after waiting {waited:.0f} s.",
+            "Send the event again once the save has finished.",
+        )
 
 
 def _others_are_due() -> bool:

@@ -1,25 +1,28 @@
 """From a checkpoint to its export's name and options, and what becomes of that export later."""
 
 import os
-import re
 import shutil
 from itertools import permutations
-from pathlib import Path
 
 import pytest
 import torch
 
 import ckptcore
+from ckptcore.errors import SourceError, TakenError
 from ckptflow.client.events import payload_of
-from ckptflow.tasks.intake.finding import checkpoints_under
-from ckptflow.tasks.intake.jobs import job_for
-from ckptflow.tasks.intake.keeping import was_removed
-from ckptflow.tasks.intake.site import Payload
-from ckptflow.tasks.reporting import advice
-from ckptflow.tasks.reporting.advice import without_flags, worded
-from ckptflow.tasks.runs import title
+from ckptflow.intake.discovery import find_checkpoints
+from ckptflow.intake.jobs import make_job
+from ckptflow.intake.listings import Listings
+from ckptflow.intake.remedies import FLAGS_ARE_KEYS, service_remedies
+from ckptflow.intake.runs import title
+from ckptflow.intake.site import Payload
 from tests.support import training
 from tests.support.tensors import assert_same, exported, save_dcp, save_hf, saved_long_ago, weights
+
+
+@pytest.fixture(autouse=True)
+def bare_weights_are_exported(team):
+    team.settings["allow_unloadable"] = True
 
 
 def save_pickled(tensors, folder):
@@ -28,7 +31,7 @@ def save_pickled(tensors, folder):
 
 
 @pytest.mark.parametrize("save", [save_hf, save_pickled])
-@pytest.mark.parametrize("order", permutations(["run", "run/checkpoint-1", "run/final"]))
+@pytest.mark.parametrize("order", list(permutations(["run", "run/checkpoint-1", "run/final"])))
 def test_a_final_model_and_its_checkpoints_in_any_order(team, order, save):
     seeds = {"run/checkpoint-1": 1, "run/final": 2, "run": 3}
     for name, seed in seeds.items():
@@ -39,7 +42,8 @@ def test_a_final_model_and_its_checkpoints_in_any_order(team, order, save):
         dest = team.models / ("run/final-model" if name == "run" else name)
         assert_same(exported(dest), weights(seed=seed))
     swept = [
-        job_for(team.site, Payload(source=f.source), f.name) for f in checkpoints_under(team.site)
+        make_job(team.site, Payload(source=f.source), f.name)
+        for f in find_checkpoints(team.site, Listings())
     ]
     assert {ckptcore.convert(job).status for job in swept} == {"unchanged"} and len(swept) == 3
 
@@ -76,6 +80,7 @@ def test_options_by_nearness(team):
     [
         ("gate: 'true'", "may not set gate"),
         ("--Gate: [sh]", "may not set gate"),
+        ("gate-timeout: 99999", "may not set gate_timeout"),
         ("overwrite: yes", "may not set overwrite"),
         ("assets: ../..", "outside the source root"),
         ("base: Qwen/Qwen3-8B", "--allow-hub Qwen/Qwen3-8B"),
@@ -140,14 +145,15 @@ def test_keep_removes_only_older_steps_of_our_own(team):
     by_hand = {"source": team.runs / steps[0], "dest": team.models / "run/checkpoint-1-bf16"}
     ckptcore.convert(by_hand | {"dtype": "bf16"})
     (team.models / "run/checkpoint-2/notes.txt").write_text("mine")
-    team.tidy(2)
+    team.settings["keep"] = 2
+    team.sweep()
     kept = ["run/checkpoint-1-bf16", "run/checkpoint-2", "run/checkpoint-10", "run/final"]
     assert team.exports() == sorted(others + kept)
     assert (team.models / "run/latest").read_text() == "final\n"
     assert all((team.runs / name / "model.safetensors").exists() for name in steps)
-    assert was_removed(team.site, str(team.runs / steps[3]))
+    assert team.steps()[steps[3]].state == "removed"
     save_hf(weights(seed=1), team.runs / steps[3])
-    assert not was_removed(team.site, str(team.runs / steps[3]))
+    assert team.steps()[steps[3]].state != "removed"
 
 
 def test_keep_counts_steps_and_leaves_a_strangers_latest(team):
@@ -157,7 +163,8 @@ def test_keep_counts_steps_and_leaves_a_strangers_latest(team):
         team.export(name)
     shutil.rmtree(team.runs / "rl/global_step_9")
     (team.models / "rl/latest").write_text("mine")
-    team.tidy(1)
+    team.settings["keep"] = 1
+    team.sweep()
     assert team.exports() == names[2:] and (team.models / "rl/latest").read_text() == "mine"
     assert not (team.models / "rl/global_step_9").exists()
 
@@ -174,7 +181,7 @@ def test_only_and_skip(team, settings, want):
     for name in ("base/llama", "a/step-1", "a", "b/step-1"):
         save_hf(weights(), team.runs / name)
     team.settings |= settings
-    assert sorted(found.path for found in checkpoints_under(team.site)) == want.split()
+    assert sorted(found.path for found in find_checkpoints(team.site, Listings())) == want.split()
 
 
 def test_titles_tell_the_run():
@@ -185,12 +192,17 @@ def test_titles_tell_the_run():
     assert title("s3://me:pw@r/team/sft/step-5", "s3://r") == "team/sft/step-5"
 
 
-def test_advice_for_an_event_has_no_flags():
-    with without_flags():
-        text = worded("Pass --select model, --set vocab_size=... or --assets. See a--b/--dtype.")
-    assert text.startswith(
-        "Pass `select: model`, `set: vocab_size=...` or `assets`. See a--b/--dtype."
-    )
+def test_a_remedy_is_worded_for_the_service_by_the_errors_type():
+    def remedy_of(error):
+        with pytest.raises(type(error)) as caught, service_remedies(), service_remedies():
+            raise error
+        assert caught.value.cause == "Wrong with --dtype."
+        return caught.value.remedy
+
+    cause = "Wrong with --dtype."
+    assert remedy_of(SourceError(cause, "Pass --assets.")) == f"Pass --assets. {FLAGS_ARE_KEYS}"
+    assert remedy_of(SourceError(cause, "Restore it.")) == "Restore it."
+    assert "another `name`" in remedy_of(TakenError(cause, "Pass --overwrite."))
 
 
 def test_notify_makes_the_paths_of_options_absolute(tmp_path, monkeypatch):
@@ -199,9 +211,3 @@ def test_notify_makes_the_paths_of_options_absolute(tmp_path, monkeypatch):
     options = {"File-Map": "a", "average": ["a:2", "b"], "base": "Qwen/Qwen3", "select": "a"}
     sent = options | {"File-Map": f"{tmp_path}/a", "average": [f"{tmp_path}/a:2", "b"]}
     assert payload_of("a", None, options) == {"source": f"{tmp_path}/a", "options": sent}
-
-
-def test_the_phrases_that_are_reworded_are_still_said():
-    code = "".join(path.read_text() for path in Path(ckptcore.__file__).parent.rglob("*.py"))
-    joined = re.sub(r'"\s+f?"', "", code)
-    assert [phrase for phrase in advice._PHRASES if phrase not in joined] == []
