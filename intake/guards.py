@@ -8,7 +8,7 @@ from ckptcore.containers import manifest
 from ckptcore.errors import SourceError, some
 from ckptcore.formats.assets import is_shared
 from ckptcore.job.options import Job
-from ckptcore.models.check.judge import CheckResult
+from ckptcore.models.check.request import CheckResult
 from ckptcore.stages.pipeline import Stages
 from ckptcore.stages.plan import PlanReceipt
 from ckptcore.stages.rounding import Rounding

@@ -2,7 +2,7 @@
 
 from ckptcore.containers import manifest
 from ckptcore.engine.pool import WorkerPool
-from ckptcore.engine.readback import holds
+from ckptcore.engine.readback import matches_record
 from ckptcore.errors import VerificationError, some
 from ckptcore.storage import store, urls
 from ckptcore.storage.base import Entry
@@ -30,7 +30,9 @@ def require_unedited(site: Site, dest: str) -> None:
     known, state = records.get(dest), _state(found, present)
     if known.get("state") != state:
         with WorkerPool(remote=not urls.is_local(dest)) as pool:
-            edited = [n for n, f in present.items() if not holds(f.url, found["files"][n], pool)]
+            edited = [
+                n for n, f in present.items() if not matches_record(f.url, found["files"][n], pool)
+            ]
         records.put(dest, known := {"state": state, "edited": edited})
     if known["edited"]:
         raise VerificationError(
