@@ -25,6 +25,8 @@ _PLACEHOLDERS = {
     "average": "PATH[:WEIGHT]",
     "average_last": "N",
     "lora_alpha": "ALPHA",
+    "assets": "DIR",
+    "source_names": "FILE",
     "step": "latest|best|N",
     "ranks": "N",
     "workers": "N",
@@ -100,6 +102,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     diff.add_argument(
         "--select", default="model", metavar="model|all|PREFIX", help="As in convert."
     )
+    diff.add_argument("--assets", metavar="DIR", help="The config, for a side that has none.")
+    diff.add_argument("--source-names", metavar="FILE", help="As in convert.")
     diff.add_argument(
         "--dequantize",
         action="store_true",

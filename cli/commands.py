@@ -81,7 +81,14 @@ def _verify(args: Namespace) -> None:
 def _diff(args: Namespace) -> int:
     from ckptcore.api.diff import compare
 
-    comparison = compare(args.a, args.b, args.select, args.dequantize)
+    comparison = compare(
+        args.a,
+        args.b,
+        args.select,
+        args.dequantize,
+        assets=args.assets,
+        source_names=args.source_names,
+    )
     _emit(args, comparison, output.comparison)
     return 0 if comparison["equal"] else 1
 

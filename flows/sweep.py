@@ -50,9 +50,8 @@ def sweep(site: Site) -> dict[str, str]:
     show_runs(describe_runs(site, observation))
     texts = {name: str(outcome) for name, outcome in outcomes.items()}
     statuses = {outcome.status for outcome in outcomes.values()}
-    if name := next((name for status, name in _STATES.items() if status in statuses), None):
-        return cast(dict[str, str], Completed(name=name, message=_summary(outcomes), data=texts))
-    return texts
+    name = next((name for status, name in _STATES.items() if status in statuses), "Completed")
+    return cast(dict[str, str], Completed(name=name, message=_summary(outcomes), data=texts))
 
 
 def _export(site: Site, order: Order) -> None:

@@ -82,9 +82,7 @@ class Site(Schema):
 
     source_root: Url = Field(description="Checkpoints are read under this, and nowhere else.")
     dest_root: Url = Field(description="Exports are written under this, and nowhere else.")
-    defaults: Options = Field(
-        Options(check_finite=True), description="Job options for every export."
-    )
+    defaults: Options = Field(Options(), description="Job options for every export.")
     wait_seconds: float = Field(
         300, ge=0, description="How long an event's run waits for an unfinished checkpoint."
     )
@@ -99,14 +97,6 @@ class Site(Schema):
     keep_best: BestRule | None = Field(None, description="Keep each run's best exports too.")
     allow_unloadable: bool = Field(False, description="Publish exports that do not load.")
     allow_hub: Texts = Field((), description="Globs of the Hub ids that may be assets or base.")
-
-    @field_validator("defaults", mode="before")
-    @classmethod
-    def _check_finite_unless_set(cls, given: Any) -> Any:
-        given = given.model_dump(exclude_unset=True) if isinstance(given, Options) else given
-        if isinstance(given, dict) and "check_finite" not in map(cls.key, given):
-            return {**given, "check_finite": True}
-        return given
 
     @model_validator(mode="after")
     def _never_overwrite(self) -> Self:

@@ -4,10 +4,13 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.tensors import assert_same, exported, save_dcp, weights
 
@@ -20,7 +23,7 @@ def run(*command, cwd=None):
     return result.stdout
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_it_runs_the_flow(tmp_path, origin):
     copy, environment, project = (tmp_path / name for name in ("copy", "venv", "project"))
     shutil.copytree(
@@ -57,3 +60,57 @@ def test_it_runs_the_flow(tmp_path, origin):
     save_dcp({"model": weights()}, project / "step-1")
     run(environment / "bin" / "ckptflow", "convert", "step-1", "model", cwd=project)
     assert_same(exported(project / "model"), weights())
+
+
+def requirements(*extras):
+    """The names of the packages that an install with these extras asks for."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    listed = [line for extra in extras for line in project["optional-dependencies"][extra]]
+    wanted = [Requirement(line) for line in (*project["dependencies"], *listed)]
+    own = [requirements(*each.extras) for each in wanted if each.name == "ckptflow"]
+    return {each.name for each in wanted}.union(*own) - {"ckptflow"}
+
+
+def test_the_hf_extra_gives_the_whole_product():
+    assert {"prefect", "httpx", "transformers"} <= requirements("hf")
+    assert "prefect" in requirements("service") & requirements("dask")
+
+
+def link_installed(names, packages):
+    """Link these distributions and all that they require into `packages`, and nothing else."""
+    pending, linked = [(name, "") for name in names], set()
+    while pending:
+        name, extra = wanted = pending.pop()
+        if wanted in linked:
+            continue
+        linked.add(wanted)
+        found = metadata.distribution(name)
+        for top in {file.parts[0] for file in found.files} - {"..", "__pycache__"}:
+            if not (packages / top).is_symlink():
+                (packages / top).symlink_to(found.locate_file(top))
+        for each in map(Requirement, found.requires or ()):
+            if not each.marker or each.marker.evaluate({"extra": extra}):
+                pending += [(each.name, its_extra) for its_extra in ("", *each.extras)]
+
+
+def test_without_prefect(tmp_path):
+    """In an environment that has only what a plain `pip install .` brings."""
+    venv.create(environment := tmp_path / "venv")
+    (packages,) = environment.glob("lib/*/site-packages")
+    link_installed(requirements(), packages)
+    for name in ("ckptcore", ".typing/ckptflow"):
+        (packages / Path(name).name).symlink_to(ROOT / name)
+    python = (environment / "bin" / "python", "-I")
+    ckptflow = (*python, "-m", "ckptflow.cli")
+    save_dcp({"model": weights()}, tmp_path / "runs/step-1")
+
+    run(*ckptflow, "convert", "runs/step-1", "models/step-1", "--direct", cwd=tmp_path)
+    assert_same(exported(tmp_path / "models/step-1"), weights())
+    roots = ("--source-root", "runs", "--dest-root", "models")
+    assert "exported" in run(*ckptflow, "status", *roots, cwd=tmp_path)
+    look = "import ckptcore; print(len(ckptcore.open_checkpoint('models/step-1').tensors))"
+    assert run(*python, "-c", f"from ckptflow.client import notify; {look}", cwd=tmp_path) == "3\n"
+    for arguments in (("convert", "runs/step-1", "other"), ("serve", *roots), ("demo",)):
+        refused = subprocess.run([*ckptflow, *arguments], cwd=tmp_path, capture_output=True)
+        assert refused.returncode == 2 and b"needs Prefect" in refused.stderr
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["models", "runs", "venv"]

@@ -59,7 +59,8 @@ def failures_announced(source: str) -> Iterator[None]:
     forward_logs()
     label_as_ours(flow_run.id)
     try:
-        yield
+        with _unwrapping_abort():
+            yield
     except BaseException as error:
         if (isinstance(error, Stopped) or not isinstance(error, Exception)) and is_cancelled():
             tell_caller(cancellation_error())
@@ -75,6 +76,20 @@ def failures_announced(source: str) -> Iterator[None]:
         gate_output = error.output if isinstance(error, GateError) else None
         report_failure(redact(source), str(failure), gate_output)
         label_failure(flow_run.id, failure)
+        raise
+
+
+@contextmanager
+def _unwrapping_abort() -> Iterator[None]:
+    """Raise an `Abort` as itself. A signal may raise it inside pydantic, which wraps it."""
+    try:
+        yield
+    except Exception as error:
+        cause = error.__cause__
+        while cause and not isinstance(cause, Abort):
+            cause = cause.__cause__
+        if cause:
+            raise cause from None
         raise
 
 

@@ -41,8 +41,10 @@ class Team:
                 self.events[self.site.inside(source)] = event
 
     def sweep(self):
-        outcomes, _ = Sweep(self.site, Host(self.events.copy, self._fulfil, lambda *_: None)).run()
-        return {name: outcome.status for name, outcome in outcomes.items()}
+        return {name: outcome.status for name, outcome in self.sweep_and_observe()[0].items()}
+
+    def sweep_and_observe(self):
+        return Sweep(self.site, Host(self.events.copy, self._fulfil, lambda *_: None)).run()
 
     def exports(self):
         found = find_exports(str(self.models), Listings())

@@ -210,4 +210,6 @@ def test_notify_makes_the_paths_of_options_absolute(tmp_path, monkeypatch):
     os.mkdir("a")
     options = {"File-Map": "a", "average": ["a:2", "b"], "base": "Qwen/Qwen3", "select": "a"}
     sent = options | {"File-Map": f"{tmp_path}/a", "average": [f"{tmp_path}/a:2", "b"]}
+    options |= {"lora": ["a", "a"], "source-names": "a"}
+    sent |= {"lora": [f"{tmp_path}/a"] * 2, "source-names": f"{tmp_path}/a"}
     assert payload_of("a", None, options) == {"source": f"{tmp_path}/a", "options": sent}

@@ -91,7 +91,8 @@ def test_status_lists_every_state_without_a_server_and_writes_nothing(cli, team)
     assert "config.json" in run["steps"][4]["cause"] and run["steps"][0]["metrics"] == {"loss": 3}
     lines = cli("status", "--dest-root", team.models).out.splitlines()
     assert lines[:3] == ["run", "  step-1  removed    loss=3", "  step-2  exported   best  loss=1"]
-    assert files() == before and not any(b"hunter2" in data for data in before.values())
+    assert files() == before
+    assert not any(b"hunter2" in file.read_bytes() for file in team.models.glob(".ckptflow-*/*"))
 
 
 def test_status_of_a_root_that_no_service_has_used(cli, team):

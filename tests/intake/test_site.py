@@ -31,7 +31,7 @@ def run(tmp_path):
     return convert
 
 
-PATHS = ["assets", "diff", "lora", "average", "file_map"]
+PATHS = ["assets", "diff", "lora", "average", "file_map", "source_names"]
 
 
 @pytest.mark.parametrize(
@@ -52,6 +52,7 @@ PATHS = ["assets", "diff", "lora", "average", "file_map"]
         ),
         *({"source": "ok", "options": {key: path}} for key in PATHS for path in ("SECRET", "link")),
         {"source": "ok", "options": {"diff": "weights"}},
+        {"source": "ok", "options": {"lora": ["ok", "SECRET"]}},
         {"source": "ok", "options": {"to": "dcp", "sharding": "SECRET/config.json"}},
         {"source": "ok", "options": {"verify": "model", "reference-logits": "SECRET/x"}},
     ],

@@ -16,21 +16,23 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
-from ckptflow.client import NotifyError, notify
+from ckptflow.client import ExportCallback, NotifyError, notify
 from ckptflow.service.servers import free_port
 from tests.support import training
 from tests.support.servers import CKPTFLOW, Api, process, wait_for
-from tests.support.tensors import flip_bit, save_dcp
+from tests.support.tensors import exported, flip_bit, save_dcp
 from tests.test_docs import block_with
 
 IDS = torch.arange(16).reshape(2, 8)
-# It refuses by name, and holds a run for as long as a file says so.
+# It refuses by name, holds a run for as long as a file says so, and rates by the step's number.
 GATE = """
-import pathlib, sys, time
+import json, pathlib, re, sys, time
 here, export = pathlib.Path(__file__).parent, sys.argv[1]
 while "held" in export and (here / "hold").exists():
     (here / "holding").touch()
     time.sleep(0.1)
+step = re.findall("[.](?:checkpoint|step)-([0-9]+)[.]", export)
+print(json.dumps({"loss": int(step[0]) if step else 9}))
 sys.exit("loss 9.7 is `too` high" if "diverged" in export else 0)
 """
 
@@ -42,17 +44,17 @@ def day(tmp_path, monkeypatch):
     (tmp_path / "gate.py").write_text(GATE)
     line = re.search("ExecStart=(.*)", block_with("ExecStart", "ini"))[1]
     command = [CKPTFLOW, *shlex.split(line.replace("/data", str(tmp_path)))[1:], "--port", port]
-    command += ["--settle", 0, "--sweep", "off", "--keep", 3]
+    command += ["--settle", 0, "--keep", 3]
     command += ["--gate", shlex.join([sys.executable, str(tmp_path / "gate.py")])]
     api, log = Api(f"http://127.0.0.1:{port}/api"), tmp_path / "log"
     monkeypatch.setenv("PREFECT_API_URL", api.url)
     monkeypatch.setenv("PREFECT_HOME", str(tmp_path / "home"))
     with ExitStack() as started:
 
-        def start():
+        def start(*flags):
             log.touch()
             before = log.read_text().count("UI: ")
-            serve = started.enter_context(process(command, log, PREFECT_API_URL=""))
+            serve = started.enter_context(process([*command, *flags], log, PREFECT_API_URL=""))
             wait_for(lambda: log.read_text().count("UI: ") > before or serve.poll() is not None)
             assert serve.poll() is None, log.read_text()
             return serve
@@ -102,21 +104,18 @@ def save_other(folder, shift):
 
 
 def sweep(api):
-    count = len(api.runs("sweep ", "COMPLETED"))
-    (found,) = api.post("/deployments/filter", {"flows": {"name": {"any_": ["sweep"]}}})
-    run = api.post(f"/deployments/{found['id']}/create_flow_run", {})
-    return next(each for each in api.ended("sweep ", count + 1) if each["id"] == run["id"])
+    return api.wait_for_end(api.start("sweep"))
 
 
+@pytest.mark.slow
 def test_a_teams_day(cli, day, tmp_path, monkeypatch):
     runs, models, api, want = day.runs, day.models, day.api, {}
-    serve = day.start()
+    serve = day.start("--sweep", "off")
 
     # A Trainer announces its checkpoints, and then its final model.
-    exec(block_with("TrainerCallback"), docs := {})
-    want["sft/final"] = train(training.llama(), runs / "sft", 2, [docs["Export"]()])
-    assert notify(runs / "sft", wait=True) == str(models / "sft/final")
+    want["sft/final"] = train(training.llama(), runs / "sft", 2, [ExportCallback()])
     assert [run["state_name"] for run in api.ended("sft", count=3)] == ["Completed"] * 3
+    assert notify(runs / "sft", wait=True) == str(models / "sft/final")
 
     # The gate refuses one, and `serve` is killed while it holds another.
     save_other(runs / "diverged/step-1", 1)
@@ -128,7 +127,7 @@ def test_a_teams_day(cli, day, tmp_path, monkeypatch):
     family = psutil.Process(serve.pid).children(recursive=True)
     serve.kill()
     serve.wait()
-    serve = day.start()
+    serve = day.start("--sweep", "off")
     assert all(not each.is_running() or each.status() == "zombie" for each in family)
     (tmp_path / "hold").unlink()
     wait_for(lambda: api.runs("slow/step-1", "COMPLETED"))
@@ -163,6 +162,37 @@ def test_a_teams_day(cli, day, tmp_path, monkeypatch):
         assert cause in api.runs(name, "FAILED")[0]["state"]["message"]
         assert cause in api.events("checkpoint.failed", name)[0]["error"]
     assert day.log.read_text().count("CRC") == 1
+
+    # After a clean restart, the schedule finds a checkpoint that was saved well after it.
+    serve.terminate()
+    assert serve.wait(60) == 0
+    serve = day.start("--sweep", 5)
+    wait_for(lambda: [run for run in api.runs("sweep ", "COMPLETED") if run["auto_scheduled"]])
+    late = save_other(runs / "late/step-1", 5)
+    wait_for(lambda: api.runs("late/step-1", "COMPLETED"))
+    got = logits(AutoModelForCausalLM.from_pretrained(models / "late/step-1"))
+    torch.testing.assert_close(got, late)
+
+    # After a restart with other settings, the exports follow those.
+    serve.terminate()
+    assert serve.wait(60) == 0
+    (tmp_path / "site.yaml").write_text("dtype: bf16")
+    settings = ("--config", tmp_path / "site.yaml", "--keep-best", 1, "loss")
+    serve = day.start("--sweep", "off", "--only", "lora", "--only", "late", *settings)
+    sweep(api)
+    assert exported(models / "late/step-1")["lm_head.weight"].dtype == torch.bfloat16
+    assert exported(models / "lora/final")["lm_head.weight"].dtype == torch.float32  # its own file
+    assert (models / "lora/best").read_text() == "checkpoint-1\n"
+    status = cli("status", "--dest-root", models, "--json").json["runs"]
+    (steps,) = [run["steps"] for run in status if run["name"] == "lora"]
+    assert [(step["name"], step["best"], step["latest"]) for step in steps] == [
+        ("checkpoint-1", True, False),
+        ("checkpoint-2", False, False),
+        ("checkpoint-3", False, False),
+        ("final", False, True),
+    ]
+    (shown,) = api.post("/artifacts/filter", {"artifacts": {"key": {"like_": "run-lora-"}}})
+    assert "4 exported" in shown["description"] and "Best: ` checkpoint-1 `" in shown["data"]
 
     # Its server dies: it ends, so that systemd starts it again.
     (server,) = [

@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -35,6 +36,8 @@ from tests.support.tensors import (
 from tests.test_docs import block_with
 
 ROOT = Path(__file__).parents[2]
+METRICS = {"loss": 1.25, "a|b": 2}
+GATE = shlex.join(["sh", "-c", 'echo "$0"', json.dumps(METRICS)])
 ODD = "layers.*.__x__.<unk>|`"
 
 
@@ -45,6 +48,7 @@ def site(tmp_path_factory):
     (folder / "defaults.yaml").write_text("max_shard_size: 20kB\n")
     command = [CKPTFLOW, "serve", "--source-root", "runs", "--dest-root", "models", "--port", port]
     command += ["--config", "defaults.yaml", "--settle", 0.5, "--sweep", "off", "--limit", 3]
+    command += ["--allow-unloadable", "--gate", GATE]
     with process(command, folder / "log", cwd=folder, PREFECT_HOME=str(folder / "home")) as serve:
         wait_for(lambda: f"UI: http://127.0.0.1:{port}" in (folder / "log").read_text())
         api = Api(f"http://127.0.0.1:{port}/api")
@@ -61,10 +65,6 @@ def site(tmp_path_factory):
 @pytest.fixture
 def configured(site, monkeypatch):
     monkeypatch.setenv("PREFECT_API_URL", site.api.url)
-
-
-def deployment(site, flow):
-    return site.api.post("/deployments/filter", {"flows": {"name": {"any_": [flow]}}})[0]
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +88,7 @@ def test_a_plain_http_event_ends_in_one_verified_export(cli, site, trained, firs
         lambda: len(found := site.api.events("checkpoint.published", "step-2")) == 2 and found
     )
     assert sorted(event["status"] for event in events) == ["published", "unchanged"]
+    assert [event["metrics"] for event in events] == [METRICS] * 2
     tasks = {task["name"] for run in first_export for task in site.api.of_run("task_runs", run)}
     assert {"plan", "check", "dedup", "write model-00001-of-00003.safetensors", "publish"} <= tasks
     assert "verify" in tasks
@@ -132,7 +133,14 @@ def test_the_ui_shows_the_report_and_literal_names(site, first_export):
         assert picture.evaluate("image => image.decode().then(() => image.naturalWidth)") == 800
         page.goto(f"{ui}/artifacts/artifact/{failure['id']}")
         expect(page.get_by_text(f"These tensors hold NaN or Inf: {ODD}.").first).to_be_visible()
-    schema = json.dumps(deployment(site, "convert")["parameter_openapi_schema"])
+        (run,) = [a for a in artifacts if a["key"].startswith("run-llama-")]
+        page.goto(f"{ui}/artifacts/artifact/{run['id']}")
+        row = page.get_by_role("row").filter(has_text="step-2")
+        assert row.get_by_role("cell").nth(1).inner_text() == "exported, latest"
+        assert row.get_by_role("cell").all_inner_texts()[2:4] == ["1.25", "2"]
+        plot = page.get_by_alt_text("Metrics over steps")
+        assert plot.evaluate("image => image.decode().then(() => image.naturalWidth)") == 800
+    schema = json.dumps(site.api.deployment("convert")["parameter_openapi_schema"])
     assert "Cast floating weights" in schema
 
 
@@ -156,6 +164,7 @@ def test_notify_retries_sends_credentials_and_fails_loudly(cli, site, monkeypatc
     assert "outside the source root" in site.api.ended("outside")[0]["state"]["message"]
 
 
+@pytest.mark.slow
 def test_a_schedule_fires_the_sweep_and_the_audit_finds_damage(cli, site):
     runs, models = site.folder / "swept", site.folder / "swept-models"
     for name in ("a/step-9", "a/step-10", "bad/step-1", "c/step-1", "c/step-2"):
@@ -167,8 +176,9 @@ def test_a_schedule_fires_the_sweep_and_the_audit_finds_damage(cli, site):
         "dest_root": str(models),
         "settle_seconds": 0,
         "newest_only": True,
+        "allow_unloadable": True,
     }
-    sweep = deployment(site, "sweep")["id"]
+    sweep = site.api.deployment("sweep")["id"]
     once = {
         "rrule": time.strftime(
             "DTSTART:%Y%m%dT%H%M%SZ\nRRULE:FREQ=DAILY", time.gmtime(time.time() + 18)
@@ -187,7 +197,7 @@ def test_a_schedule_fires_the_sweep_and_the_audit_finds_damage(cli, site):
     for flow in ("sweep", "audit"):
         parameters = {"site": other | {"newest_only": False}}
         site.api.post(
-            f"/deployments/{deployment(site, flow)['id']}/create_flow_run",
+            f"/deployments/{site.api.deployment(flow)['id']}/create_flow_run",
             {"parameters": parameters},
         )
     site.api.ended("sweep ", count=2)
@@ -216,6 +226,7 @@ def large(tmp_path_factory):
 SMALL_SLABS = ("--max-shard-size", "20MB", "--workers", "1", "--memory", "3MiB")
 
 
+@pytest.mark.slow
 def test_dask_with_a_worker_killed_mid_write(cli, configured, site, large, tmp_path, out):
     address, mark = f"tcp://127.0.0.1:{(port := free_port())}", tmp_path / "mark"
     quiet = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -246,6 +257,7 @@ def test_dask_with_a_worker_killed_mid_write(cli, configured, site, large, tmp_p
     assert len(digests(out)) == 4 and digests(out, "*") == digests(tmp_path / "local", "*")
 
 
+@pytest.mark.slow
 def test_sigterm_stops_a_flows_writers_and_a_killed_run_does_not_stay_running(
     configured, site, large, tmp_path, out
 ):
@@ -267,6 +279,7 @@ def test_sigterm_stops_a_flows_writers_and_a_killed_run_does_not_stay_running(
     assert site.api.runs("SIGKILL", "CRASHED")
 
 
+@pytest.mark.slow
 def test_the_server_crashes_a_run_whose_heartbeat_stops(configured, site):
     script = """
 import os, time
@@ -304,7 +317,7 @@ def test_cancel_in_the_ui_stops_the_writers(site):
         "workers": 1,
     }
     job["average"] = [str(source)] * 20
-    created = f"/deployments/{deployment(site, 'convert')['id']}/create_flow_run"
+    created = f"/deployments/{site.api.deployment('convert')['id']}/create_flow_run"
     run = site.api.post(created, {"parameters": {"job": job}})
 
     def progress():
@@ -324,8 +337,11 @@ def test_sigterm_stops_all_that_serve_started(site):
     assert children and not psutil.wait_procs(children, 10)[1] and not is_listening(site.port)
 
 
+@pytest.mark.slow
 def test_the_work_pool_deployments(cli, site, tmp_path, monkeypatch):
     """On the stopped service's database, which spares the migrations."""
+    site.serve.terminate()
+    site.serve.wait(90)
     port = free_port()
     api = Api(f"http://127.0.0.1:{port}/api")
     monkeypatch.setenv("PREFECT_HOME", str(site.folder / "home"))
@@ -345,10 +361,10 @@ def test_the_work_pool_deployments(cli, site, tmp_path, monkeypatch):
         subprocess.run(["sh", "-ec", "\n".join(setup)], check=True, cwd=tmp_path, input=b"")
         pooled = deployed()
         assert pooled.keys() == served.keys() and all(d["work_pool_name"] for d in pooled.values())
-        save_dcp(weights(), tmp_path / "runs" / "pooled")
+        (model := training.llama()).save_pretrained(tmp_path / "runs" / "pooled")
         notify(tmp_path / "runs" / "pooled", name="named", options={"dtype": "bf16"})
         # A worker ends by SIGINT, and would inherit that a background pytest ignores it.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         with process(worker.split(), tmp_path / "log", cwd=tmp_path):
             assert api.ended("export pooled")[0]["state_type"] == "COMPLETED"
-    assert_same(exported(tmp_path / "models" / "named"), weights(dtype=torch.bfloat16))
+    assert_same(exported(tmp_path / "models" / "named"), model.bfloat16().state_dict())
