@@ -103,7 +103,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         "--select", default="model", metavar="model|all|PREFIX", help="As in convert."
     )
     diff.add_argument("--assets", metavar="DIR", help="The config, for a side that has none.")
-    diff.add_argument("--source-names", metavar="FILE", help="As in convert.")
+    diff.add_argument("--source-names", metavar="FILE", help="A naming file for the names of A.")
     diff.add_argument(
         "--dequantize",
         action="store_true",

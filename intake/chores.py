@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
+from ckptcore.containers import manifest
 from ckptcore.errors import CkptError, redact, storage_faults
 from ckptcore.storage import read_bytes, store, urls
 from ckptcore.workspace.removal import remove_export
@@ -61,6 +62,8 @@ def record_cancellation(site: Site, source: str, save: str) -> None:
 
 
 def _remove(site: Site, export: Export) -> None:
+    if not store(export.dest).stat(urls.join(export.dest, manifest.NAME)):
+        return  # another run has removed it meanwhile
     require_unedited(site, export.dest)
     for source in export.sources:  # first, so that no sweep brings the export back
         about = {"dest": export.dest, "source": source, "metrics": export.metrics}

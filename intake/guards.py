@@ -4,8 +4,11 @@ It publishes no export that does not load, never replaces a model by a worse one
 replaces files that somebody has edited.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from ckptcore.containers import manifest
-from ckptcore.errors import SourceError, some
+from ckptcore.errors import SourceError, TakenError, some
 from ckptcore.formats.assets import is_shared
 from ckptcore.job.options import Job
 from ckptcore.models.check.request import CheckResult
@@ -18,8 +21,6 @@ from ckptflow.intake.ownership import note_as_ours, require_unedited
 from ckptflow.intake.records import Record
 from ckptflow.intake.site import Site
 
-_CONFIG = "config.json"
-
 
 def guard_stages(site: Site, note: Record, stages: Stages) -> Stages:
     """Wrap the stages in the service's checks, which so run while the destination is locked.
@@ -28,7 +29,8 @@ def guard_stages(site: Site, note: Record, stages: Stages) -> Stages:
     """
 
     def plan(job: Job) -> PlanReceipt:
-        planned = stages.plan(job)
+        with _refusing_for_good(job):
+            planned = stages.plan(job)
         _check(site, job, planned.summary)  # before any weight is written
         return planned
 
@@ -44,7 +46,8 @@ def guard_stages(site: Site, note: Record, stages: Stages) -> Stages:
     def publish(workspace: Workspace) -> None:
         if export_at(workspace.dest):
             require_unedited(site, workspace.dest)  # again, since a gate may take hours
-        stages.publish(workspace)
+        with _refusing_for_good(workspace.plan().job):
+            stages.publish(workspace)
         note_as_ours(site, workspace.dest, note)
 
     return stages._replace(
@@ -52,44 +55,57 @@ def guard_stages(site: Site, note: Record, stages: Stages) -> Stages:
     )
 
 
+@contextmanager
+def _refusing_for_good(job: Job) -> Iterator[None]:
+    """Blame the checkpoint when ckptcore refuses to replace a model by a worse export.
+
+    The sweep then waits for the checkpoint's files to change.
+    """
+    try:
+        yield
+    except TakenError as error:
+        if not job.overwrite:
+            raise
+        raise SourceError(error.cause, _restore_or_delete(job)) from error
+
+
 def _check(site: Site, job: Job, new: Summary) -> None:
     if old := export_at(job.dest) if job.overwrite else None:
-        _refuse_loss(job, old, new)
+        _refuse_lost_files(job, old, new)
         require_unedited(site, job.dest)
-    if new.loads is False and not site.allow_unloadable and not _asks_for_a_part(job, new):
-        raise SourceError(
-            " ".join([f"The export of {new.source} would not load.", *_causes(new)]),
-            " ".join(
-                [
-                    *filter(None, (message.remedy for message in new.messages)),
-                    "The sweep tries again when the checkpoint's files or options change. For "
-                    "models that have no config, the operator can pass `serve --allow-unloadable`.",
-                ]
-            ),
-        )
+    if new.loads is False and not site.allow_unloadable:
+        _refuse_unloadable(job, new)
 
 
-def _asks_for_a_part(job: Job, new: Summary) -> bool:
-    """Whether the job's own options, and no missing config, keep the export from loading."""
-    edits_names = job.include or job.exclude or job.rename or job.names or job.select == "all"
-    return bool(edits_names) and any(file.name == _CONFIG for file in new.files)
+def _refuse_lost_files(job: Job, old: manifest.Manifest, new: Summary) -> None:
+    """Refuse a replacement that lacks a config or tokenizer file which the same job had before.
 
-
-def _refuse_loss(job: Job, old: manifest.Manifest, new: Summary) -> None:
-    """Refuse a replacement that is worse. A trainer deletes an old checkpoint file by file."""
-    lost = set(filter(is_shared, old["files"])) - {file.name for file in new.files}
+    A trainer deletes an old checkpoint file by file, and each state looks like a new save.
+    """
     options = job.output_options() | {"source": old["job"]["source"]}
-    if any(old["job"].get(key) != value for key, value in options.items()):
-        lost &= {_CONFIG} if old["job"]["to"] == job.to else set()  # other options, other files
-    remedy = f"Restore what is missing. To have the new export as it is, delete {new.dest}."
-    if lost:
+    is_same_job = all(old["job"].get(key) == value for key, value in options.items())
+    lost = set(filter(is_shared, old["files"])) - {file.name for file in new.files}
+    if lost and is_same_job:
         raise SourceError(
-            f"{new.source} has lost {some(sorted(lost))}, so {new.dest} is not replaced.", remedy
+            f"{new.source} has lost {some(sorted(lost))}, so {new.dest} is not replaced.",
+            _restore_or_delete(job),
         )
-    if new.loads is False and ("model" not in old or old["model"]["loads"] is not False):
-        cause = f"A new export of {new.source} would not load, so {new.dest} is not replaced."
-        raise SourceError(" ".join([cause, *_causes(new)]), remedy)
 
 
-def _causes(summary: Summary) -> list[str]:
-    return [message.cause for message in summary.messages]
+def _refuse_unloadable(job: Job, new: Summary) -> None:
+    """Refuse an export that does not load, unless its own options ask for a part or other names."""
+    if not any(file.name == "config.json" for file in new.files):
+        raise SourceError(
+            f"{new.source} has no config.json, so its export would not load.",
+            "Put the model's config.json into the checkpoint or its run's folder, or name a folder "
+            "with --assets, and the sweep tries again. For models that have no config, the "
+            "operator can pass `serve --allow-unloadable`.",
+        )
+    if not (job.include or job.exclude or job.rename or job.names or job.select == "all"):
+        causes = " ".join(message.cause for message in new.messages)
+        remedies = " ".join(message.remedy for message in new.messages if message.remedy)
+        raise SourceError(f"The export of {new.source} would not load. {causes}", remedies)
+
+
+def _restore_or_delete(job: Job) -> str:
+    return f"Restore what the checkpoint lacks. To have the new export as it is, delete {job.dest}."

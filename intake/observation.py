@@ -170,7 +170,7 @@ class Observer:
 
     def _with_records(self, save: Save) -> Save:
         source, listings = save.source, self._listings
-        attempts = Attempts.read(self._site, source, self._attempts.get(source), listings)
+        attempts = self._attempts_on(source)
         removed, cancelled = self._removed.get(source), self._cancelled.get(source)
         identity = identify_save(source, listings) if removed or cancelled else None
         return replace(
@@ -182,6 +182,13 @@ class Observer:
             if cancelled
             else None,
         )
+
+    def _attempts_on(self, source: str) -> Attempts | None:
+        """Read a checkpoint's attempts. An event's may be recorded for the step's outer folder."""
+        step = position(source, self._site.sources).step
+        names = [source, *([step] if step and step == detection.outer_folder(source) else [])]
+        found = (Attempts.read(self._site, n, self._attempts.get(n), self._listings) for n in names)
+        return next(filter(None, found), None)
 
     def _trainers_best(self, sources: Iterable[str]) -> dict[str, TrainersBest]:
         holders = defaultdict(set)  # for each run, the folders that hold its steps

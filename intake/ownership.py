@@ -1,24 +1,32 @@
 """Proof that an export is still as the service made it. People work in the same root."""
 
+import logging
+
 from ckptcore.containers import manifest
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.readback import matches_record
-from ckptcore.errors import VerificationError, some
+from ckptcore.errors import CkptError, VerificationError, some, storage_faults
 from ckptcore.storage import store, urls
 from ckptcore.storage.base import Entry
 from ckptflow.intake.records import Record, digest
 from ckptflow.intake.site import Site
 
+log = logging.getLogger(__name__)
+
 
 def note_as_ours(site: Site, dest: str, about: Record) -> None:
     """Record that the service has just published or verified this export, and how it was made."""
-    found = manifest.require(dest)
-    note = {"fingerprint": found["fingerprint"], "dest": dest, "source": found["job"]["source"]}
-    files = {"state": _state(found, _present_files(dest, found)), "edited": []}
-    site.records("exports").put(dest, note | about)
-    site.records("contents").put(dest, files)
+    try:
+        found = manifest.require(dest)
+        note = {"fingerprint": found["fingerprint"], "dest": dest, "source": found["job"]["source"]}
+        files = {"state": _state(found, _present_files(dest, found)), "edited": []}
+        site.records("exports").put(dest, note | about)
+        site.records("contents").put(dest, files)
+    except (OSError, CkptError) as error:  # the export is there, so its run must not fail
+        log.warning(f"Could not record {dest} as the service's own: {error}")
 
 
+@storage_faults()
 def require_unedited(site: Site, dest: str) -> None:
     """Raise if a file of the export has other content than its manifest says.
 

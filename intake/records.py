@@ -9,9 +9,11 @@ from xxhash import xxh3_128_hexdigest
 
 from ckptcore.storage import read_bytes, store, urls
 from ckptcore.storage.base import Entry
+from ckptcore.version import VERSION
 
 T = TypeVar("T")
 Record = dict[str, Any]
+_CACHE_KEY = "results"
 
 
 def digest(data: object) -> str:
@@ -52,11 +54,10 @@ class Cache:
     that save at once may lose each other's results, which are then worked out again.
     """
 
-    _KEY = "results"
-
     def __init__(self, records: Records) -> None:
         self._records = records
-        self._stored = records.get(self._KEY)
+        stored = records.get(_CACHE_KEY)
+        self._stored: Record = stored["results"] if stored.get("version") == VERSION else {}
         self._used: Record = {}
 
     def get(self, key: str, state: object, compute: Callable[[], T]) -> T:
@@ -72,7 +73,7 @@ class Cache:
     def save(self, drop_unused: bool) -> None:
         results = self._used if drop_unused else self._stored | self._used
         if results != self._stored:
-            self._records.put(self._KEY, results)
+            self._records.put(_CACHE_KEY, {"version": VERSION, "results": results})
             self._stored = dict(results)
 
 

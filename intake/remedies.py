@@ -9,7 +9,8 @@ from ckptcore.report import Message
 from ckptcore.stages.result import Result
 
 FLAGS_ARE_KEYS = (
-    "In the service, a flag is a key of the run's ckptflow.yaml or of the event's `options`."
+    "In the service, a flag is a key of the run's ckptflow.yaml or of the event's `options`, "
+    "unless only the operator may set it."
 )
 _FOR_A_TAKEN_NAME = (
     "Send the event with another `name`, or delete that folder. `serve --refresh` replaces an "

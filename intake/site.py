@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from ckptcore.errors import OptionError, redact
+from ckptcore.errors import Invalid, OptionError, redact
 from ckptcore.job.options import Options, Texts, Url
 from ckptcore.job.schema import Schema
 from ckptcore.storage import urls
@@ -62,9 +62,9 @@ class BestRule(Schema):
         words = set(re.findall("[a-z0-9]+", metric.lower()))
         is_lower, is_higher = bool(words & _LOWER_IS_BETTER), bool(words & _HIGHER_IS_BETTER)
         if is_lower == is_higher or words & {"neg", "negative"}:
-            raise ValueError(
-                f"the name {metric!r} does not tell which way is better, so write min:{metric} "
-                f"or max:{metric}"
+            raise Invalid(
+                f"the name {metric!r} does not tell which way is better",
+                f"Write min:{metric} or max:{metric}.",
             )
         return f"{'min' if is_lower else 'max'}:{metric}"
 
@@ -101,7 +101,10 @@ class Site(Schema):
     @model_validator(mode="after")
     def _never_overwrite(self) -> Self:
         if self.defaults.overwrite:
-            raise ValueError("overwrite cannot be a default: any event could replace any export")
+            raise Invalid(
+                "overwrite cannot be a default: any event could replace any export",
+                "`serve --refresh` replaces stale exports.",
+            )
         if self.defaults.run_folder:
             raise ValueError("run_folder cannot be a default: each checkpoint has its own")
         return self

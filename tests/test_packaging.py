@@ -1,5 +1,6 @@
 """Installed outside the checkout, and run from a folder with its own `flows/` and `tasks.py`."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -18,7 +19,9 @@ ROOT = Path(__file__).parents[1]
 
 
 def run(*command, cwd=None):
-    result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    words = list(map(str, command))
+    result = subprocess.run(words, cwd=cwd, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return result.stdout
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from ckptcore import Job, OptionError
-from tests.support import stalling
+from tests.support import stalling, training
 from tests.support.servers import CKPTFLOW
 from tests.support.tensors import FIXTURES, assert_same, exported, save_dcp, save_hf, weights
 
@@ -152,7 +152,7 @@ def test_a_repeat_of_the_same_value_passes_and_a_switch_says_what_it_cancels(
     ],
 )
 def test_no_command_prints_a_password(cli, line, as_json):
-    words = line.replace("URL", "memory://me:hunter2@host/x").split()
+    words = line.replace("URL", "memory://me:hunter2/x@host/x").split()
     outcome = cli(*words, *as_json, code=(0, 2, 3, 4))
     assert "host/x" in outcome.out + outcome.err and "hunter2" not in outcome.out + outcome.err
 
@@ -191,6 +191,18 @@ def test_diff(cli, convert, tmp_path, out):
     assert gaps == {"ids": 1, "layer1.weight": None, "layer2.weight": gap}
     convert(FIXTURES / "llama-meta-tp2" / "checkpoint")
     assert "21 identical" in cli("diff", FIXTURES / "llama-meta-tp2" / "checkpoint", out).out
+
+
+def test_diff_translates_a_trainers_own_names_with_assets_and_a_naming(cli, tmp_path):
+    (model := training.llama()).save_pretrained(tmp_path / "b")
+    state = {n.replace("model.norm.", "final_norm."): t for n, t in model.state_dict().items()}
+    sides = (save_hf(state, tmp_path / "a"), tmp_path / "b")
+    (naming := tmp_path / "names.toml").write_text(
+        'rules = [{ native = "final_norm", published = "model.norm" }]'
+    )
+    assert cli("diff", *sides, "--json", code=1).json["only_in_b"] == ["model.norm.weight"]
+    flags = ("--assets", tmp_path / "b", "--source-names", naming, "--json")
+    assert cli("diff", *sides, *flags).json["identical"] == len(state)
 
 
 def test_a_terminal_gets_a_bar_with_rate_and_time_left(tmp_path, out):

@@ -5,11 +5,13 @@ import shutil
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import ckptcore
+from ckptcore.storage.local import LocalStore
 from tests.support import training
-from tests.support.tensors import assert_same, digests, exported, flip_bit
+from tests.support.tensors import assert_same, digests, exported, flip_bit, save_dcp
 
 
 def save(folder, seed=0):
@@ -26,7 +28,7 @@ def test_refresh_keeps_a_model_whose_source_loses_a_file(team, lost, by_event):
     before = digests(team.models / "run/last", "*")
     (team.runs / "run/last" / lost).unlink()
     if by_event:
-        with pytest.raises(ckptcore.SourceError, match=lost):
+        with pytest.raises(ckptcore.SourceError, match=r"config"):
             team.export("run/last")
     else:
         assert team.sweep() == {"run/last": "failed"}
@@ -90,11 +92,58 @@ def test_changed_options_make_an_export_stale_and_its_events_options_stay(team, 
     assert team.sweep() == {"run/step-1": "exported earlier"}
 
 
-def test_an_idle_sweep_asks_storage_in_proportion_to_its_checkpoints(team, monkeypatch):
-    from ckptcore.storage.local import LocalStore
+@pytest.mark.parametrize("has_record", [True, False])
+@pytest.mark.parametrize(
+    "options",
+    [
+        "to: dcp\nranks: 2",
+        "set: {rms_norm_eps: 0.001}\nexclude: lm_head*",
+        "average: ../base:2\nassets: ../base\nverify: source",
+        "lora: ../adapter\nrename: {'^model.norm': model.norm}",
+    ],
+)
+def test_unchanged_options_leave_an_export_current(team, options, has_record):
+    team.settings |= {"refresh": True, "only": "run"}
+    for name in ("base", "run/step-1"):
+        save(team.runs / name)
+    lora = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    get_peft_model(training.llama(), lora).save_pretrained(team.runs / "adapter")
+    (team.runs / "run/ckptflow.yaml").write_text(options)
+    assert team.sweep() == {"run/step-1": "published"}
+    for kind in ("cache",) if has_record else ("cache", "exports", "contents"):
+        shutil.rmtree(team.models / f".ckptflow-{kind}")
+    assert team.sweep() == {"run/step-1": "exported earlier"}
 
+
+def test_an_export_without_a_record_keeps_its_options_and_follows_later_changes(team):
+    team.settings["refresh"] = True
+    state = save(team.runs / "run/step-1")
+    job = {"source": team.runs / "run/step-1", "dest": team.models / "run/step-1", "dtype": "bf16"}
+    ckptcore.convert(job)
+    assert team.sweep() == {"run/step-1": "exported earlier"}
+    team.settings["defaults"] = {"max_shard_size": "10kB"}
+    assert team.sweep() == {"run/step-1": "published"}
+    assert len(digests(job["dest"])) > 1
+    assert_same(exported(job["dest"]), {name: t.bfloat16() for name, t in state.items()})
+
+
+def test_an_events_failure_holds_for_the_inner_folder_until_the_config_arrives(team):
+    model, step = training.llama(), team.runs / "run/checkpoint-1"
+    save_dcp({"model": model.state_dict()}, step / "pytorch_model_fsdp_0")
+    with pytest.raises(ckptcore.SourceError, match=r"no config\.json"):
+        team.export("run/checkpoint-1")
+    assert team.steps()["run/checkpoint-1"].state == "failed"
+    assert team.sweep() == {"run/checkpoint-1": "given up until its files change"}
+    model.config.save_pretrained(team.runs / "run")
+    assert team.sweep() == {"run/checkpoint-1": "published"}
+    assert_same(exported(team.models / "run/checkpoint-1"), model.state_dict())
+
+
+def test_an_idle_sweep_asks_storage_in_proportion_to_its_checkpoints(team, monkeypatch):
     calls, stat = [], LocalStore.stat
     monkeypatch.setattr(LocalStore, "stat", lambda *given: calls.append(1) or stat(*given))
+    opened, open_file = [], LocalStore.open
+    monkeypatch.setattr(LocalStore, "open", lambda *given: opened.append(1) or open_file(*given))
     save(team.runs / "run/step-0")
 
     def cost(count):
@@ -105,7 +154,9 @@ def test_an_idle_sweep_asks_storage_in_proportion_to_its_checkpoints(team, monke
         team.sweep()
         team.sweep()
         calls.clear()
+        opened.clear()
         assert set(team.sweep().values()) == {"exported earlier"}
+        assert len(opened) <= 2  # the cache and the settings
         return len(calls)
 
     few, many = cost(4), cost(40)
