@@ -140,6 +140,7 @@ def test_a_teams_day(cli, day, tmp_path, monkeypatch):
     (runs / "lora/ckptflow.yaml").write_text(block_with("base:", "yaml").replace("bf16", "fp32"))
     state = training.llama().state_dict()
     flip_bit(save_dcp(state, runs / "damaged/step-1") / "__0_0.distcp", state["lm_head.weight"])
+    training.llama().config.save_pretrained(runs / "damaged")
     save_other(runs / "pretrain/last", 3)
     assert sweep(api)["state_name"] == "CompletedWithFailures"
     want["pretrain/last"] = save_other(runs / "pretrain/last", 4)

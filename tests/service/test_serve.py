@@ -133,7 +133,7 @@ def test_the_ui_shows_the_report_and_literal_names(site, first_export):
         assert picture.evaluate("image => image.decode().then(() => image.naturalWidth)") == 800
         page.goto(f"{ui}/artifacts/artifact/{failure['id']}")
         expect(page.get_by_text(f"These tensors hold NaN or Inf: {ODD}.").first).to_be_visible()
-        (run,) = [a for a in artifacts if a["key"].startswith("run-llama-")]
+        (run,) = [a for a in artifacts if "run-llama-" in str(a["key"])]
         page.goto(f"{ui}/artifacts/artifact/{run['id']}")
         row = page.get_by_role("row").filter(has_text="step-2")
         assert row.get_by_role("cell").nth(1).inner_text() == "exported, latest"
