@@ -3,8 +3,10 @@
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.errors import SourceError, some
 from ckptcore.formats import detection
+from ckptcore.formats.peft.files import CONFIG
 from ckptcore.report import Report
 from ckptcore.storage import urls
+from ckptcore.storage.folder import Folder
 from ckptcore.tensors.node import Tensors
 
 
@@ -24,6 +26,15 @@ def check_placeholders(
     if is_surely_a_model or _sharded_folders(checkpoint):
         raise SourceError(cause, where_the_weights_are(checkpoint))
     report.warn(cause, where_the_weights_are(checkpoint))
+
+
+def refuse_empty_adapter(checkpoint: Checkpoint, folder: Folder) -> None:
+    """An adapter that is saved without being gathered may have no tensors at all."""
+    if not checkpoint.tensors and CONFIG in folder.names:
+        raise SourceError(
+            f"The adapter {checkpoint.url} is empty: it has no tensors.",
+            where_the_weights_are(checkpoint),
+        )
 
 
 def where_the_weights_are(checkpoint: Checkpoint) -> str:

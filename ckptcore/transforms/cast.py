@@ -92,14 +92,13 @@ def _is_counter(name: str, node: Node) -> bool:
 
 def _refuse_quantized(names: list[str], export: Export, model: Model) -> None:
     """A filter may have dropped a weight's scale, so the whole model is asked too."""
-    in_model = set(detect.among(model.stored, model.stored))
-    nodes = {id(model.stored[name]) for name in in_model}
+    parts = {id(model.stored[w]): rest for w, rest in detect.quantized(model.stored).items()}
     coded = [
+        *(n for n in names if id(export.tensors[n]) in parts),
         *detect.among(names, export.tensors),
-        *(n for n in names if id(export.tensors[n]) in nodes),
     ]
     if coded:
-        scales = detect.quantized(export.tensors).get(coded[0], [])
+        scales = parts.get(id(export.tensors[coded[0]]), [])
         raise OptionError(
             f"{some(dict.fromkeys([coded[0], *scales, *coded]), 3)} are quantized weights or their "
             "scales, and a bare cast would give wrong weights.",

@@ -17,7 +17,7 @@ from ckptcore.models.config.validity import check_values
 from ckptcore.models.model import Model
 from ckptcore.models.names.wrappers import Prefix
 from ckptcore.quantization import detect
-from ckptcore.report import Message
+from ckptcore.report import Message, Report
 from ckptcore.tensors.node import Tensors
 from ckptcore.tensors.stored import files_of
 from ckptcore.transforms.load import Input
@@ -39,6 +39,7 @@ def check(export: Export, model: Model, source: Input, options: Options) -> Chec
         raise refusal
     _check_side_files(export, source, options)
     outcome = _check_model(export, model, source, options)
+    export.report.extend(Report(warnings=outcome.result.warnings))
     is_unchecked = outcome.result.checked == "nothing" and outcome.request is None
     if source.checkpoint.shapes_inferred and is_unchecked:
         export.report.warn(

@@ -119,8 +119,8 @@ def _refuse_open_untying(before: Config, after: Config) -> None:
     if is_untied and (unsaid := sorted(_keys_beside_ties(after) - after.keys())):
         raise OptionError(
             f"Untying this model's head also turns off {unsaid[0]}.",
-            f"If the model was trained under this config, pass --set +{unsaid[0]}=true, which only "
-            f"transformers 5 reads. If it was trained untied, pass --set +{unsaid[0]}=false.",
+            f"If the model was trained under this config, pass --set {unsaid[0]}=true, which only "
+            f"transformers 5 reads. If it was trained untied, pass --set {unsaid[0]}=false.",
         )
 
 

@@ -13,6 +13,7 @@ from ckptcore.checkpoint.settings import TrainerSettings
 from ckptcore.errors import OptionError
 from ckptcore.formats import assets, registry
 from ckptcore.formats.dcp.step_folder import read_whole_step
+from ckptcore.formats.placeholders import refuse_empty_adapter
 from ckptcore.formats.provenance import Provenance, provenance_of
 from ckptcore.models.config.overrides import apply_overrides, set_keys, values_of
 from ckptcore.models.evidence import settle
@@ -86,6 +87,7 @@ def _load(
 ) -> Input:
     checkpoint, own = _read(url, wanted == "all" and not like, context), context.own_folders(url)
     report.extend(checkpoint.report)
+    refuse_empty_adapter(checkpoint, own[0])
     if context.options.dequantize:
         checkpoint = dequantize(checkpoint, [*own, *folders, *context.assets], context.report)
     found = assets.find_config(folders)

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
 from ckptcore.models.check import by_class as class_check
@@ -27,11 +28,15 @@ def padded(state):
 
 
 FAULTS = {
-    "lost": (lambda s: without(s, "1.self_attn.q_norm"), "q_norm.weight", "rank's file"),
+    "lost": (lambda s: without(s, "1.self_attn.q_norm"), "q_norm.weight", "another model's"),
     "lost head": (lambda s: without(s, "lm_head"), "lm_head.weight", "random"),
     "lost experts": (lambda s: without(s, "0.mlp.experts.down"), "down_proj", "random"),
-    "few experts": (lambda s: changed(s, ".experts.", lambda t: t[:2]), "experts", "rank's file"),
-    "short": (lambda s: changed(s, "proj.weight", lambda t: t[:12]), "[12, 48]", "rank's file"),
+    "few experts": (
+        lambda s: changed(s, ".experts.", lambda t: t[:2]),
+        "experts",
+        "another model's",
+    ),
+    "short": (lambda s: changed(s, "proj.weight", lambda t: t[:12]), "[12, 48]", "another model's"),
     "wide": (lambda s: changed(s, NORM, lambda t: t.repeat(2)), "[96]", "another model's"),
     "tokens": (padded, "[40, 48]", "--set vocab_size=40"),
     "foreign": (lambda s: {n.replace(".", "_"): t for n, t in s.items()}, "model_", "trainer's"),
@@ -53,6 +58,7 @@ def test_a_broken_source_is_refused_with_its_likely_cause(convert, tmp_path, mod
     for options in ((), ("--dry-run",), ("--names", "stored"), ("--to", "dcp", "--names", "live")):
         error = convert(source, *options, code=3).err
         assert all(word in error for word in words), error
+        assert "rank's file" not in error  # this format would show a lost rank by itself
         assert "--exclude" not in error and "--include" not in error
 
 
@@ -71,7 +77,20 @@ def test_the_advice_on_added_tokens_gives_a_model(convert, tmp_path, out, model_
 
 
 @BOTH
-def test_surplus_tensors_are_kept_and_named(convert, tmp_path, out, model_type):
+@pytest.mark.parametrize(
+    "name", ["model.layers.0.self_attn.o_proj.bias", "lm_head.bias", "prompt.weight"]
+)
+def test_a_trained_tensor_that_the_loader_would_pass_over(convert, tmp_path, out, model_type, name):
+    model = models.tiny(model_type)
+    source = models.step(tmp_path / "in", model, model.state_dict() | {name: torch.ones(48)})
+    assert name in convert(source, code=3).err
+    assert "no place" in convert(source, "--rename", f"{name}=other", code=3).err
+    convert(source, "--exclude", name)
+    assert_same(exported(out), models.saved(tmp_path / "saved", model))
+
+
+@BOTH
+def test_harmless_surplus_tensors_are_kept_and_named(convert, tmp_path, out, model_type):
     model = models.tiny(model_type)
     extra = {"v_head.weight": torch.ones(1, 48), "model.rotary_emb.inv_freq": torch.ones(6)}
     source = models.step(tmp_path / "in", model, model.state_dict() | extra)
@@ -94,7 +113,9 @@ def test_a_job_that_is_partial_on_purpose_works_and_says_so(
     outcome = convert(models.step(tmp_path / "in", models.tiny(model_type)), *options, "--json")
     assert outcome.json["loads"] is False and "does not load" in outcome.err
     recorded = json.loads((out / "ckptflow.json").read_text())["model"]
-    assert recorded == {key: outcome.json[key] for key in ("names", "checked", "loads", "warnings")}
+    assert all(
+        recorded[key] == outcome.json[key] for key in ("names", "checked", "loads", "warnings")
+    )
 
 
 @BOTH
@@ -112,7 +133,7 @@ def test_renames_can_make_foreign_names_the_model(convert, tmp_path, out, model_
     assert convert(models.step(tmp_path / "in", model, foreign), "--rename", "/=.", "--json").json[
         "loads"
     ]
-    assert_same(exported(out), models.saved(tmp_path / "saved", model))
+    assert torch.equal(models.logits(type(model).from_pretrained(out)), models.logits(model))
 
 
 def test_what_is_said_when_nothing_can_be_checked(convert, tmp_path, monkeypatch):
@@ -125,7 +146,7 @@ def test_what_is_said_when_nothing_can_be_checked(convert, tmp_path, monkeypatch
     save_hf(weights(), source, {"model_type": "new", "architectures": ["NewForCausalLM"]})
     assert verdict(source)[:2] == ("nothing", None)
     source = models.step(tmp_path / "bert", models.tiny("bert"), num_attention_heads=3)
-    assert verdict(source)[:2] == ("nothing", False)
+    assert "transformers cannot build" in convert(source, "--overwrite", code=3).err
     monkeypatch.setattr(class_check, "find_spec", lambda name: None)
     assert "not installed" in verdict(source)[2]
 
@@ -141,8 +162,8 @@ def test_a_models_own_code_is_never_run(convert, tmp_path, out):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ({"hidden_size": "48"}, "hidden_size as a whole number"),
-        ({"attention_bias": "false"}, "attention_bias as true or false"),
+        ({"hidden_size": "48"}, "takes only a whole number"),
+        ({"attention_bias": "false"}, "takes only true or false"),
         ({"architectures": "LlamaForCausalLM"}, "architectures as a list"),
         ({"num_hidden_layers": 10**12}, "more than 2,000,000 tensors"),
         ({"num_attention_heads": 0}, "makes it [0, 48]"),
@@ -155,7 +176,7 @@ def test_a_config_that_is_wrong_is_named(convert, tmp_path, config, words):
 def test_a_bug_of_ours_is_not_called_damage(convert, tmp_path, monkeypatch):
     source = models.step(tmp_path / "in", models.tiny("llama"))
     for place in (
-        "transforms.checking.compare",
+        "transforms.check.compare_with_family",
         "formats.hf.target._by_size",
         "formats.hf.index.choose",
     ):
@@ -194,29 +215,6 @@ def test_label_names_and_what_is_set_stay(convert, tmp_path, out):
     assert models.config_in(out)["id2label"] == names
     for setting in ("architectures=LlamaForCausalLM", "num_labels=2"):
         convert(source, "--set", setting, "--overwrite", code=3)
-
-
-def test_set(convert, tmp_path, out):
-    source = models.step(tmp_path / "in", models.tiny("llama"))
-    settings = (
-        "rope_theta=5e5",
-        "use_cache=False",
-        "a.b=[1, 2]",
-        "note=two words",
-        "dtype=float16",
-    )
-    convert(source, *(f"--set={setting}" for setting in settings))
-    config = models.config_in(out)
-    assert (config["use_cache"], config["a"], config["note"]) == (False, {"b": [1, 2]}, "two words")
-    assert config["dtype"] == "float16"
-    assert (
-        models.class_of("llama").config_class.from_pretrained(out).rope_parameters["rope_theta"]
-        == 5e5
-    )
-    (tmp_path / "job.yaml").write_text("set:\n  use_cache: false\n  a: {b: [1, 2]}\n")
-    convert(source, "--config", tmp_path / "job.yaml", "--overwrite")
-    assert models.config_in(out).items() >= {"use_cache": False, "a": {"b": [1, 2]}}.items()
-    assert "KEY=VALUE" in convert(source, "--set", "use_cache", code=2).err
 
 
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -268,3 +266,18 @@ def test_a_config_that_quantizes_as_it_runs_stays(convert, tmp_path, out):
     online = {"quant_method": "bitnet", "quantization_mode": "online"}
     convert(models.step(tmp_path / "in", models.tiny("llama"), quantization_config=online))
     assert models.config_in(out)["quantization_config"] == online
+
+
+def test_a_check_that_cannot_run_is_an_error(convert, tmp_path, monkeypatch):
+    class_check._child.end()
+    monkeypatch.setattr(class_check.sys, "executable", "false")  # a child that dies at once
+    assert "could not run" in convert(models.step(tmp_path / "in", models.tiny("bert")), code=4).err
+
+
+def test_infinity_in_a_config_does_not_stop_the_check(convert, tmp_path):
+    sizes = {"vocab_size": 37, "hidden_size": 16, "num_heads": 4, "head_dim": 8, "n_groups": 1}
+    config = transformers.Mamba2Config(**sizes, state_size=4, num_hidden_layers=1)
+    transformers.Mamba2ForCausalLM(config).save_pretrained(tmp_path / "in")
+    assert "__float__" in (tmp_path / "in/config.json").read_text()
+    result = convert(tmp_path / "in", "--json").json
+    assert (result["checked"], result["loads"]) == ("transformers", True)

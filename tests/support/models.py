@@ -4,6 +4,8 @@ import json
 
 import torch
 import transformers
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 from transformers import AutoConfig
 
 from tests.support.tensors import exported
@@ -115,3 +117,14 @@ def config_in(folder):
 def logits(model):
     with torch.no_grad():
         return model.eval()(IDS).logits
+
+
+def tokenizer(words=37, **special):
+    """A tokenizer in which the word `w5` has the id 5."""
+    inner = Tokenizer(WordLevel({f"w{i}": i for i in range(words)}, unk_token="w0"))
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special)
+
+
+def assert_same_logits(folder, model):
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    torch.testing.assert_close(logits(loaded), logits(model), atol=1e-4, rtol=1e-4)

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from tests.support.tensors import assert_same, exported, raw, save_dcp, save_hf
+from tests.support.tensors import assert_same, exported, load_dcp, raw, save_dcp, save_hf
 
 TARGETS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 EIGHT_BITS = ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e8m0fnu"]
@@ -33,7 +33,7 @@ def test_casts_equal_torch(convert, tmp_path, out, option):
         overflows = tensor.double().isfinite() & tensor.to(TARGETS[option]).isinf()
         source[name] = tensor[~overflows].clone()
     torch.save(source, tmp_path / "model.pt")
-    convert(tmp_path / "model.pt", "--dtype", option, "--verify", "source")
+    convert(tmp_path / "model.pt", "--dtype", option, "--verify", "source", "--no-check-finite")
     for name, got in exported(out).items():
         want = source[name].to(TARGETS[option])
         assert torch.equal(got.isnan(), want.isnan()), name
@@ -67,3 +67,16 @@ def test_scaled_fp8_is_not_cast(convert, tmp_path, scale, options):
     tensors = {"up.weight": torch.ones(2, 2).to(torch.float8_e4m3fn), scale: torch.ones(1)}
     save_hf(tensors, tmp_path / "in")
     assert scale in convert(tmp_path / "in", "--dtype", "bf16", *options, code=2).err
+
+
+@pytest.mark.parametrize("option", ["fp16", "bf16"])
+def test_a_cast_never_flushes_adams_moments_to_zero(convert, tmp_path, out, option):
+    model = torch.nn.Linear(4, 4, bias=False)
+    optimizer = torch.optim.AdamW(model.parameters())
+    (model.weight.sum() * 1e-4).backward()
+    optimizer.step()
+    save_dcp({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "in")
+    convert(tmp_path / "in", "--to", "dcp", "--dtype", option)
+    got, want = load_dcp(out), optimizer.state[model.weight]["exp_avg_sq"]
+    assert got["model.weight"].dtype == TARGETS[option]
+    torch.testing.assert_close(got["optimizer.state.0.exp_avg_sq"].float(), want, rtol=0.01, atol=0)

@@ -21,16 +21,15 @@ def test_a_filter_never_chooses_between_two_models_by_chance(convert, tmp_path, 
     teacher, student = models.tiny("llama", seed=1), models.tiny("llama")
     state = under("a_teacher.", teacher) | under("student.", student)
     source = models.step(tmp_path / "in", student, state | EXTRA)
-    assert convert(source, "--exclude", "loss.*", "--json").json["loads"] is False
-    assert_same(exported(out), state)
-    convert(source, "--exclude", "loss.*", "--exclude", "a_teacher.*", "--overwrite")
+    assert "--select" in convert(source, "--exclude", "a_teacher.*", code=2).err
+    convert(source, "--select", "model.student.")
     assert_same(exported(out), student.state_dict())
 
 
-def test_a_prefix_that_a_rename_took_is_not_taken_again(convert, tmp_path, out):
+def test_a_wrappers_prefix_goes_although_the_wrapper_has_tensors(convert, tmp_path, out):
     model = models.tiny("mixtral", tie_word_embeddings=True)
     source = models.step(tmp_path / "in", model, under("model.", model) | EXTRA)
-    convert(source, "--exclude", "loss.*", "--rename", r"^model\.=")
+    convert(source, "--exclude", "loss.*")
     assert_same(exported(out), models.saved(tmp_path / "saved", model))
 
 
@@ -38,7 +37,8 @@ def test_a_rename_does_not_hide_an_adapter(convert, tmp_path):
     model = models.tiny("llama")
     get_peft_model(model, LoraConfig(target_modules="all-linear"))
     source = models.step(tmp_path / "in", model)
-    assert "not merged" in convert(source, "--rename", r"\.base_layer=", code=3).err
+    hidden = ("--names", "stored", "--rename", r"\.base_layer=")
+    assert "not merged" in convert(source, *hidden, code=3).err
 
 
 def test_a_tied_head_survives_renames_and_other_filters(convert, tmp_path, out):
@@ -73,7 +73,7 @@ def test_packed_weights_need_every_part(convert, tmp_path):
     assert "scale is missing" in convert(source, code=3).err
     models.step(source, model, state | {f"{stem}.scales": torch.ones(1, 20)}, **config)
     assert convert(source, "--json").json["loads"] is True
-    result = convert(source, "--exclude", "*.scales", "--overwrite", "--json").json
+    result = convert(source, "--exclude", "*.scales", "--json", dest=tmp_path / "part").json
     assert result["loads"] is False and "lack their scales" in result["warnings"][0]
 
 
@@ -127,9 +127,16 @@ def test_load_into_refuses_another_familys_config_and_tells_of_a_lost_bias(
     llama, moe = models.tiny("llama"), models.tiny("qwen3_moe")
     convert(models.step(tmp_path / "moe", moe), "--to", "dcp", "--names", "torchtitan")
     state = load_dcp(out)
-    biased = {name: t + 1 if "expert_bias" in name else t for name, t in state.items()}
-    ckptcore.load_into(moe.state_dict(), source := models.step(tmp_path / "in", moe, biased))
+
+    def biased_by(size):
+        biased = {n: torch.arange(3) * size if "expert_bias" in n else t for n, t in state.items()}
+        return models.step(tmp_path / "in", moe, biased)
+
+    with pytest.raises(ckptcore.SourceError, match=r"Unexpected keys: .*expert_bias"):
+        ckptcore.load_into(moe.state_dict(), biased_by(0.3))
+    ckptcore.load_into(moe.state_dict(), source := biased_by(1e-3))
     assert "routing bias" in caplog.text
     with pytest.raises(ckptcore.SourceError, match="another model's"):
         assets = models.step(tmp_path / "llama", llama)
+        (source / "config.json").unlink()
         ckptcore.load_into(moe.state_dict(), source, assets=str(assets), strict=False)

@@ -187,7 +187,9 @@ def test_a_start_that_changes_the_base_merges_only_into_its_own(convert, tmp_pat
     torch.save(model.state_dict(), step / "whole.pt")
     convert(step / "whole.pt", "--assets", tmp_path / "base")
     torch.testing.assert_close(logits(loaded(out)), logits(model), atol=1e-4, rtol=1e-4)
-    convert(step / "whole.pt", "--include", "*lora_A*", "--overwrite")
+    convert(
+        step / "whole.pt", "--names", "stored", "--include", "*lora_A*", dest=out.with_name("part")
+    )
     assert len(exported(out)) == 4 and all("lora_A.default" in name for name in exported(out))
 
 

@@ -53,6 +53,7 @@ def test_a_tied_head_gets_its_diff_whichever_side_stores_it(
     assert torch.equal(torch.load(out / "consolidated.00.pth")["output.weight"], base[name] + 1)
 
 
-def test_a_diff_that_matches_nothing_is_warned_of(convert, tmp_path):
+def test_a_diff_that_matches_nothing_is_refused(convert, tmp_path):
     diff = save_hf({"other": torch.ones(1)}, tmp_path / "diff")
-    assert "shares no name" in convert(save_hf(weights(), tmp_path / "base"), "--diff", diff).err
+    base = save_hf(weights(), tmp_path / "base")
+    assert "shares no name" in convert(base, "--diff", diff, code=3).err

@@ -30,22 +30,26 @@ def published(tmp_path, mixtral):
     return models.saved(tmp_path / "saved", mixtral)
 
 
-def test_patterns_see_the_stored_names_first(convert, source, published, out):
-    convert(source, "--include", "*.1.mlp.*")
-    assert_same(exported(out), {n: t for n, t in published.items() if ".1.block_sparse" in n})
-    convert(source, "--exclude", "*.gate_up_proj", "--overwrite")
-    fused = (".w1.weight", ".w3.weight")
-    assert_same(exported(out), {n: t for n, t in published.items() if not n.endswith(fused)})
+def test_patterns_see_the_exports_names_only(convert, source, out):
+    assert "published names are like" in convert(source, "--include", "*.1.mlp.*", code=2).err
+    convert(source, "--include", "*.1.mlp.*", "--names", "live")
+    assert exported(out).keys() == {
+        FUSED,
+        FUSED.replace("gate_up", "down"),
+        "model.layers.1.mlp.gate.weight",
+    }
 
 
-def test_patterns_that_fit_only_the_resulting_names_see_those(convert, source, published, out):
+def test_a_rename_follows_the_filters(convert, source, published, out):
     convert(source, "--include", EXPERT, "--rename", "w3=up")
     assert_same(exported(out), {EXPERT.replace("w3", "up"): published[EXPERT]})
 
 
-def test_a_tied_head_that_is_asked_for_alone_stays(convert, tmp_path, out):
+def test_a_tied_head_is_there_only_under_the_names_that_store_it(convert, tmp_path, out):
     model = models.tiny("llama", tie_word_embeddings=True)
-    convert(models.step(tmp_path / "in", model), "--include", "lm_head.*")
+    source = models.step(tmp_path / "in", model)
+    assert "tied to model.embed_tokens" in convert(source, "--include", "lm_head.*", code=2).err
+    convert(source, "--include", "lm_head.*", "--names", "live")
     assert_same(exported(out), {"lm_head.weight": model.lm_head.weight})
 
 
@@ -61,11 +65,11 @@ def test_a_wrappers_prefix_goes(convert, tmp_path, out, model_type, prefix):
     state = {prefix + name: tensor for name, tensor in model.state_dict().items()}
     source = models.step(tmp_path / "in", model, state)
     assert not convert(source).err
-    assert_same(exported(out), want := models.saved(tmp_path / "saved", model))
-    if prefix == "net.":  # as it had to be asked for before
-        assert not convert(source, "--rename", r"^net\.=", "--overwrite").err
-        assert_same(exported(out), want)
-        assert "does not load" in convert(source, "--names", "stored", "--overwrite").err
+    assert_same(exported(out), models.saved(tmp_path / "saved", model))
+    if prefix == "net.":
+        stored = tmp_path / "stored"
+        assert "does not load" in convert(source, "--names", "stored", dest=stored).err
+        assert_same(exported(stored), state)
 
 
 def test_a_prefix_that_a_rename_adds_stays(convert, tmp_path, out):
@@ -137,11 +141,12 @@ def test_names_inside_a_whole_state(convert, mixtral, published, tmp_path, out):
     assert "--names live" in convert(source, "--to", "dcp").out
     for target in ("colossal", "dcp"):
         options = ("--to", target, "--names", "live", "--overwrite", "--verify", "source")
-        assert "optimizer's state keeps" in convert(source, *options).err
+        assert "would not load with the renamed" in convert(source, *options, code=2).err
+        convert(source, *options, "--exclude", "optimizer.*")
     want = {f"model.{name}": tensor for name, tensor in mixtral.state_dict().items()}
     got = load_dcp(out)
     assert got.pop("step") == 3
-    assert_same(got, want | {f"optimizer.state.{EXPERT}.exp_avg": torch.ones(20, 48)})
+    assert_same(got, want)
 
 
 @pytest.mark.parametrize(("target", "names"), [("hf", "torchtitan"), ("meta", "published")])
@@ -194,3 +199,38 @@ def test_keep_dtype_takes_either_naming(convert, source, published, out):
         exported(out), {n: t if n.endswith(kept) else t.bfloat16() for n, t in published.items()}
     )
     assert "matches nothing" in convert(source, "--dtype", "bf16", "--keep-dtype", "no", code=2).err
+
+
+@pytest.mark.parametrize("target", ["dcp", "colossal"])
+def test_a_published_model_gets_the_names_that_a_trainer_loads(convert, tmp_path, out, target):
+    model = models.tiny("mixtral", tie_word_embeddings=True)
+    save_hf(
+        models.saved(tmp_path / "hub", model) | {"loss.weight": torch.ones(1)}, tmp_path / "hub"
+    )
+    result = convert(tmp_path / "hub", "--to", target, "--exclude", "loss.*", "--json").json
+    assert (result["names"], result["loads"]) == ("live", True)
+    if target == "dcp":
+        assert_same(load_dcp(out), model.state_dict())
+
+
+@pytest.mark.parametrize("target", ["hf", "dcp"])
+def test_stored_names_add_and_drop_no_tie(convert, tmp_path, target):
+    model = models.tiny("llama", tie_word_embeddings=True)
+    read = exported if target == "hf" else load_dcp
+    once = models.saved(tmp_path / "hub", model)
+    sources = {tmp_path / "hub": once, models.step(tmp_path / "step", model): model.state_dict()}
+    for source, want in sources.items():
+        dest = source.with_suffix(".out")
+        convert(source, "--to", target, "--select", "model", "--names", "stored", dest=dest)
+        assert_same(read(dest), want)
+
+
+def test_experts_as_three_stacked_tensors(convert, mixtral, published, tmp_path, out):
+    state = mixtral.state_dict()
+    for name in [name for name in state if name.endswith("gate_up_proj")]:
+        halves = state.pop(name).chunk(2, dim=1)
+        state |= {
+            name.replace("gate_up", kind): t for kind, t in zip(("gate", "up"), halves, strict=True)
+        }
+    convert(models.step(tmp_path / "three", mixtral, state))
+    assert_same(exported(out), published)

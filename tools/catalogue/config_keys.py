@@ -5,6 +5,7 @@ import inspect
 import json
 import types
 import typing
+from contextlib import suppress
 
 import transformers
 from transformers.activations import ACT2CLS
@@ -33,6 +34,8 @@ def _type_words(annotation: typing.Any) -> set[str]:
 
 def _keys_of(kind: typing.Any) -> dict[str, str]:
     keys = dict.fromkeys(inspect.signature(kind.__init__).parameters, "any")
+    with suppress(Exception):  # some classes cannot be built without arguments
+        keys |= {key: "any" for key in vars(kind()) if key[0] != "_"}
     for field in dataclasses.fields(kind):
         words = _type_words(field.type)
         keys[field.name] = "any" if "any" in words else "|".join(sorted(words))

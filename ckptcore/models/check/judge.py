@@ -46,7 +46,7 @@ def judge(
     if not request.is_lenient:
         if not has_own_names:
             _refuse_missing(request, whole, written)
-        _refuse_surplus(request, whole, written)
+        _refuse_surplus(request, written)
     fits = not (written.missing or written.misshapen or request.unscaled)
     warnings = list(_warnings(request, written))
     return CheckResult(checked=basis, loads=fits and request.loader_fits, warnings=warnings)
@@ -92,7 +92,7 @@ def _refuse_misshapen(
         cause, remedy = _why_misshapen(request, misshapen)
         raise SourceError(
             f"Tensor {name} is {list(found)} in {files.get(name, request.url)}, but config.json "
-            f"makes it {list(wanted)}.{more} {cause}",
+            f"makes it {list(wanted)}.{more} {cause}".rstrip(),
             remedy,
         )
 
@@ -114,7 +114,7 @@ def _why_misshapen(request: CheckRequest, misshapen: Misshapen) -> Message:
             "A rank's file is missing, or the config is another model's.",
             f"{_LOST_RANK} {OTHER_CONFIG}",
         )
-    return Message("The config is another model's.", OTHER_CONFIG)
+    return Message("", OTHER_CONFIG)
 
 
 def _refuse_missing(request: CheckRequest, whole: Mismatches, written: Mismatches) -> None:
@@ -146,11 +146,10 @@ def _refuse_missing(request: CheckRequest, whole: Mismatches, written: Mismatche
     raise IncompleteError(lacks, remedy)
 
 
-def _refuse_surplus(request: CheckRequest, whole: Mismatches, written: Mismatches) -> None:
-    """A tensor that the loader passes over is refused, unless the job's own rename made it so."""
+def _refuse_surplus(request: CheckRequest, written: Mismatches) -> None:
+    """An export that loads must not have trained tensors that the loader passes over."""
     shapes = request.written or request.whole
-    in_source = set(whole.surplus).difference(shapes.untrained)
-    if not (surplus := [name for name in written.surplus if name in in_source]):
+    if written.missing or not (surplus := sorted(set(written.surplus) - set(shapes.untrained))):
         return
     architecture = identify(request.config, shapes.shapes)
     if lost := [name for name in surplus if not is_harmless(architecture, name)]:

@@ -12,6 +12,7 @@ from ckptcore.models.config.keys import Types, generation_keys, keys_of, type_of
 from ckptcore.models.config.restate import DTYPE_KEYS, restate, with_labels
 from ckptcore.models.config.validity import ROPE_KEYS, check_structure
 from ckptcore.models.config.values import parse_value
+from ckptcore.models.family import family_of
 
 _GENERATION = "generation_config."
 _ANY: Types = frozenset()
@@ -95,12 +96,25 @@ def _types_of(override: Override, holder: Config, holder_name: str, key: str) ->
     if holder_name in ("rope_parameters", "rope_scaling"):
         known = ROPE_KEYS | dict.fromkeys(("full_attention", "sliding_attention"), _ANY)
     elif known is not None:
-        known = known | _EVERYWHERE | (_ROTARY if "rope_parameters" in known else {})
+        known = (
+            _family_keys(holder)
+            | known
+            | _EVERYWHERE
+            | (_ROTARY if "rope_parameters" in known else {})
+        )
         known |= {old: known.get(new, _ANY) for old, new in version_4.aliases(holder).items()}
     if known is not None:
         whose = holder_name or f"the config of a {holder.get('model_type')}"
         _refuse_unknown(override, key, dict.fromkeys(holder, _ANY) | known, whose)
     return (known or _EVERYWHERE).get(key) or _types_like(holder.get(key))
+
+
+def _family_keys(config: Config) -> dict[str, Types]:
+    """Keys that the model's code or an engine reads, although its config class lacks them."""
+    if (family := family_of(config["model_type"])) is None:
+        return {}
+    sizes = (key for size in family.sizes.values() for key in size.key)
+    return dict.fromkeys((*sizes, *family.settings, *family.engine_keys), _ANY)
 
 
 def _refuse_unknown(override: Override, key: str, known: dict[str, Types], whose: str) -> None:

@@ -23,8 +23,7 @@ def apply_own_adapter(loaded: Input, context: Context) -> Model:
     """The input's model with its own adapter merged, or that adapter alone if there is no base."""
     options, model = context.options, loaded.model
     names = keys.with_peft_spelling(model.stored) if options.base else model.stored
-    is_empty = not model.stored and stored_settings(loaded.own_folders)
-    if not (keys.is_lora(names) or is_empty):
+    if not keys.is_lora(names):
         return _without_factors(loaded, context)
     trained = read_adapter(loaded, context)
     is_whole = trained.adapter.has_base()
