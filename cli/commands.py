@@ -154,12 +154,10 @@ def _status(args: Namespace) -> None:
         output.say(
             f"Warning: The source root {site.sources} is not there, so only exports are listed."
         )
-    runs = [
-        {"name": run.name, "steps": [step._asdict() for step in run.steps]}
-        for run in describe_runs(site, Observer(site, site.cache()).observe_site({}))
-    ]
-    found = {"source_root": site.sources, "dest_root": site.exports, "runs": runs}
-    _emit(args, found, output.training_runs)
+    runs = describe_runs(site, Observer(site, site.cache()).observe_site({}))
+    listed = [{"name": run.name, "steps": [step._asdict() for step in run.steps]} for run in runs]
+    found = {"source_root": site.sources, "dest_root": site.exports, "runs": listed}
+    _emit(args, found, lambda _: output.training_runs(runs))
 
 
 def _require_prefect(command: str, instead: str = "") -> None:

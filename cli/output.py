@@ -16,6 +16,7 @@ from ckptcore.util.sizes import format_size
 
 if TYPE_CHECKING:
     from ckptcore.stages.result import Result
+    from ckptflow.intake.status import RunStatus
 
 _LISTED = 40  # tensors that `inspect` shows without --json
 _PLANNED = 1000  # and that --dry-run shows: all of a large dense model's
@@ -156,21 +157,18 @@ def delivery(found: dict[str, Any]) -> Iterator[str]:
         yield "There is no such path here, so the service looks for it under its source root."
 
 
-def training_runs(found: dict[str, Any]) -> Iterator[str]:
-    for run in found["runs"]:
-        yield run["name"]
-        width = max(len(step["name"]) for step in run["steps"])
-        for step in run["steps"]:
-            details = [mark for mark in ("latest", "best") if step[mark]]
-            details += [f"{name}={value:.5g}" for name, value in step["metrics"].items()]
-            if step["dest"] and not step["dest"].endswith(
-                f"{run['name']}/{step['name']}".removeprefix(".")
-            ):
-                details.append(f"at {step['dest']}")
-            details += filter(None, [f"{step['cause']} {step['remedy']}".strip()])
-            yield f"  {step['name']:{width}}  {step['state']:9}  {'  '.join(details)}".rstrip()
-    if not found["runs"]:
-        yield f"No checkpoints under {found['source_root']}, and no exports of any."
+def training_runs(runs: "list[RunStatus]") -> Iterator[str]:
+    for run in runs:
+        yield run.name
+        width = max(len(step.name) for step in run.steps)
+        for step in run.steps:
+            details = [mark for mark, has in (("latest", step.latest), ("best", step.best)) if has]
+            details += [f"{name}={value:.5g}" for name, value in step.metrics.items()]
+            details += [f"at {step.dest}"] if run.is_named_otherwise(step) else []
+            details.append(f"{step.cause} {step.remedy}")
+            yield f"  {step.name:{width}}  {step.state:9}  {'  '.join(details)}".rstrip()
+    if not runs:
+        yield "No checkpoints, and no exports."
 
 
 def leftovers(found: dict[str, Any]) -> Iterator[str]:

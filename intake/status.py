@@ -36,6 +36,11 @@ class RunStatus(NamedTuple):
     folder: str
     steps: list[StepStatus]  # by their numbers, and then those without a number
 
+    def is_named_otherwise(self, step: StepStatus) -> bool:
+        """Whether the step has an export that does not lie at the checkpoint's own path."""
+        own_path = f"/{self.name}/{step.name}".removeprefix("/.")
+        return step.dest is not None and not step.dest.endswith(own_path)
+
 
 class _Row(NamedTuple):
     """A step before it is named and marked."""

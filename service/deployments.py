@@ -26,6 +26,7 @@ from ckptcore.version import VERSION
 from ckptflow.client.api import Api
 from ckptflow.client.events import send
 from ckptflow.intake.site import Site
+from ckptflow.service.watchdog import runs_in
 
 log = logging.getLogger(__name__)
 
@@ -84,6 +85,8 @@ def register(wanted: dict[str, RunnerDeployment]) -> dict[UUID, str]:
     with get_client(sync_client=True) as client:
         _carry_over_pauses(client, list(wanted.values()))
     ids = {cast(UUID, deployment.apply()): entry for entry, deployment in wanted.items()}
+    unscheduled = [key for key, entry in ids.items() if not wanted[entry].schedules]
+    _delete_scheduled_runs(unscheduled)
     _wait_until_heard()
     return ids
 
@@ -109,6 +112,14 @@ def _carry_over_pauses(client: SyncPrefectClient, wanted: list[RunnerDeployment]
             trigger.enabled = not is_deaf
         if new.paused or is_unscheduled or is_deaf:
             log.warning(f"{new.full_name} stays turned off, as it was. The UI can turn it on.")
+
+
+def _delete_scheduled_runs(deployments: list[UUID]) -> None:
+    """Delete the overdue runs of a schedule that this start has turned off."""
+    with get_client(sync_client=True) as client:
+        for run in runs_in("SCHEDULED", deployment_id={"any_": deployments}):
+            if run.auto_scheduled:
+                client.delete_flow_run(run.id)
 
 
 def _wait_until_heard(seconds: float = 60) -> None:

@@ -82,20 +82,20 @@ def _markdown(run: RunStatus) -> str:
     marked = [f"Latest: {literal(step.name)}." for step in run.steps if step.latest]
     marked += [f"Best: {literal(step.name)}." for step in run.steps if step.best]
     plot = plot_metrics(run.steps, metrics)
-    header = ("Step", "State", *(literal(name, True) for name in metrics), "Export, or why not")
+    header = ("Step", "State", *(literal(name, True) for name in metrics), "Note")
     return "\n\n".join(
         [
             f"## Training run {literal(run.name)}",
             " ".join([f"{_count_states(run)}.", *marked]),
             *([image("Metrics over steps", plot)] if plot else []),
-            table(header, (_row(step, metrics) for step in newest_first)),
+            table(header, (_row(run, step, metrics) for step in newest_first)),
         ]
     )
 
 
-def _row(step: StepStatus, metrics: list[str]) -> list[str]:
+def _row(run: RunStatus, step: StepStatus, metrics: list[str]) -> list[str]:
     marks = [f"**{mark}**" for mark, has in (("latest", step.latest), ("best", step.best)) if has]
     values = [f"{step.metrics[name]:.5g}" if name in step.metrics else "" for name in metrics]
-    detail = step.cause or step.dest
+    detail = step.cause or (step.dest if run.is_named_otherwise(step) else None)
     state = ", ".join([step.state, *marks])
     return [literal(step.name, True), state, *values, literal(detail, True) if detail else ""]

@@ -70,7 +70,7 @@ def test_a_run_from_before_a_restart_takes_the_new_settings(server, site, gate, 
     with site.serve("--sweep", "off", "--gate", "sh -c 'echo the new gate; exit 1'"):
         ended = [wait_for(lambda n=n: server.runs(n, "COMPLETED", "FAILED"))[0] for n in names]
     assert all("the new gate" in (run["state"]["message"] or "") for run in ended)
-    assert not list(site.models.rglob("ckptflow.json"))
+    assert not list(site.models.glob("*/step-*"))
 
 
 def test_a_cancelled_save_stays_unpublished_until_it_is_asked_for(server, site, gate):
@@ -95,7 +95,7 @@ def test_a_cancelled_save_stays_unpublished_until_it_is_asked_for(server, site, 
         wait_for(lambda: server.runs("announced/step-1", "CANCELLED"))
         gate.hold.unlink()
         assert "2 cancelled" in server.wait_for_end(server.start("sweep"))["state"]["message"]
-        assert not list(site.models.rglob("ckptflow.json"))
+        assert not list(site.models.glob("*/step-*"))
 
         assert_same(exported(notify(site.runs / "announced/step-1", wait=True)), want)
         want = site.save("swept/step-1", seed=1)
