@@ -123,6 +123,11 @@ class AccessDenied(PermissionError):
         self.remedy = remedy
 
 
+def remedy_of(error: BaseException | None) -> str:
+    """The remedy of an error that may be one of Python's own, which have none."""
+    return error.remedy if isinstance(error, Invalid | AccessDenied) else ""
+
+
 _SHAPE_FAULTS = (
     ArithmeticError,
     AttributeError,
@@ -177,10 +182,9 @@ def storage_faults() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        remedy = error.remedy if isinstance(error, AccessDenied) else ""
         raise StorageError(
             f"Storage failed: {str(error).rstrip('.')}.",
-            remedy or "Mend the cause and run the same command again.",
+            remedy_of(error) or "Mend the cause and run the same command again.",
         ) from error
     except MemoryError:
         raise StorageError(

@@ -1,7 +1,7 @@
 """Tensors and values that are `torch.save` archives of their own, inside a larger file.
 
-An archive is opened only when it is read, so a plan of a million of them costs no IO, and the
-optimizer's are never touched.
+An archive is opened only when it is read. So planning a million archives costs no IO, and an
+optimizer's archives are never touched.
 """
 
 import os
@@ -29,12 +29,14 @@ from ckptcore.util.sizes import GiB, KiB, MiB, format_size
 
 MAX_INFLATED_VALUE = GiB
 _FRAMING = 64 * 1024  # far more than the 1.5 kB of zip around a tensor
-_EDGE = 2 * KiB  # at each end of an archive: all of that zip, as torch writes it
+_EDGE = 2 * KiB  # so much at each end of an archive covers the zip structure that torch writes
 _SMALL = 256 * KiB  # an item that is read in one go
 
 
 @immutable
 class Archived(Leaf):
+    """A tensor that is a `torch.save` archive at `offset` in a file, with or without zstd."""
+
     url: str
     offset: int
     length: int
@@ -82,7 +84,7 @@ class Archived(Leaf):
         return sys.intern(url), *rest
 
     def _open(self, reader: Reader, is_all_read: bool) -> tuple[Stored, File | None]:
-        """The tensor, and a file to read it from if that is not the original."""
+        """Parse the archive. Return the tensor, and the copy of the file that holds it, if any."""
         file = reader.file(self.url)
         held: File | None = None
         if self.zstd:
@@ -102,7 +104,7 @@ class Archived(Leaf):
             )
         if held and self.zstd:  # nobody can reread this blob later, so it is checked now
             check_rest(held, Unsettled(stored.blob, "", []))
-            # Its offsets count from the inflated start, so the URL has to tell it from others.
+            # The blob's offsets count from the inflated start, so only its URL can be unique.
             blob = stored.blob._replace(url=f"{self.url} at byte {self.offset}", crc=None)
             stored = replace(stored, blob=blob)
         return stored, held
@@ -119,12 +121,13 @@ class ArchivedValue:
         value = torchzip.load(*self._archive())
         if self.zstd and torch_objects.holds_tensors(value):
             raise SourceError(
-                f"{self.extent.url} has tensors inside a compressed value; only --to dcp keeps it."
+                f"{self.extent.url} has tensors inside a compressed value.",
+                "Pass --to dcp, which keeps the value as it is.",
             )
         return value
 
     def check(self) -> None:
-        """Check its CRCs without interpreting it."""
+        """Check the value's CRCs without unpickling the value."""
         file, offset, size = self._archive()
         with parsing(file.url):
             archive = Zip(file, offset, size)
@@ -153,7 +156,7 @@ class _Stream:
 
 
 def _inflate(file: File, extent: Blob, limit: int) -> tuple[File, int]:
-    """A zstd stream cannot be read from the middle, so a large one goes to a temporary file."""
+    """Decompress zstd, which has no random access, into memory or a temporary file."""
     import zstandard
 
     source: Any = _Stream(file, extent)

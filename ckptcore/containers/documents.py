@@ -1,4 +1,4 @@
-"""JSON, YAML and TOML files, as editors really save them."""
+"""Reads JSON, YAML and TOML files, in any encoding that editors use."""
 
 import codecs
 import json
@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from ckptcore.errors import OptionError, SourceError
+from ckptcore.errors import Invalid, OptionError, SourceError, remedy_of
 from ckptcore.storage import store, urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Inputs
@@ -18,11 +18,12 @@ T = TypeVar("T")
 MAX_JSON = 100 * MiB  # the index of a 1T-parameter mixture of experts is 13 MB
 MAX_TYPED = MiB  # YAML and TOML parse slowly, and people type them
 MAX_ITEMS = 1_000_000  # with YAML's aliases written out
+_AS_UTF8 = "Save the file as UTF-8."
 _BLANK = b" \t\r\n\0" + codecs.BOM_UTF8 + codecs.BOM_UTF16
 
 
 def read_json(entry: Entry) -> dict[str, Any]:
-    """A JSON object that is part of a checkpoint."""
+    """Read a JSON object that is part of a checkpoint."""
     return _read_own(entry, "json", dict)
 
 
@@ -31,7 +32,7 @@ def read_json_list(entry: Entry) -> list[Any]:
 
 
 def read_yaml(entry: Entry) -> dict[str, Any]:
-    """A YAML file that is part of a checkpoint. Its scalars stay text."""
+    """Read a YAML file that is part of a checkpoint. Its scalars stay text."""
     return _read_own(entry, "yaml", dict)
 
 
@@ -39,18 +40,18 @@ def _read_own(entry: Entry, kind: str, top: type[T]) -> T:
     try:
         return _read(entry, kind, top)
     except ValueError as error:
-        raise SourceError(f"{entry.url} cannot be read: {error}") from error
+        raise SourceError(f"{entry.url} cannot be read: {error}.", remedy_of(error)) from error
 
 
 def read_typed(url: str, inputs: Inputs) -> dict[str, Any]:
-    """A file that an option names, in the format of its extension; else YAML, which reads JSON."""
+    """Read a file that an option names. It is JSON or TOML by its extension, and else YAML."""
     entry = inputs.stat(urls.normalize(url))
     if entry is None or entry.is_folder:
         raise OptionError(f"{url} is no file.")
     try:
         return _read(inputs.use(entry), entry.url.rpartition(".")[2].lower(), dict)
     except ValueError as error:
-        raise OptionError(f"{url} cannot be read: {error}") from error
+        raise OptionError(f"{url} cannot be read: {error}.", remedy_of(error)) from error
 
 
 def dump_json(value: object) -> bytes:
@@ -58,7 +59,7 @@ def dump_json(value: object) -> bytes:
 
 
 def unique(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    """A dict that refuses a key given twice with two values, where parsers keep the last."""
+    """Make a dict, but refuse a key that has two values. Parsers would keep the last value."""
     listed = list(pairs)
     result = dict(listed)
     if len(result) < len(listed):
@@ -84,7 +85,7 @@ def _read(entry: Entry, kind: str, top: type[T]) -> T:
         else:
             value = _parse_yaml(data)
     except UnicodeDecodeError as error:
-        raise ValueError(f"byte {error.start} is not UTF-8; save the file as UTF-8") from None
+        raise Invalid(f"byte {error.start} is not UTF-8", _AS_UTF8) from None
     except json.JSONDecodeError as error:
         raise ValueError(
             f"it is no valid JSON, which has no comments or last commas: {error}"
@@ -108,7 +109,7 @@ def _parse_yaml(data: bytes) -> Any:
             return super().construct_mapping(node, deep)
 
     # YAML would turn a folder `2026-01-31` into a date, `0500` into 320 and `no` into False.
-    # Scalars stay text, and the field that takes one decides what it is.
+    # Scalars stay text, and each option's field decides the type of its value.
     Loader.yaml_implicit_resolvers = {
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
         for first, resolvers in Loader.yaml_implicit_resolvers.items()
@@ -119,10 +120,10 @@ def _parse_yaml(data: bytes) -> Any:
         _refuse_alias_bomb(root)
         return {} if root is None else loader.construct_document(root)
     except yaml.reader.ReaderError as error:
-        raise ValueError(f"byte {error.position} is not text; save the file as UTF-8") from None
+        raise Invalid(f"byte {error.position} is not text", _AS_UTF8) from None
     except yaml.YAMLError as error:
-        hint = " (a value that begins with * needs quotes)" if "alias" in str(error) else ""
-        raise ValueError(" ".join(str(error).split()) + hint) from None
+        remedy = "A value that begins with * needs quotes." if "alias" in str(error) else ""
+        raise Invalid(" ".join(str(error).split()), remedy) from None
 
 
 def _refuse_alias_bomb(root: Any) -> None:

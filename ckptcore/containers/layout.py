@@ -1,4 +1,4 @@
-"""What a target makes of a checkpoint: files, each a row of literal bytes and tensors."""
+"""The layout of an export's files. Each file is a sequence of literal bytes and tensors."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -12,9 +12,10 @@ from ckptcore.tensors.stored import Stored
 
 @dataclass(frozen=True, slots=True)
 class RawBytes:
-    """Bytes known in advance, but for CRC-32s of earlier tensors, which the writer fills in.
+    """Bytes that are known in advance, except for the CRC-32s of earlier tensors.
 
-    Each of `crcs` is a position in `data`, and how many tensors back (from 1) its CRC is.
+    The writer fills in the `crcs`. Each is a position in `data`, and says how many tensors back
+    its tensor lies, counted from 1.
     """
 
     data: bytes
@@ -29,7 +30,7 @@ class RawBytes:
 class TensorBytes:
     """The row-major bytes of `node`, which is `region` of the tensor `name`.
 
-    Without a region they are no tensor's, but bytes copied from another file.
+    Without a region, the bytes are no tensor, but are copied from another file.
     """
 
     name: str
@@ -53,7 +54,7 @@ Section = RawBytes | TensorBytes
 
 
 class Role(IntEnum):
-    """What a file is for. Where files appear one by one, they appear in this order."""
+    """What a file is for. Where files appear one by one, the roles appear in this order."""
 
     SIDE = 0
     WEIGHTS = 1

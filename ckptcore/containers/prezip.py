@@ -1,4 +1,7 @@
-"""`torch.save` before its zip: five pickles, and then each storage after its length. No CRCs."""
+"""Reads the format that `torch.save` wrote before its zip format.
+
+A file has five pickles, and then each storage after its length. The format has no CRCs.
+"""
 
 import io
 import pickletools
@@ -24,13 +27,13 @@ def is_start(head: bytes) -> bool:
 
 
 def load(file: File, size: int) -> Any:
-    """The saved object, with a `Stored` for each tensor."""
+    """Load the saved object, with a `Stored` for each tensor."""
     with parsing(file.url):
         pickles = _pickles(file, size)
         _, _, system, main, keys = pickles
         if not unpickle.loads(system, {})["little_endian"]:
             raise Unsupported("it was saved big-endian")
-        # Only the pickle knows the storages' sizes, and so where each begins: it is read twice.
+        # The main pickle is read twice: first for the storages' sizes, which give their offsets.
         sizes: dict[str, int] = {}
         offsets: dict[str, int] = {}
 
@@ -57,7 +60,7 @@ def load(file: File, size: int) -> Any:
 
 
 def _pickles(file: File, size: int) -> list[bytes]:
-    """Nothing says how long they are, so ever more of the file is tried."""
+    """Read the five pickles. Their lengths are not stored, so ever longer prefixes are tried."""
     length = 256 * KiB
     while True:
         stream = io.BytesIO(data := file.read(0, min(length, size)))

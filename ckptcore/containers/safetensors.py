@@ -1,4 +1,4 @@
-"""safetensors headers, read into recipes and laid out from them."""
+"""Reads a safetensors header into recipes, and lays out a safetensors file from recipes."""
 
 import json
 import struct
@@ -27,13 +27,13 @@ class Header(NamedTuple):
 
 
 def load(entry: Entry, offset: int = 0) -> Header:
-    """The safetensors data that runs from `offset` to the end of a file."""
+    """Load the safetensors data that runs from `offset` to the end of a file."""
     file = store(entry.url).open(entry.url)
     with parsing(entry.url):
         prefix = file.read(offset, 8)
         (length,) = struct.unpack("<Q", prefix)
         if length > MAX_HEADER:
-            raise SourceError(f"{entry.url} is no safetensors file: {_diagnosis(prefix)}.")
+            raise _diagnose(entry.url, prefix)
         start = offset + 8 + length
         if start > entry.size:
             raise file.cut_short(start)
@@ -53,12 +53,14 @@ def load(entry: Entry, offset: int = 0) -> Header:
     return Header(tensors, metadata)
 
 
-def _diagnosis(prefix: bytes) -> str:
+def _diagnose(url: str, prefix: bytes) -> SourceError:
+    """Say what a file is, given that its first bytes are no length of a safetensors header."""
+    reason, remedy = f"its header would be past the limit of {MAX_HEADER:,} bytes", ""
     if prefix == b"version ":
-        return "it is a Git LFS pointer; fetch the file with `git lfs pull`"
-    if prefix.startswith(b"PK\x03\x04"):
-        return "it begins with a zip, as it does when a non-tensor value was saved with it"
-    return f"its header would be past the limit of {MAX_HEADER:,} bytes"
+        reason, remedy = "it is a Git LFS pointer", "Fetch the file with `git lfs pull`."
+    elif prefix.startswith(b"PK\x03\x04"):
+        reason = "it begins with a zip, as it does when a non-tensor value was saved with it"
+    return SourceError(f"{url} is no safetensors file: {reason}.", remedy)
 
 
 def _tensor(name: str, info: dict[str, Any], url: str, base: int) -> Stored:
@@ -78,14 +80,15 @@ def _tensor(name: str, info: dict[str, Any], url: str, base: int) -> Stored:
 
 
 def header_shape(dtype: DType, shape: Sequence[int]) -> list[int]:
-    """The format counts 4-bit numbers, where torch counts their pairs."""
+    """A tensor's shape in a header. The format counts 4-bit numbers, where torch counts pairs."""
     return [*shape[:-1], 2 * shape[-1]] if dtype is F4_PAIR else list(shape)
 
 
-def _place(node: Node) -> tuple[int, bool]:
-    """Wide dtypes come first, which aligns every tensor without the gaps that the format bans.
+def _order_in_file(node: Node) -> tuple[int, bool]:
+    """Sort wide dtypes first, which aligns every tensor without the gaps that the format bans.
 
-    Codes count as wide as they can, so that their scales, which fall out of them, come later.
+    Quantized codes sort as early as their size allows. Their scales then come later, and reuse
+    the maxima that computing the codes has found.
     """
     if isinstance(node, Quantized):
         return -gcd(node.nbytes, 4), False
@@ -93,12 +96,12 @@ def _place(node: Node) -> tuple[int, bool]:
 
 
 def save(tensors: Mapping[str, Node]) -> list[Section]:
-    ordered = sorted(tensors.items(), key=lambda item: _place(item[1]))
+    ordered = sorted(tensors.items(), key=lambda item: _order_in_file(item[1]))
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, node in ordered:
         if node.dtype.code is None or name in header:
-            raise OptionError(f"safetensors cannot hold {name} ({node.dtype}); --to dcp can.")
+            raise OptionError(f"safetensors cannot hold {name} ({node.dtype}).", "Pass --to dcp.")
         span = [offset, offset + node.nbytes]
         header[name] = {
             "dtype": node.dtype.code,
@@ -109,6 +112,6 @@ def save(tensors: Mapping[str, Node]) -> list[Section]:
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     if len(text) > MAX_HEADER:
-        raise OptionError("Too many tensors for one safetensors file. Lower --max-shard-size.")
+        raise OptionError("Too many tensors for one safetensors file.", "Lower --max-shard-size.")
     contents = [TensorBytes.whole(name, node) for name, node in ordered]
     return [RawBytes(struct.pack("<Q", len(text)) + text), *contents]

@@ -1,4 +1,4 @@
-"""What the pickle of a `torch.save` means, in either of its containers: tensors become recipes."""
+"""Interprets the pickle of a `torch.save`, in its zip or its older format. Tensors become nodes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,8 +15,8 @@ from ckptcore.tensors.stored import Stored
 MAX_NESTING = 64
 MAX_OBJECTS = 20_000_000
 
-# torchao's subclasses that only change how a plain weight is used in training, and their attribute
-# that holds it. Any other may hold codes or a shard, and stays a `Record`.
+# torchao's subclasses that wrap a plain weight for training, each with the attribute that holds the
+# weight. Any other subclass may hold codes or a shard, and stays a `Record`.
 PLAIN_WRAPPERS = {
     "WeightWithDynamicFloat8CastTensor": "_tensor",
     "WeightWithDelayedFloat8CastTensor": "_tensor",
@@ -34,7 +34,7 @@ class Storage:
 
 
 def loads(pickle: bytes, storage: Callable[[tuple[Any, ...]], Any]) -> Any:
-    """`storage` gives what a persistent id stands for."""
+    """Unpickle a saved object. `storage` turns a persistent id into the storage that it names."""
     value = unpickle.loads(pickle, _MAKERS, storage)
     _refuse_sprawl(value, budget=min(MAX_OBJECTS, 100_000 + 64 * len(pickle)))
     return value
@@ -71,7 +71,7 @@ def _inside(value: Any) -> Any:
 
 
 def _refuse_sprawl(value: Any, budget: int) -> None:
-    """A few bytes of pickle can share one list a billion times, or put it inside itself."""
+    """Refuse a value that expands past `budget`. A tiny pickle can share a list a billion times."""
     level = [value]
     for _ in range(MAX_NESTING):
         budget -= sum(len(_inside(item)) for item in level)
@@ -93,7 +93,9 @@ def _tensor(storage: Storage, dtype: DType, first: Any, shape: Any, strides: Any
 
 def _refuse_lazy_sign(flags: Any) -> None:
     if flags and any(flags.values()):
-        raise Unsupported("a tensor is a conjugated or negated view; resolve it before saving")
+        raise Unsupported(
+            "a tensor is a conjugated or negated view", "Resolve the view before saving."
+        )
 
 
 def _tensor_v2(storage: Storage, *args: Any) -> Stored:
@@ -107,7 +109,7 @@ def _tensor_v3(storage: Storage, *args: Any) -> Stored:
 
 
 def _with_attributes(maker: Global, kind: Any, args: tuple[Any, ...], state: Any) -> Any:
-    """A plain tensor loses its attributes. A wrapper such as DTensor is nothing but those."""
+    """Rebuild a tensor that has attributes. Only a wrapper such as DTensor keeps the attributes."""
     if maker.name in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
         return (_tensor_v2 if maker.name.endswith("2") else _tensor_v3)(*args)
     wrapper = Record(kind if isinstance(kind, Global) else maker, tuple(args), state)

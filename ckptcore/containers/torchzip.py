@@ -1,4 +1,4 @@
-"""`torch.save` archives, read into recipes and laid out from them, without torch."""
+"""Reads `torch.save` archives into recipes, and lays out archives from recipes, without torch."""
 
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -23,24 +23,26 @@ _ONE_TENSOR = 256  # bytes: the pickle of one tensor is shorter
 
 
 def load_file(entry: Entry) -> Any:
-    """The saved object, with a `Stored` for each tensor."""
+    """Load the saved object, with a `Stored` for each tensor."""
     file = store(entry.url).open(entry.url)
     head = file.read(0, min(entry.size, 64))
     if prezip.is_start(head):
         return prezip.load(file, entry.size)
     if head.startswith(b"version https://git-lfs"):
-        raise SourceError(f"{entry.url} is a Git LFS pointer. Fetch the file with `git lfs pull`.")
+        raise SourceError(
+            f"{entry.url} is a Git LFS pointer.", "Fetch the file with `git lfs pull`."
+        )
     if not b"PK\x03\x04".startswith(head[:4]):
         raise SourceError(f"{entry.url} is no torch.save archive: it does not begin as a zip.")
     return load(file, 0, entry.size)
 
 
 def load(file: File, offset: int, size: int) -> Any:
-    """The object that was saved at `offset` in a file."""
+    """Load the object that was saved at `offset` in a file."""
     with parsing(file.url):
         archive = Zip(file, offset, size)
         if "constants.pkl" in archive.members:
-            raise SourceError(f"{file.url} is a TorchScript program. Save its state_dict().")
+            raise SourceError(f"{file.url} is a TorchScript program.", "Save its state_dict().")
         if "byteorder" in archive.members and archive.read("byteorder", 8) != b"little":
             raise SourceError(f"{file.url} was saved big-endian, which is not supported.")
         has_crcs = archive.members["data.pkl"].crc != 0  # see `set_crc32_options`
@@ -66,13 +68,13 @@ def _unpickle(pickle: bytes, blob: Callable[[str], Blob]) -> Any:
 
 @lru_cache(1024)
 def _lone_tensor(pickle: bytes, size: int) -> Stored | None:
-    """The view, if the pickle is one tensor over storage 0. A million chunks repeat a few."""
+    """Parse a pickle that is one tensor over storage 0. DCP's chunks repeat a few such pickles."""
     value = _unpickle(pickle, lambda key: Blob(key, 0, size if key == "0" else 2**62))
     return value if type(value) is Stored and value.blob.url == "0" else None
 
 
 def state_dict(saved: Any, url: str) -> dict[str, Node]:
-    """`saved`, which must map names to plain tensors."""
+    """Return `saved` if it maps names to plain tensors, and raise otherwise."""
     with parsing(url):
         for name, tensor in saved.items():
             if not isinstance(name, str) or not isinstance(tensor, Stored):
@@ -85,11 +87,11 @@ def torch_size(shape: Shape) -> Record:
 
 
 def save(value: Any) -> list[Section]:
-    """The archive that `torch.save(value)` would write, with a `TensorBytes` for each tensor."""
+    """Lay out the archive of `torch.save(value)`. In `value`, each tensor is a `TensorBytes`."""
     tensors: list[TensorBytes] = []
 
     def as_tensor(item: Any) -> Record | None:
-        if isinstance(item, Stored):  # inside a value that we only pass on
+        if isinstance(item, Stored):  # inside a value that is only passed on
             item = TensorBytes("a value's tensor", item, None)
         if not isinstance(item, TensorBytes):
             return None

@@ -1,4 +1,4 @@
-"""Finds the members of a zip that lies anywhere in a file. Mismatches are for `errors.parsing`."""
+"""Finds the members of a zip that lies anywhere in a file. Use this inside `errors.parsing`."""
 
 import struct
 from typing import NamedTuple
@@ -38,8 +38,8 @@ class Zip:
         member = self.members[name]
         if member.compressed:
             raise SourceError(
-                f"{self._file.url} has been packed again with compression. Load it with "
-                "torch.load and save it with torch.save."
+                f"{self._file.url} has been packed again with compression.",
+                "Load it with torch.load and save it with torch.save.",
             )
         header = LOCAL.unpack(self._read(member.header, LOCAL.size))
         start = member.header + LOCAL.size + header[-2] + header[-1]
@@ -48,7 +48,7 @@ class Zip:
         return Blob(self._file.url, self._offset + start, member.size, member.crc)
 
     def read(self, name: str, limit: int) -> bytes:
-        """A member's bytes, checked unless the writer left its CRC at 0."""
+        """Read a member, and check its CRC unless the writer left the CRC at 0."""
         blob = self.blob(name)
         if blob.size > limit:
             raise Unsupported(f"{name} has {blob.size} bytes, past the limit of {limit}")
@@ -69,8 +69,8 @@ class Zip:
         if end < 0 or end + END.size > len(tail):
             raise IncompleteError(
                 f"{self._file.url} is cut short or damaged: the zip that should end at byte "
-                f"{self._offset + self._size} has no directory. Let the save finish, or copy "
-                "the file again."
+                f"{self._offset + self._size} has no directory.",
+                "Let the save finish, or copy the file again.",
             )
         size, start = END.unpack_from(tail, end)[5:7]
         end64 = end - LOCATOR64.size - END64.size
@@ -97,7 +97,7 @@ class Zip:
                 size, packed, header = (
                     wide.pop(0) if value == TOO_BIG else value for value in (size, packed, header)
                 )
-            # Without the top folder, which torch names after the file.
+            # The name loses its top folder, which torch names after the file.
             member = _Member(header, size, crc, compressed=bool(fields[4]))
             entries.append((name.partition(b"/")[2].decode("latin1"), member))
             at = name_end + extra_length + comment_length

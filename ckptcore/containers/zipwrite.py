@@ -20,7 +20,7 @@ class _Member(NamedTuple):
     header: int
     size: int
     crc: int
-    tensor: int | None  # its number among the tensors, if its CRC comes from the writer
+    tensor: int | None  # a tensor's number among the tensors; the writer fills in its CRC
 
     @property
     def flags(self) -> int:

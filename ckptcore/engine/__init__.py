@@ -1,1 +1,1 @@
-"""Moves bytes. It knows recipes and layouts, and no format or model."""
+"""The engine moves bytes. It knows recipes and layouts, but no format and no model."""

@@ -1,4 +1,4 @@
-"""Folds the hashes of a file's slabs, in order, into its record for the manifest."""
+"""Combines the hashes of a file's slabs, in order, into the file's record for the manifest."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from ckptcore.engine.slabs import BLOCK, Segment, Slab
 
 
 class Digest(NamedTuple):
-    """Of one segment of a tensor."""
+    """The CRC and the block hashes of one segment of a tensor."""
 
     crc: int
     blocks: bytes
@@ -30,7 +30,7 @@ class FileHasher:
         self._hash = xxh3_128()
 
     def add(self, slab: Slab, digests: list[Digest | None], buffer: memoryview) -> None:
-        """Also puts the literals into `buffer`, now that their CRCs are known."""
+        """Add the next slab. Also write its literal bytes, which may hold CRCs, into `buffer`."""
         for segment, digest in zip(slab.segments, digests, strict=True):
             if isinstance(segment.section, RawBytes):
                 crc = self._add_literal(segment, segment.section, buffer)

@@ -21,7 +21,7 @@ from ckptcore.util.sizes import MiB
 T = TypeVar("T")
 
 _LARGEST_SLAB = 4 * MiB  # stays in the CPU's cache between reading, hashing and writing
-_SLABS_PER_WORKER = 3  # its output buffer, and scratch
+_SLABS_PER_WORKER = 3  # one output buffer, and two for scratch
 WORKER_MEMORY = _LARGEST_SLAB * _SLABS_PER_WORKER
 _MOST_HELD = 64 * MiB  # of transposed blocks; one expert's matrix mostly fits
 
@@ -31,10 +31,10 @@ def cores() -> int:
 
 
 class WorkerPool:
-    """All files of a run share these threads, so one file uses them all and many use no more.
+    """The threads that all files of a run share. A single file can use every thread.
 
-    They compute, and do not wait for a network: with `remote`, other threads fetch ahead of them
-    and upload behind them, in the memory that the slabs leave.
+    These threads compute, and do not wait for a network. With `remote`, other threads fetch the
+    inputs early and upload the outputs later, in the memory that the slabs leave free.
     """
 
     def __init__(
@@ -68,7 +68,7 @@ class WorkerPool:
         self.close()
 
     def close(self) -> None:
-        """Stop, and return once no thread writes any more."""
+        """Stop the threads, and return once no thread writes any more."""
         self.stop.set()
         self._executor.shutdown()
 
@@ -89,7 +89,7 @@ class WorkerPool:
     def each(
         self, work: Callable[[T], None], items: Iterable[T], reads: Reads[T] | None = None
     ) -> None:
-        """`work` on every item, begun in their order. The first error ends it, and is raised.
+        """Call `work` on every item, in order. The first error ends all work, and is raised.
 
         `reads` tells what the work on an item will read through a `Reader`.
         """
@@ -100,7 +100,7 @@ class WorkerPool:
             self._each(work, items)
 
     def each_waiting(self, work: Callable[[T], None], items: Iterable[T]) -> None:
-        """`each`, for work that is a few requests and no computing."""
+        """Like `each`, for work that makes a few requests and computes nothing."""
         if not self.remote:
             self._each(work, items)
             return
@@ -141,12 +141,12 @@ class WorkerPool:
 
 
 def _finish(loops: list["Future[None]"]) -> None:
-    """Those that have not begun have nothing left to do, and may be queued behind another file."""
+    """Wait for the running loops. Cancel the loops that are still queued behind another file."""
     wait([loop for loop in loops if not loop.cancel()])
 
 
 class _Ended(threading.Event):
-    """Set by a failure of one `each`, and by the stop of its pool."""
+    """An event that is set when one call of `each` fails, or when the pool is stopped."""
 
     def __init__(self, stop: threading.Event) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
-"""Fetches from a far store what the threads are about to read, so that they need not wait for it.
+"""Fetches from a remote store what the threads are about to read, so that they need not wait.
 
-Work is taken in batches that fill a buffer each. A batch is large so that it finds neighbours:
-a tensor has a chunk in every rank's file, and only many tensors together make long stretches.
+Work is taken in batches, and each batch fills one buffer. A tensor has a chunk in every rank's
+file, so only many tensors together cover a long range of one file. Batches are therefore large.
 """
 
 import threading
@@ -28,14 +28,14 @@ T = TypeVar("T")
 Reads = Callable[[T], Iterable[Extent]]
 
 _LARGEST_BUFFER = 128 * MiB
-_MOST_BUFFERS = 8  # more would only queue behind the connections
+_MOST_BUFFERS = 8  # more buffers would only wait for a free connection
 _LARGEST_REQUEST = 8 * MiB
-_GAP = 64 * KiB  # between neighbours, which is cheaper to fetch than a request is to make
-_SURCHARGE = 4 * KiB  # per extent: bounds how many a batch has, and leaves room for gaps
+_GAP = 64 * KiB  # fetching a gap of this size is cheaper than making another request
+_SURCHARGE = 4 * KiB  # per extent: bounds a batch's number of extents, and leaves room for gaps
 
 
 class Buffers:
-    """The memory of one pool's batches. It is used again, since fresh pages are slow."""
+    """The buffers of one pool's batches. Buffers are reused, since fresh pages are slow."""
 
     def __init__(self, memory: int) -> None:
         self.size = min(max(memory // 2, MiB), _LARGEST_BUFFER)
@@ -54,18 +54,18 @@ class Buffers:
                 background.raise_if_stopped()
 
     def give(self, buffer: Array | None) -> None:
-        """None stands for a buffer that a request which was left behind may still write to."""
+        """Return a buffer. Pass None in place of one that an abandoned request may still fill."""
         self._free.put(buffer)
 
 
 @dataclass
 class _Range:
-    """Extents of a file that are joined."""
+    """A range of a file that covers neighbouring extents."""
 
     url: str
     start: int
     stop: int
-    turn: int  # of the first that is needed
+    turn: int  # when the first of the extents is needed
     memory: Array = field(init=False)
     requests: list["Future[None]"] = field(default_factory=list)
 
@@ -78,12 +78,12 @@ class _Range:
     def read_into(self, offset: int, buffer: memoryview) -> None:
         first, last = offset - self.start, offset - self.start + len(buffer)
         for request in self.requests[first // _LARGEST_REQUEST : -(-last // _LARGEST_REQUEST)]:
-            background.awaited(request)
+            background.wait_for(request)
         np.frombuffer(buffer, np.uint8)[:] = self.memory[first:last]
 
 
 class _FetchedFile(File):
-    """What was not foreseen is read from the store."""
+    """A file with fetched ranges. Bytes outside the ranges are read from the store."""
 
     is_remote = True
 
@@ -106,7 +106,7 @@ class _Batch:
     files: dict[str, _FetchedFile] = field(default_factory=dict)
 
     def fetch(self, extents: Iterable[Extent], requests: background.Requests) -> None:
-        ranges, at = _joined(extents, len(self.buffer)), 0
+        ranges, at = _join_extents(extents, len(self.buffer)), 0
         for each in ranges:
             self.files.setdefault(each.url, _FetchedFile(each.url)).ranges.append(each)
         for each in sorted(ranges, key=lambda r: r.turn):
@@ -114,10 +114,10 @@ class _Batch:
             at += each.stop - each.start
 
     def await_all(self) -> None:
-        """Those that nobody has read, too. Their faults concern nobody."""
+        """Wait for every request. The error of a request that nobody has read is ignored."""
         for request in (q for f in self.files.values() for r in f.ranges for q in r.requests):
             with suppress(OSError, CkptError):
-                background.awaited(request)
+                background.wait_for(request)
             if not request.done():
                 raise Stopped("Stopped.")
 
@@ -126,14 +126,14 @@ class ReadAhead(Generic[T]):
     """Hands out `items` in their order. `reads` tells what an item will read."""
 
     def __init__(self, items: Iterable[T], reads: Reads[T], buffers: Buffers) -> None:
-        self._batches, self._has_more = _batches(items, reads, buffers.size), True
+        self._batches, self._has_more = _make_batches(items, reads, buffers.size), True
         self._buffers, self._requests = buffers, background.Requests()
         self._ready: deque[tuple[T, _Batch]] = deque()
         self._begun: dict[int, _Batch] = {}
         self._lock = threading.Lock()
 
     def __iter__(self) -> Iterator[tuple[T, _Batch]]:
-        """For one thread at a time."""
+        """Yield each item with its batch. Only one thread at a time may take an item."""
         while True:
             while self._begin_batch(wait=not self._ready):
                 pass
@@ -145,7 +145,7 @@ class ReadAhead(Generic[T]):
         if not self._has_more or (buffer := self._buffers.take(wait)) is None:
             return False
         batch = _Batch(buffer)
-        self._begun[id(batch)] = batch  # first, so that `close` gives it back after any error
+        self._begun[id(batch)] = batch  # first, so that `close` frees the buffer after an error
         items, extents = next(self._batches, ([], []))
         batch.unfinished, self._has_more = len(items), bool(items)
         if not items:
@@ -166,20 +166,23 @@ class ReadAhead(Generic[T]):
         self._buffers.give(self._begun.pop(id(batch)).buffer)
 
     def close(self) -> None:
-        """Once no thread is at work."""
+        """Free the buffers. Call this only when no thread is at work."""
         self._requests.close()
         while self._begun:
             self._begun.popitem()
             self._buffers.give(None)
 
 
-def _batches(
+def _make_batches(
     items: Iterable[T], reads: Reads[T], size: int
 ) -> Iterator[tuple[list[T], list[Extent]]]:
-    """Items, and their extents in the order of need. Of one too large, only those that fit."""
+    """Group `items` into batches, each with its extents in the order of need.
+
+    An item that is larger than `size` gets only the extents that fit.
+    """
     batch: list[T] = []
     extents: dict[Extent, None] = {}
-    framed: set[Extent] = set()  # in the batch before, so whatever they frame is open by now
+    framed: set[Extent] = set()  # framing that the batch before fetched, so is not needed again
     framing: set[Extent] = set()
     room = size
     for item in items:
@@ -199,8 +202,8 @@ def _batches(
         yield batch, list(extents)
 
 
-def _joined(extents: Iterable[Extent], size: int) -> list[_Range]:
-    """By file and offset. Gaps are bridged as far as all fits into `size` bytes."""
+def _join_extents(extents: Iterable[Extent], size: int) -> list[_Range]:
+    """Join extents into ranges, by file and offset. Bridge gaps while all fits in `size` bytes."""
     far = [(e, turn) for turn, e in enumerate(extents) if e.size and not urls.is_local(e.url)]
     spare = size - sum(extent.size for extent, _ in far)
     ranges: list[_Range] = []

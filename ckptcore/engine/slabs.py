@@ -7,7 +7,7 @@ from ckptcore.containers.layout import Section
 from ckptcore.util.sizes import MiB
 
 # Tensors are hashed in blocks of this size, so that a hash does not depend on who wrote what.
-# It is part of the manifest's format.
+# The block size is part of the manifest's format.
 BLOCK = MiB
 
 
@@ -32,7 +32,10 @@ class Slab(NamedTuple):
 
 
 def cut_slabs(sections: Iterable[Section], size: int) -> Iterator[Slab]:
-    """All but the last have from `size` to `size + BLOCK` bytes. Parts are cut only at blocks."""
+    """Cut `sections` at block boundaries into slabs of `size` to `size + BLOCK` bytes.
+
+    The last slab may be smaller.
+    """
     number = offset = filled = 0
     segments: list[Segment] = []
     for section in sections:

@@ -1,7 +1,7 @@
 """The one loop that moves bytes: fill a slab, hash it, write it.
 
-Writing a file, checking a stored one and comparing replicas are all this loop; the last two have
-no sink. Memory is one slab and some scratch per thread, whatever the size of file or tensor.
+This loop writes a file, checks a stored file and compares replicas. Only writing has a sink.
+Each thread needs one slab and some scratch memory, whatever the size of the file or tensor.
 """
 
 import threading
@@ -21,15 +21,15 @@ from ckptcore.errors import Stopped, concerning
 from ckptcore.storage import store
 from ckptcore.storage.base import Sink
 from ckptcore.tensors.boxes import Box, range_boxes
-from ckptcore.tensors.checksums import Unsettled, check_rest, pooled
+from ckptcore.tensors.checksums import Unsettled, check_rest, merge_accounts
 from ckptcore.tensors.fp8 import Squares
 from ckptcore.tensors.reader import Extent, Reader
 from ckptcore.tensors.scratch import Array, scratch
 from ckptcore.tensors.views import reshape
 from ckptcore.util.sizes import KiB
 
-_CRUMB = 8 * KiB
-_crumbs = threading.Lock()
+_SMALL_PIECE = 8 * KiB
+_reading_small_pieces = threading.Lock()
 
 Look = Callable[[TensorBytes, Array], None]
 
@@ -49,13 +49,13 @@ def stream(
 ) -> Streamed:
     """Send `sections` to `sink`, on all threads. `look` sees the elements of every tensor.
 
-    `once` says that nobody will read the same bytes again soon, so they need not be cached.
+    `once` says that the same bytes are not read again soon, so the bytes need not be cached.
     """
     reader, hasher, turns = pool.reader(once=once), FileHasher(), _Turns()
 
     def move(slab: Slab) -> None:
         with turns.failing_together(), scratch((pool.slab + BLOCK,), np.uint8) as buffer:
-            with nullcontext() if pool.remote else _alone_if_crumbs(slab):
+            with nullcontext() if pool.remote else _lock_if_pieces_are_small(slab):
                 digests = [_fill(segment, buffer, reader, look) for segment in slab.segments]
             data = buffer[: slab.size].data
             with turns.take(slab.number):
@@ -79,7 +79,7 @@ def settle(accounts: Iterable[Unsettled], pool: WorkerPool) -> None:
                 store(account.blob.url).open(account.blob.url), account, pool.raise_if_stopped
             )
 
-    pool.each_waiting(check, pooled(accounts))
+    pool.each_waiting(check, merge_accounts(accounts))
 
 
 def _elements(segment: Segment, tensor: TensorBytes) -> tuple[int, int]:
@@ -105,16 +105,16 @@ def _fill(segment: Segment, buffer: Array, reader: Reader, look: Look | None) ->
     return Digest.of(target.data)
 
 
-def _alone_if_crumbs(slab: Slab) -> AbstractContextManager[object]:
-    """Threads that read tiny pieces side by side only hand each other the interpreter's lock."""
+def _lock_if_pieces_are_small(slab: Slab) -> AbstractContextManager[object]:
+    """Let one thread at a time read a slab of small pieces. More would only compete for the GIL."""
     tensors = (
         s.section
         for s in slab.segments
         if isinstance(s.section, TensorBytes) and s.size == s.section.nbytes
     )
     nodes = (node for tensor in tensors for node in tensor.node.walk())
-    is_crumbs = next(islice(nodes, slab.size // _CRUMB, None), None) is not None
-    return _crumbs if is_crumbs else nullcontext()
+    has_small_pieces = next(islice(nodes, slab.size // _SMALL_PIECE, None), None) is not None
+    return _reading_small_pieces if has_small_pieces else nullcontext()
 
 
 def _extents(slab: Slab) -> Iterator[Extent]:
@@ -127,7 +127,7 @@ def _extents(slab: Slab) -> Iterator[Extent]:
 class _Turns:
     """Lets slabs through one at a time, in order.
 
-    Slabs are begun in order, so whoever is waited for is already at work: there is no deadlock.
+    Slabs are begun in order, so a thread only waits for a thread that is already at work.
     """
 
     def __init__(self) -> None:

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from ckptcore.errors import Invalid, OptionError, redact, suggestion
+from ckptcore.errors import Invalid, OptionError, redact, remedy_of, suggestion
 
 
 class Schema(BaseModel):
@@ -40,13 +40,12 @@ class Schema(BaseModel):
         except ValidationError as error:
             faults = error.errors()[:5]
             causes = "; ".join(map(_describe, faults))
-            remedies = dict.fromkeys(filter(None, map(_remedy, faults)))
-            raise OptionError(f"Wrong in {origin}: {causes}", " ".join(remedies)) from None
-
-
-def _remedy(fault: Any) -> str:
-    error = fault.get("ctx", {}).get("error")
-    return error.remedy if isinstance(error, Invalid) else ""
+            remedies = dict.fromkeys(
+                remedy_of(fault.get("ctx", {}).get("error")) for fault in faults
+            )
+            raise OptionError(
+                f"Wrong in {origin}: {causes}", " ".join(filter(None, remedies))
+            ) from None
 
 
 def _describe(fault: Any) -> str:

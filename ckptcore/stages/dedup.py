@@ -1,4 +1,4 @@
-"""dedup: prove that the replicas and tied weights which the plan reads once are really equal."""
+"""The dedup stage: prove that the replicas and tied weights that the plan reads once are equal."""
 
 import json
 import logging
@@ -46,7 +46,7 @@ def dedup(workspace: Workspace) -> Savings:
             )
             if kind != "replica" or not trusting:
                 groups.append(group)
-        _compare_bytes(_unproven(groups, pool), pool)
+        _compare_bytes(_find_unproven(groups, pool), pool)
     if saved["replica"]:
         how = "taken from the first rank, unchecked" if trusting else "compared, and are read once"
         log.info(f"Replicas of {format_size(saved['replica'])} were {how}")
@@ -55,8 +55,8 @@ def dedup(workspace: Workspace) -> Savings:
     return Savings(replica_bytes=saved["replica"], tied_bytes=saved["tie"])
 
 
-def _unproven(groups: list[_Group], pool: WorkerPool) -> list[_Group]:
-    """The groups that stored CRCs do not show to be equal."""
+def _find_unproven(groups: list[_Group], pool: WorkerPool) -> list[_Group]:
+    """Keep the groups whose stored CRCs do not prove their nodes equal."""
     reader = Reader(stop=pool.stop)
     groups = [group for group in groups if len(set(group.nodes)) > 1]
     owners = {leaf: g.name for g in groups for node in g.nodes for leaf in leaves(node)}
@@ -71,7 +71,7 @@ def _unproven(groups: list[_Group], pool: WorkerPool) -> list[_Group]:
 
 
 def _signature(item: object, located: dict[Leaf, Stored | None]) -> object:
-    """A recipe with each blob's CRC in place of its address, where it has one."""
+    """Describe a recipe so that equal contents compare equal: a blob's CRC replaces its address."""
     if isinstance(item, Leaf):
         stored = located[item]
         if stored is None or stored.blob.crc is None:
@@ -84,7 +84,7 @@ def _signature(item: object, located: dict[Leaf, Stored | None]) -> object:
 
 def _compare_bytes(groups: list[_Group], pool: WorkerPool) -> None:
     streamed = stream((TensorBytes.whole(g.name, node) for g in groups for node in g.nodes), pool)
-    settle(streamed.unsettled, pool)  # damage is named as damage, not as a difference
+    settle(streamed.unsettled, pool)  # first, so that damage is not reported as a difference
     pieces = iter(streamed.record["tensors"])
     for kind, name, nodes in groups:
         found = [
@@ -99,8 +99,8 @@ def _compare_bytes(groups: list[_Group], pool: WorkerPool) -> None:
 def _difference(kind: str, name: str, first: str, other: str) -> SourceError:
     if kind == "tie":
         return SourceError(
-            f"config.json ties {name}, but they differ ({other}; {first}). If they were trained "
-            "apart, pass --set tie_word_embeddings=false."
+            f"config.json ties {name}, but they differ ({other}; {first}).",
+            "If they were trained apart, pass --set tie_word_embeddings=false.",
         )
     if kind == "shared":
         return SourceError(

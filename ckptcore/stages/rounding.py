@@ -1,4 +1,4 @@
-"""What quantizing has cost, from the sums that writing each file left in its receipt."""
+"""The error that quantizing has caused, computed from the sums in each file's receipt."""
 
 from collections.abc import Iterable
 from functools import reduce
@@ -12,7 +12,7 @@ _WORST = 5
 
 
 class Rounding(Frozen):
-    """A relative error is the norm of the change over the norm of the weights."""
+    """The error of quantizing. A relative error is the change's norm over the weights' norm."""
 
     tensors: int
     relative_error: float

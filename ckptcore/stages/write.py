@@ -1,4 +1,4 @@
-"""write: stream one file of the plan into the staging area, and leave a receipt."""
+"""The write stage: stream one file of the plan into the staging area, and leave a receipt."""
 
 import logging
 
@@ -17,13 +17,16 @@ log = logging.getLogger(__name__)
 class Written(Frozen):
     file: str
     size: int
-    kept: bool  # an earlier run had finished it
+    kept: bool  # whether an earlier run had finished the file
 
 
 def write(workspace: Workspace, file: str) -> Written:
-    """Safe to run twice, even at once: a file gets its name only when whole, and never differs."""
+    """Write one file of the export, unless an earlier run has finished the file.
+
+    Two calls may run at once: both write the same bytes, and a file gets its name only when whole.
+    """
     with pool_for(workspace) as pool:
-        if receipt := _finished(workspace, file, pool):
+        if receipt := _reusable_receipt(workspace, file, pool):
             log.info(f"Kept {file} from an earlier run")
             return Written(file=file, size=receipt.record["size"], kept=True)
         size, sections = workspace.sections(file)
@@ -32,20 +35,23 @@ def write(workspace: Workspace, file: str) -> Written:
         )
         with pool.create(workspace.url(file), size, scratch=workspace.drafts) as sink:
             if placed:
-                placed.uploading(file, sink.upload_id)
+                placed.note_upload(file, sink.upload_id)
             streamed = stream(sections, pool, sink, once=workspace.reads_once)
             if streamed.record["size"] != size:
-                raise StorageError(f"The plan of {file} is cut short. Run the same command again.")
+                raise StorageError(
+                    f"The plan of {file} is cut short.", "Run the same command again."
+                )
             if placed:
-                placed.appearing(file, streamed.record)
+                placed.note_content(file, streamed.record)
         if placed:
-            placed.appeared(file)
+            placed.note_identity(file)
         workspace.leave_receipt(file, Receipt(*streamed, workspace.fingerprint))
     log.debug(f"Wrote {file} ({format_size(size)})")
     return Written(file=file, size=size, kept=False)
 
 
-def _finished(workspace: Workspace, file: str, pool: WorkerPool) -> Receipt | None:
+def _reusable_receipt(workspace: Workspace, file: str, pool: WorkerPool) -> Receipt | None:
+    """The receipt of a file that an earlier run finished, if the file is intact and still right."""
     receipt = workspace.receipt(file)
     if receipt is None or not matches_record(workspace.url(file), receipt.record, pool):
         return None

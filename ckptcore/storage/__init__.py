@@ -12,19 +12,21 @@ from ckptcore.util.sizes import MiB, format_size
 
 
 def store(url: str) -> Store:
-    """The store that serves a URL from `urls.normalize`."""
+    """Return the store that serves a URL. The URL must come from `urls.normalize`."""
     return _store(origin(url))
 
 
 @lru_cache(256)
 def _store(origin: str) -> Store:
-    # Imported late: fsspec alone is a tenth of a local run's start.
+    # The stores are imported late, because fsspec alone takes a tenth of a local run's start.
     match protocol(origin):
         case "":
             return LocalStore()
         case "s3" | "s3a":
             if find_spec("botocore") is None:
-                raise OptionError("s3:// URLs need botocore. Install ckptflow with its `s3` extra.")
+                raise OptionError(
+                    "s3:// URLs need botocore.", "Install ckptflow with its `s3` extra."
+                )
             from ckptcore.storage.s3 import S3Store
 
             return S3Store()
@@ -43,7 +45,7 @@ def _store(origin: str) -> Store:
 
 
 def read_bytes(url: str, limit: int | None = None) -> bytes | None:
-    """A whole file, or None if there is none."""
+    """Read a whole file. Return None if the file does not exist."""
     entry = store(url).stat(url)
     if entry is None or entry.is_folder:
         return None
@@ -55,7 +57,7 @@ def read_bytes(url: str, limit: int | None = None) -> bytes | None:
 
 
 def read_lines(url: str) -> Iterator[bytes]:
-    """The lines of a file that ends in a newline, without holding all of it."""
+    """Yield the lines of a file that ends in a newline, without holding the whole file."""
     entry = store(url).stat(url)
     if entry is None:
         raise FileNotFoundError(f"{url} has vanished")

@@ -1,4 +1,4 @@
-"""Azure Blob Storage, through adlfs and the client that it has set up."""
+"""Azure Blob Storage, through adlfs and the Azure client that adlfs has set up."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -35,7 +35,7 @@ class AzureStore(ObjectStore, FsspecStore):
         return self.request(operation, url, lambda: sync(self.fs.loop, call, self._blob(url)))
 
     def remove(self, url: str) -> None:
-        """With a hierarchical namespace folders are real, and go only once they are empty."""
+        """Remove the files first: in a hierarchical namespace, only an empty folder can go."""
         entries = self.entries(url).values()
         self.remove_files([entry.url for entry in entries if not entry.is_folder])
         for folder in (entry for entry in entries if entry.is_folder):
@@ -46,7 +46,7 @@ class AzureStore(ObjectStore, FsspecStore):
         return _BlockUpload(self, url, part_size(size))
 
     def copy(self, source: Entry, url: str, began: Callable[[str], None]) -> None:
-        """The store answers at once and copies later, and adlfs does not wait for that."""
+        """Copy a blob and wait for the copy. Azure copies later, and adlfs does not wait."""
         started = self.on_blob("write", "start_copy_from_url", url, self._blob(source.url).url)
         status = started["copy_status"]
         while status == "pending":
@@ -57,7 +57,7 @@ class AzureStore(ObjectStore, FsspecStore):
 
 
 class _BlockUpload(Upload):
-    """A block's id depends on its place alone, so two tasks that write one file agree."""
+    """An upload in blocks. A block's id is its offset, so two tasks that write one file agree."""
 
     def __init__(self, store: AzureStore, url: str, part_size: int) -> None:
         self._store, self._url, self._part_size = store, url, part_size
@@ -74,4 +74,4 @@ class _BlockUpload(Upload):
         )
 
     def abort(self) -> None:
-        """There is no such call: the store drops blocks that stay uncommitted for a week."""
+        """Do nothing: Azure has no such call, and drops uncommitted blocks after a week."""

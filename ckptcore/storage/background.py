@@ -1,7 +1,7 @@
-"""Requests to far stores, on threads of their own: many at once, and none that holds up a stop.
+"""Runs requests to remote stores on their own threads, so that no request delays a stop.
 
-A request that hangs cannot be ended, so it is left behind. That is why these threads are daemons,
-which those of `ThreadPoolExecutor` are not.
+A request that hangs cannot be ended, so its thread is abandoned. The threads must therefore be
+daemons, which the threads of `ThreadPoolExecutor` are not.
 """
 
 import threading
@@ -42,7 +42,7 @@ def stopping_on(stop: threading.Event) -> Iterator[None]:
 
 @contextmanager
 def stopping_after(seconds: float) -> Iterator[None]:
-    """For tidying up after a stop, when the store may be what hangs."""
+    """Give the block's requests `seconds` in all. This bounds tidying up on a store that hangs."""
     late = threading.Event()
     timer = threading.Timer(seconds, late.set)
     timer.start()
@@ -65,35 +65,36 @@ def sleep(seconds: float) -> None:
         time.sleep(min(left, PULSE_SECONDS))
 
 
-def awaited(future: "Future[T]") -> T:
+def wait_for(future: "Future[T]") -> T:
+    """Return the result of `future`. Raise `Stopped` if this thread is told to stop meanwhile."""
     while not future.done() and not wait([future], PULSE_SECONDS).done:
         raise_if_stopped()
     return future.result()
 
 
-def stoppable(call: Callable[[], T]) -> T:
-    """`call()`, which this thread stops waiting for when it is told to stop."""
+def run_stoppably(call: Callable[[], T]) -> T:
+    """Return `call()`. Stop waiting for the call when this thread is told to stop."""
     raise_if_stopped()
     if _thread.stop is None or _thread.is_background:
         return call()  # a signal reaches the main thread by itself
     with Requests() as requests:
-        return awaited(requests.start(call))
+        return wait_for(requests.start(call))
 
 
 def each(call: Callable[[T], R], items: Iterable[T], at_once: int = CONNECTIONS) -> list[R]:
-    """`call` of every item, for work that mostly waits. The first error ends it."""
+    """Map `call` over `items` on many threads, for work that mostly waits. Any error ends all."""
     results: list[R] = []
     begun: deque[Future[R]] = deque()
     with Requests(at_once) as requests:
         for item in items:
             begun.append(requests.start(partial(call, item)))
             if len(begun) > 2 * at_once:
-                results.append(awaited(begun.popleft()))
-        return results + [awaited(future) for future in begun]
+                results.append(wait_for(begun.popleft()))
+        return results + [wait_for(future) for future in begun]
 
 
 class Requests:
-    """Runs calls in their order, up to `at_once` at a time. After `close`, none is begun again."""
+    """Runs calls in their order, up to `at_once` at a time. After `close`, no call begins."""
 
     def __init__(self, at_once: int = CONNECTIONS) -> None:
         self._queue: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
@@ -134,7 +135,7 @@ class Requests:
 
 
 class Allowance:
-    """The bytes that may be in flight. One request for more than all of it gets its turn alone."""
+    """Limits the bytes that are in flight. A request that is larger than the limit runs alone."""
 
     def __init__(self, size: int) -> None:
         self.size, self._taken = size, 0

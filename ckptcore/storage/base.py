@@ -9,15 +9,17 @@ from ckptcore.storage.background import Allowance
 
 
 class Entry(NamedTuple):
+    """A file or a folder, as a listing shows it."""
+
     url: str
     size: int
-    stamp: str  # changes when the content does, and on a local disk also with mode and links
+    stamp: str  # changes with the content; on a local disk also with the mode and the link count
     modified: float  # Unix time
     is_folder: bool = False
 
 
 class File(ABC):
-    """Reads at any offset, from any thread."""
+    """An open file that any thread may read at any offset."""
 
     url: str
     is_remote = False
@@ -38,8 +40,8 @@ class File(ABC):
 
     def cut_short(self, needed: int) -> IncompleteError:
         return IncompleteError(
-            f"{self.url} is cut short: it ends before byte {needed}. "
-            "Let the save finish, or copy the file again."
+            f"{self.url} is cut short: it ends before byte {needed}.",
+            "Let the save finish, or copy the file again.",
         )
 
 
@@ -60,10 +62,10 @@ class MemoryFile(File):
 
 
 class PatchedFile(File):
-    """A file of which some stretches are at hand."""
+    """A file of which some ranges are kept in memory."""
 
     def __init__(self, file: File, stretches: Iterable[tuple[int, int]]) -> None:
-        """Reads each offset and size now."""
+        """Read the `stretches` now. Each stretch is an offset and a size."""
         self.url, self._file = file.url, file
         self._held = [(offset, file.read(offset, size)) for offset, size in stretches]
 
@@ -78,16 +80,16 @@ class PatchedFile(File):
 
 
 class Sink(ABC):
-    """A file being written. It has no name until `commit`, and then it is whole and durable."""
+    """A file being written. The file gets its name in `commit`, when it is whole and durable."""
 
     in_order = False  # whether `write` must be called in the order of the offsets
-    upload_id: str | None = None  # by which the store lists what a killed writer leaves
+    upload_id: str | None = None  # lets a later run abort the upload of a killed writer
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        """Commits only if the block succeeded."""
+        """Commit the file if the block succeeded, and discard the file otherwise."""
         committed = False
         try:
             if error is None:
@@ -99,7 +101,7 @@ class Sink(ABC):
 
     @abstractmethod
     def write(self, offset: int, data: memoryview) -> None:
-        """`data` may be reused as soon as this returns."""
+        """Write `data` at `offset`. The caller may reuse `data` as soon as the call returns."""
 
     @abstractmethod
     def commit(self) -> None: ...
@@ -114,15 +116,15 @@ class Store(ABC):
 
     @abstractmethod
     def entries(self, url: str) -> dict[str, Entry]:
-        """A folder's files and folders by name; nothing if it is not there."""
+        """List a folder's files and folders by name. A missing folder is empty."""
 
     @abstractmethod
     def open(self, url: str, once: bool = False) -> File:
-        """`once` says that caching what is read would gain nothing."""
+        """Open a file. `once` says that no byte is read again, so caching would gain nothing."""
 
     @abstractmethod
     def create(self, url: str, size: int, scratch: str, allowance: Allowance) -> Sink:
-        """Begin a file. Until it is committed its data may lie in the folder `scratch`.
+        """Begin a file. Until the commit, the file's data may lie in the folder `scratch`.
 
         `allowance` bounds what waits in memory to be sent.
         """
@@ -133,21 +135,21 @@ class Store(ABC):
 
     @abstractmethod
     def write_new(self, url: str, data: bytes) -> bool:
-        """Write a file unless it exists. Of several callers at once, one gets True."""
+        """Write a file unless it exists. Of several simultaneous callers, only one gets True."""
 
     @abstractmethod
     def make_folder(self, url: str) -> None: ...
 
     @abstractmethod
     def remove(self, url: str) -> None:
-        """Remove a file, or a folder with all in it, if it is there."""
+        """Remove a file, or a folder with its contents. A missing URL is no error."""
 
     def stat_all(self, files: Iterable[str]) -> dict[str, Entry]:
-        """Those of `files` that are there, by URL."""
+        """Return the entries of the `files` that exist, by URL."""
         return {entry.url: entry for entry in map(self.stat, files) if entry}
 
     def walk(self, url: str) -> Iterator[Entry]:
-        """Every file below a folder."""
+        """Yield every file below a folder."""
         for entry in self.entries(url).values():
             if entry.is_folder:
                 yield from self.walk(entry.url)

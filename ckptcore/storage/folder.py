@@ -1,4 +1,4 @@
-"""A job's view of what it reads: listed once, fenced in, and remembered."""
+"""A job's access to its inputs. It lists a folder once, obeys `--within`, and records files."""
 
 import os
 import re
@@ -13,14 +13,22 @@ from ckptcore.storage.base import Entry
 
 T = TypeVar("T")
 
+_COPY_AGAIN = "Let the save finish, or copy the checkpoint again from all nodes."
+
 
 @dataclass
 class Inputs:
-    """Every file that a job has looked into. Together they are its fingerprint."""
+    """The files that a job has opened. The job's fingerprint is made from these files.
 
-    roots: tuple[str, ...] = ()  # if any, nothing outside them may be read
+    Attributes:
+        roots: The folders of `--within`. If there are any, nothing outside them may be read.
+        used: The opened files, by URL.
+        elsewhere: Files that lie in another place, by the URL under which each should appear.
+    """
+
+    roots: tuple[str, ...] = ()
     used: dict[str, Entry] = field(default_factory=dict)
-    elsewhere: dict[str, Entry] = field(default_factory=dict)  # by the URL that each stands in for
+    elsewhere: dict[str, Entry] = field(default_factory=dict)
 
     def allows(self, url: str) -> bool:
         return not self.roots or any(urls.contains(root, url) for root in self.roots)
@@ -44,7 +52,7 @@ class Inputs:
 class Folder:
     url: str
     inputs: Inputs
-    focus: str | None = None  # the one file that the user named, if not the folder
+    focus: str | None = None  # the file that the user named, if the user named no folder
 
     @cached_property
     def entries(self) -> dict[str, Entry]:
@@ -60,7 +68,7 @@ class Folder:
 
     @cached_property
     def dangling(self) -> list[str]:
-        """The links that lead nowhere, which `entries` lacks."""
+        """The names of the broken symlinks, which `entries` leaves out."""
         listed = os.listdir(self.url) if urls.is_local(self.url) and os.path.isdir(self.url) else ()
         return [
             n for n in listed if n not in self.entries and os.path.islink(urls.join(self.url, n))
@@ -68,7 +76,7 @@ class Folder:
 
     @property
     def given(self) -> list[str]:
-        """The files that the user means."""
+        """The file that the user named, or else all files of the folder."""
         return [self.focus] if self.focus else self.names
 
     def matches(self, pattern: re.Pattern[str]) -> list[re.Match[str]]:
@@ -85,7 +93,7 @@ class Folder:
         ]
 
     def file(self, name: str) -> Entry:
-        """The file that some metadata calls `name`, which cannot lead out of this folder."""
+        """Find and record the file `name`. A name that leads out of this folder is refused."""
         entry = self.entries.get(name)
         if entry is None and not urls.stays_inside(name):
             raise SourceError(
@@ -95,14 +103,11 @@ class Folder:
         if entry is None and "/" in name:
             entry = self.inputs.stat(urls.join(self.url, name.removeprefix("./")))
         if entry is None or entry.is_folder:
-            raise IncompleteError(
-                f"{urls.join(self.url, name)} is missing. Let the save finish, or copy the "
-                "checkpoint again from all nodes."
-            )
+            raise IncompleteError(f"{urls.join(self.url, name)} is missing.", _COPY_AGAIN)
         return self.inputs.use(entry)
 
     def each(self, read: Callable[[Entry], T], names: Iterable[str]) -> list[T]:
-        """`read` of each named file; several at once where each read waits for a network."""
+        """Call `read` on each named file. On a remote store, several calls run at once."""
         entries = [self.file(name) for name in names]
         if urls.is_local(self.url):
             return [read(entry) for entry in entries]
@@ -116,6 +121,6 @@ class Folder:
         if missing := [rank for rank in range(count) if rank not in present]:
             raise IncompleteError(
                 f"{self.url} is missing rank {some(missing, 32)} of {count}: "
-                f"{some(map(pattern.format, missing), 4)}. Let the save finish, or copy the "
-                "checkpoint again from all nodes."
+                f"{some(map(pattern.format, missing), 4)}.",
+                _COPY_AGAIN,
             )

@@ -20,7 +20,7 @@ _TIME_KEYS = ("LastModified", "mtime", "last_modified", "created")
 
 
 class FsspecStore(RemoteStore):
-    """`origin` is a URL's scheme and host, with any port and user."""
+    """The file system of an `origin`, which is a URL's scheme and host, with any port and user."""
 
     def __init__(self, origin: str, extra: str | None = None) -> None:
         scheme = urls.protocol(origin)
@@ -33,7 +33,7 @@ class FsspecStore(RemoteStore):
 
     @property
     def fs(self) -> Any:
-        """fsspec keeps the instance. Its listings would never expire, so they are off."""
+        """The file system, which fsspec caches. Its cache of listings never expires, so is off."""
         try:
             from_url = self._kind._get_kwargs_from_urls(self._origin)
             return self._kind(use_listings_cache=False, **from_url)
@@ -95,7 +95,7 @@ class FsspecStore(RemoteStore):
             self.call("delete", "rm_file", url)
 
     def remove(self, url: str) -> None:
-        """Its folders may be real ones."""
+        """Remove a folder's contents before the folder, since this store may have real folders."""
         entry = self.stat(url)
         if entry and entry.is_folder:
             for child in self.entries(url).values():
@@ -114,10 +114,10 @@ class _StreamSink(Sink):
 
     def write(self, offset: int, data: memoryview) -> None:
         try:
-            background.stoppable(partial(self._file.write, bytes(data)))
+            background.run_stoppably(partial(self._file.write, bytes(data)))
         except Stopped:
             raise
-        except Exception as error:  # a stream cannot go back, so this is not retried
+        except Exception as error:  # a stream cannot go back, so a write is not retried
             raise OSError(f"{self._url}: {describe_error(self._url, error)}") from None
 
     def commit(self) -> None:
@@ -126,7 +126,7 @@ class _StreamSink(Sink):
 
     def discard(self) -> None:
         with suppress(Exception), background.stopping_after(2):
-            background.stoppable(self._file.discard)
+            background.run_stoppably(self._file.discard)
 
 
 def _entry(url: str, info: dict[str, Any]) -> Entry:

@@ -1,4 +1,4 @@
-"""System calls and flags that Python lacks. Each is only a gain, so elsewhere it does nothing."""
+"""Linux system calls and flags that Python lacks. Callers work without them on other systems."""
 
 import ctypes
 import errno
@@ -17,7 +17,7 @@ _RWF_DONTCACHE = 0x80 if sys.platform == "linux" else 0
 
 
 def uncached(call: Callable[..., int], descriptor: int, buffer: memoryview, offset: int) -> int:
-    """`os.preadv` or `os.pwritev`, taking no new page of the cache for longer than the IO lasts."""
+    """Call `os.preadv` or `os.pwritev` so that the data does not stay in the page cache."""
     try:
         return call(descriptor, [buffer], offset, _RWF_DONTCACHE)
     except OSError as error:
@@ -29,9 +29,10 @@ def uncached(call: Callable[..., int], descriptor: int, buffer: memoryview, offs
 
 
 def read_spaced(descriptor: int, offset: int, memory: memoryview, length: int, pitch: int) -> bool:
-    """`File.read_spaced` in a few calls. False unless all of it was read.
+    """Do `File.read_spaced` in a few system calls. Return whether all bytes were read.
 
-    `os.preadv` wants an object per stretch, and so many of those set off the garbage collector.
+    `os.preadv` needs a Python object per stretch, and that many objects start the garbage
+    collector.
     """
     if not hasattr(_LIBC, "preadv"):
         return False
@@ -60,7 +61,7 @@ def reserve(descriptor: int, size: int) -> None:
 
 
 def start_flush(descriptor: int, offset: int, size: int) -> None:
-    """Have the disk start on a range now, so that the closing fsync finds little to do."""
+    """Start writing a range to the disk, so that the closing fsync has little left to do."""
     _sync_range(descriptor, offset, size, _SYNC_FILE_RANGE_WRITE)
 
 
@@ -69,7 +70,7 @@ def await_flush(descriptor: int, offset: int, size: int) -> None:
 
 
 def _sync_range(descriptor: int, offset: int, size: int, flags: int) -> None:
-    """The kernel reports a failed write once, so fsync would not tell of one that this has seen."""
+    """Flush a range, and raise if a write failed. fsync would not report that failure again."""
     failed = hasattr(_LIBC, "sync_file_range") and _LIBC.sync_file_range(
         descriptor, c_int64(offset), c_int64(size), flags
     )
@@ -78,7 +79,7 @@ def _sync_range(descriptor: int, offset: int, size: int, flags: int) -> None:
 
 
 def exchange(first: str, second: str) -> bool:
-    """Swap two folders in one step. False if the system cannot."""
+    """Swap two folders in one step. Return False if the system cannot do that."""
     return hasattr(_LIBC, "renameat2") and not _LIBC.renameat2(
         _AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second), _RENAME_EXCHANGE
     )

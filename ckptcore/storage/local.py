@@ -18,7 +18,7 @@ _UNFLUSHED = 64 * MiB  # per file: enough to keep a disk busy, and no signal wai
 
 
 class LocalFile(File):
-    """Closes itself with its last user, so a cache may drop it while a thread still reads."""
+    """An open local file. It closes with its last reference, so a cache may drop it mid-read."""
 
     def __init__(self, url: str, descriptor: int, once: bool = False) -> None:
         self.url, self._descriptor, self._once = url, descriptor, once
@@ -45,7 +45,7 @@ class LocalFile(File):
 
     def read_spaced(self, offset: int, memory: memoryview, length: int, pitch: int) -> None:
         if not linux.read_spaced(self._descriptor, offset, memory, length, pitch):
-            super().read_spaced(offset, memory, length, pitch)  # which names the fault
+            super().read_spaced(offset, memory, length, pitch)  # the slow way raises the cause
 
     def read(self, offset: int, size: int) -> bytes:
         data = os.pread(self._descriptor, size, offset)
@@ -53,10 +53,10 @@ class LocalFile(File):
 
 
 class LocalSink(Sink):
-    _paging = Paging()  # shared by all files, as the memory is
+    _paging = Paging()  # shared by all files, as the page cache is
 
     def __init__(self, url: str, size: int, scratch: str) -> None:
-        # A name of its own, since a cluster may run one task twice at the same time.
+        # The draft has a random name, since a cluster may run one task twice at the same time.
         self._url, self._draft = url, draft_in(scratch)
         self._descriptor = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         try:
@@ -106,7 +106,7 @@ class LocalStore(Store):
         is_folder = stat.S_ISDIR(status.st_mode)
         if not is_folder and not stat.S_ISREG(status.st_mode):
             return None  # opening a pipe would block for ever
-        # ctime too: tools that restore mtime cannot restore that.
+        # The stamp includes ctime, because tools that restore mtime cannot restore ctime.
         stamp = f"{status.st_mtime_ns}:{status.st_ctime_ns}"
         return Entry(url, status.st_size, stamp, status.st_mtime, is_folder)
 
@@ -129,7 +129,7 @@ class LocalStore(Store):
         os.rename(draft, url)
 
     def write_new(self, url: str, data: bytes) -> bool:
-        """Through a link where there are such, so that it is never seen empty."""
+        """Write a draft and hard-link it, where links exist, so that the file is never empty."""
         draft = draft_in(urls.parent(url))
         try:
             _write_exclusively(draft, data)
@@ -162,7 +162,7 @@ def _write_exclusively(path: str, data: bytes) -> None:
 
 
 def draft_in(folder: str) -> str:
-    """A name that nobody else has."""
+    """Make a random name in `folder` for a file that is not finished yet."""
     return urls.join(folder, f".{os.urandom(8).hex()}.part")
 
 

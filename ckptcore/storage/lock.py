@@ -1,4 +1,4 @@
-"""One run at a time per folder. A dead holder's lock frees itself."""
+"""Locks a folder for one run at a time. The lock of a dead run frees itself."""
 
 import errno
 import fcntl
@@ -22,14 +22,16 @@ PREFIX = "lock"
 _LEASE = re.compile(rf"{PREFIX}\.([0-9]+)")
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # Lustre and some NFS mounts
 _TRIES, _PAUSE_SECONDS = 5, 0.02  # outlasts `is_held`, and a holder that is just leaving
-_LEASE_BYTES = 512  # always, since a reader asks for the size first and a renewal may come between
+_LEASE_BYTES = 512  # fixed, since a renewal may come between a reader's stat and its read
+
+_WAIT = "Wait for that run."
 
 _tokens: set[str] = set()  # of the leases that this process holds
 
 
 class Lock(Protocol):
     def check(self) -> None:
-        """Raise unless the lock is still ours."""
+        """Raise unless this run still holds the lock."""
 
     def release(self) -> None: ...
 
@@ -46,7 +48,7 @@ def acquire(folder: str) -> Lock:
     except OSError as error:
         if error.errno not in _NO_FLOCK:
             raise
-        # If another machine does have flock here, and no lease, its run finds its lock gone.
+        # A run on another machine may have flock but no lease yet. That run finds its lock gone.
         _refuse_live_lease(folder)
         store(folder).remove(urls.join(folder, PREFIX))
         return _Lease(folder)
@@ -80,7 +82,7 @@ def is_held(folder: str) -> bool:
 
 
 def this_machine() -> str:
-    """Names the space in which process ids mean something: containers may share a host name."""
+    """Identify this host and its namespace of process ids. Containers may share a host name."""
     try:
         return f"{socket.gethostname()}/{os.stat('/proc/self/ns/pid').st_ino}"
     except OSError:
@@ -88,7 +90,7 @@ def this_machine() -> str:
 
 
 def is_dead(machine: str, pid: int) -> bool:
-    """True only if the process is known to be gone."""
+    """Whether the process is known to have ended. Nothing is known of another machine's."""
     if machine != this_machine():
         return False
     try:
@@ -117,7 +119,7 @@ class _KernelLock:
                 fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 if self._is_current():  # the last holder may have removed it meanwhile
                     return
-            raise BusyError("another run is writing it. Wait for that run.")
+            raise BusyError("another run is writing it.", _WAIT)
         except BaseException:
             os.close(self._descriptor)
             raise
@@ -130,10 +132,12 @@ class _KernelLock:
 
     def check(self) -> None:
         if not self._is_current():
-            raise BusyError(f"{self._path} was removed during this run. Run it again.")
+            raise BusyError(
+                f"{self._path} was removed during this run.", "Run the same command again."
+            )
 
     def release(self, is_ours: bool = True) -> None:
-        """Where `flock` lets every node in, the file is that of whoever has the lease."""
+        """Unlock. Without `is_ours` the lock file stays, since it belongs to the lease's holder."""
         with suppress(OSError):
             if is_ours and self._is_current():
                 os.unlink(self._path)
@@ -166,7 +170,7 @@ def _generations(folder: str) -> list[int]:
 
 
 def _refuse_live_lease(folder: str) -> list[int]:
-    """The generations of the stale leases in `folder`."""
+    """Raise if a live run has a lease on `folder`. Return the generations of the stale leases."""
     found = _generations(folder)
     url = _lease_url(folder, max(found, default=0))
     if not found or (entry := store(url).stat(url)) is None:
@@ -179,8 +183,9 @@ def _refuse_live_lease(folder: str) -> list[int]:
     is_let_go = (machine, pid) == (this_machine(), os.getpid()) and token not in _tokens
     if left > 0 and not is_let_go and not is_dead(machine, pid):
         raise BusyError(
-            f"another run is writing it (process {pid} on {machine}). Wait for that run; "
-            f"if it has died, its lock ends in {left:.0f} s."
+            f"another run is writing it (process {pid} on {machine}). "
+            f"If that run has died, its lock ends in {left:.0f} s.",
+            _WAIT,
         )
     return found
 
@@ -198,7 +203,7 @@ class _Lease:
         _tokens.add(self._token)
         try:
             if not self._store.write_new(self._url, self._content()):
-                raise BusyError("another run has just begun to write it. Wait for that run.")
+                raise BusyError("another run has just begun to write it.", _WAIT)
             for generation in stale:
                 self._store.remove(_lease_url(folder, generation))
         except BaseException:

@@ -11,23 +11,23 @@ _ESCAPE = re.compile(rb"\\([0-7]{3})")
 
 
 def url_of(path: str) -> str:
-    """What a path on a mounted bucket is called in the store, as far as the system tells."""
+    """The URL of a path on a mounted bucket, with placeholders where the mount table is silent."""
     mounts = [mount for mount in _mounts() if urls.contains(mount[1], path)]
     device, point, kind = max(mounts, key=lambda mount: len(mount[1]), default=("", "/", ""))
     inside = os.path.relpath(path, point)
     if kind == "fuse.gcsfuse":
         return f"gs://{inside}" if device == "gcsfuse" else f"gs://{device}/{inside}"
-    if device == "mountpoint-s3":  # it does not tell its bucket
+    if device == "mountpoint-s3":  # the mount table does not name its bucket
         return f"s3://BUCKET/{inside}"
     return "s3://BUCKET/PATH, gs://BUCKET/PATH or az://CONTAINER/PATH"
 
 
 def _mounts() -> list[tuple[str, ...]]:
-    """Each one's device, folder and kind."""
+    """List the device, the folder and the kind of each mount."""
     with suppress(FileNotFoundError), open(TABLE, "rb") as table:
-        return [tuple(map(_unescaped, line.split()[:3])) for line in table]
+        return [tuple(map(_unescape, line.split()[:3])) for line in table]
     return []
 
 
-def _unescaped(field: bytes) -> str:
+def _unescape(field: bytes) -> str:
     return os.fsdecode(_ESCAPE.sub(lambda match: bytes([int(match[1], 8)]), field))

@@ -1,8 +1,9 @@
-"""Whether a file that is being written should stay in the page cache.
+"""Decides whether a file that is being written should stay in the page cache.
 
-Staying makes reading it back cheap. But where new pages are dear, as in a VM that gets its memory
-on demand or a full container, they can be several times slower than the disk. So once the cache has
-fallen behind, recycling its pages is tried, and kept if it pays for reading back from the disk.
+A cached file is cheap to read back. But new cache pages can be several times slower than the disk,
+as in a full container or in a VM that gets its memory on demand. So once cached writes have fallen
+behind, writes that recycle their pages are tried. Recycling stays on if it gains more than reading
+back from the disk costs.
 """
 
 from dataclasses import dataclass, field
@@ -26,10 +27,10 @@ class _Pace:
 
 @dataclass
 class Paging:
-    """Threads update it without a lock: a lost sample changes nothing."""
+    """The measured speed of both ways to write. It has no lock, since a lost sample is harmless."""
 
     _behind: float = 0  # CPU seconds
-    _cached: _Pace = field(default_factory=_Pace)  # since it began to fall behind
+    _cached: _Pace = field(default_factory=_Pace)  # since cached writes began to fall behind
     _recycled: _Pace = field(default_factory=_Pace)
 
     def recycles(self) -> bool:

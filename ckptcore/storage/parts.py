@@ -1,4 +1,4 @@
-"""Uploads a file in equal parts, several at a time, while the next ones are being made."""
+"""Uploads a file in equal parts, several at a time, while the next parts are being made."""
 
 from abc import ABC, abstractmethod
 from collections import deque
@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 
 from ckptcore.errors import Stopped
-from ckptcore.storage.background import Allowance, Requests, awaited, stopping_after
+from ckptcore.storage.background import Allowance, Requests, stopping_after, wait_for
 from ckptcore.storage.base import Sink
 from ckptcore.util.sizes import MiB
 
@@ -18,14 +18,14 @@ _ABORT_SECONDS = 2  # a later run clears what is left
 
 
 def part_size(size: int, least: int = LEAST_PART) -> int:
-    """Of every part but the last. Cloudflare R2 insists that they are equal."""
+    """The size of every part but the last. Cloudflare R2 insists on equal parts."""
     return max(least, -(-size // (_MOST_PARTS * MiB)) * MiB)
 
 
 class Upload(ABC):
-    """One store's way to make a file of parts. It has no name until `complete`."""
+    """One store's way to make a file from parts. The file has no name until `complete`."""
 
-    id: str | None = None  # if the store can list it
+    id: str | None = None  # if the store can list unfinished uploads
 
     @abstractmethod
     def put(self, number: int, data: bytearray) -> None:
@@ -76,7 +76,7 @@ class PartSink(Sink):
 
     def commit(self) -> None:
         for future in self._sent:
-            awaited(future)
+            wait_for(future)
         self._upload.complete(-(-self._size // self._part_size))
 
     def discard(self) -> None:
@@ -85,7 +85,7 @@ class PartSink(Sink):
 
 
 class SmallSink(Sink):
-    """A file of one part, in one request."""
+    """Uploads a file that fits one part in a single request."""
 
     def __init__(self, put: Callable[[bytes], None], size: int) -> None:
         self._put, self._data = put, bytearray(size)

@@ -1,4 +1,4 @@
-"""What all stores behind a network share: retried requests, whose refusals name a right."""
+"""The base of all remote stores. Requests are retried, and a refusal names the missing right."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -15,7 +15,7 @@ from ckptcore.storage.retry import retrying
 T = TypeVar("T")
 Operation = Literal["read", "list", "write", "delete", "list uploads in", "abort an upload to"]
 
-_FEW = 8  # files, which are quicker to ask for than a listing of unknown length
+_FEW = 8  # so many files are quicker to stat one by one than their folder is to list
 
 
 class RemoteFile(File):
@@ -37,11 +37,11 @@ class RemoteStore(Store):
 
     @abstractmethod
     def fetch(self, url: str, offset: int, buffer: memoryview) -> int:
-        """One try to fill `buffer`. Returns how many bytes the store had for it."""
+        """Try once to fill `buffer`. Return how many bytes the store had for that range."""
 
     @abstractmethod
     def put(self, url: str, data: bytes, if_absent: bool) -> None:
-        """One try to write a file. Raises `FileExistsError` if it must be absent and is not."""
+        """Try once to write a file. With `if_absent`, an existing file raises `FileExistsError`."""
 
     def request(self, operation: Operation, url: str, call: Callable[[], T]) -> T:
         try:
@@ -75,7 +75,7 @@ class RemoteStore(Store):
         try:
             self.request("write", url, lambda: self.put(url, data, if_absent=True))
         except FileExistsError:
-            # It may be our own, from a try whose answer was lost.
+            # The file may be this call's own, from a try whose answer was lost.
             with suppress(FileNotFoundError):
                 entry = self.stat(url)
                 if entry and entry.size == len(data):
@@ -85,17 +85,17 @@ class RemoteStore(Store):
 
     @abstractmethod
     def remove_files(self, files: list[str]) -> None:
-        """Exactly these, and nothing below them."""
+        """Remove exactly these files, and nothing that has their names as a prefix."""
 
     @abstractmethod
     def copy(self, source: Entry, url: str, began: Callable[[str], None]) -> None:
-        """Copy a file inside the store, and return when the store says that it has arrived.
+        """Copy a file inside the store, and return when the store says that the copy has arrived.
 
-        `began` is told the id of any upload that this makes.
+        `began` is called with the id of any multipart upload that the copy starts.
         """
 
     def uploads(self, folder: str) -> list[tuple[str, str]]:
-        """The URL and id of each unfinished upload below `folder`, where the store has such."""
+        """List the URL and id of each unfinished upload below `folder`, if the store has any."""
         return []
 
     def abort(self, url: str, upload_id: str) -> None:
@@ -103,7 +103,7 @@ class RemoteStore(Store):
 
 
 class ObjectStore(RemoteStore):
-    """Has no folders, and takes large files in parts."""
+    """A store that has no folders, and takes large files in parts."""
 
     @abstractmethod
     def begin_upload(self, url: str, size: int, scratch: str) -> Upload: ...
@@ -114,7 +114,7 @@ class ObjectStore(RemoteStore):
         return PartSink(self.begin_upload(url, size, scratch), size, allowance)
 
     def make_folder(self, url: str) -> None:
-        """There is nothing to make, and a mistyped bucket must not be created."""
+        """Do nothing: the store has no folders, and a mistyped bucket must not be created."""
 
     def remove(self, url: str) -> None:
         self.remove_files([*(entry.url for entry in self.walk(url)), url])

@@ -46,7 +46,7 @@ def retrying(url: str, call: Callable[[], T]) -> T:
     attempt = 1
     while True:
         try:
-            return background.stoppable(call)
+            return background.run_stoppably(call)
         except CkptError:
             raise
         except (FileNotFoundError, FileExistsError, NotADirectoryError) as error:

@@ -65,7 +65,7 @@ class S3Store(ObjectStore):
             yield from _files(url, page)
 
     def _pages(self, url: str, **arguments: Any) -> Iterator[dict[str, Any]]:
-        """Nothing, if there is no such bucket."""
+        """Yield the pages of a listing. A missing bucket has no pages."""
         with suppress(FileNotFoundError):
             while True:
                 page = self._on_bucket(
@@ -81,7 +81,7 @@ class S3Store(ObjectStore):
         try:
             size, body = client().get_range(_address(url), span)
         except Exception as error:
-            if http_status(error) == 416:  # it begins past the end
+            if http_status(error) == 416:  # the range begins past the end of the object
                 return 0
             raise
         done = 0
@@ -125,7 +125,7 @@ class S3Store(ObjectStore):
             wanted = {"Objects": [{"Key": _address(url)["Key"]} for url in batch], "Quiet": True}
             answer = self._on_bucket("delete", "delete_objects", batch[0], Delete=wanted)
             failed = {error["Key"] for error in answer.get("Errors", ())}
-            # One at a time, they are retried, or refused with their cause.
+            # A single delete is retried, or fails with its cause.
             for url in (url for url in batch if _address(url)["Key"] in failed):
                 with suppress(FileNotFoundError):
                     self.call("delete", "delete_object", url)
@@ -179,7 +179,7 @@ class _MultipartUpload(Upload):
         try:
             self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
         except FileNotFoundError:
-            # A try whose answer was lost may have completed it. Reading it back will tell.
+            # A try whose answer was lost may have completed the upload. The verify stage will tell.
             if self._store.stat(self._url) is None:
                 raise
 
@@ -198,7 +198,7 @@ def _prefix(folder: str) -> str:
 
 
 def _files(folder: str, page: dict[str, Any]) -> list[Entry]:
-    """Without the empty objects that stand for folders."""
+    """List the files of a page, without the empty objects that stand for folders."""
     listed = (each for each in page.get("Contents", ()) if not each["Key"].endswith("/"))
     start = len(_prefix(folder))
     return [_entry(urls.join(folder, each["Key"][start:]), each["Size"], each) for each in listed]

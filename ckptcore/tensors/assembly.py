@@ -1,4 +1,4 @@
-"""From the pieces that ranks saved to a whole tensor, and back."""
+"""Assembles a whole tensor from the pieces that ranks saved, and lists a tensor's pieces."""
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -20,7 +20,7 @@ def replicated(copies: Sequence[Node]) -> Node:
 
 
 def assemble(shape: Shape, pieces: Sequence[Tile]) -> Node:
-    """The tensor that `pieces` cover exactly once. Pieces with one box are replicas."""
+    """Make the tensor that `pieces` cover exactly once. Pieces with the same box are replicas."""
     by_box: dict[tuple[Shape, Shape], list[Node]] = {}
     for start, node in pieces:
         if 0 not in node.shape:
@@ -51,7 +51,7 @@ def concatenate(nodes: Sequence[Node], axis: int = 0) -> Node:
 
 
 def unflatten(pieces: Sequence[Node], shape: Shape) -> Node:
-    """The tensor whose row-major elements the 1-d `pieces` hold, in order."""
+    """Make the tensor whose row-major elements the 1-d `pieces` hold, in order."""
     flat = concatenate(pieces)
     if flat.shape != (Box.whole(shape).numel,):
         raise SourceError(
@@ -62,7 +62,7 @@ def unflatten(pieces: Sequence[Node], shape: Shape) -> Node:
 
 
 def parts(node: Node, origin: Shape | None = None) -> Iterator[tuple[Region, Leaf]]:
-    """Each stored, non-empty piece of a source's tensor, replicas included, and where it goes."""
+    """Yield each stored, non-empty piece of a tensor with its region, replicas included."""
     origin = origin or (0,) * len(node.shape)
     match node:
         case Leaf() if node.numel:

@@ -15,7 +15,7 @@ MAX_DIMS = 16  # real tensors have at most 6, and a coverage check costs 2^dims 
 
 
 def as_shape(sizes: Any) -> Shape:
-    """Sizes, offsets or strides from a file, checked."""
+    """Validate sizes, offsets or strides that come from a file."""
     if len(sizes) > MAX_DIMS:
         raise Unsupported(f"{len(sizes)} dimensions are past the limit of {MAX_DIMS}")
     shape = tuple(sizes)
@@ -99,7 +99,7 @@ class Region(NamedTuple):
 
 
 def chunk(length: int, count: int, index: int) -> tuple[int, int]:
-    """Start and length of a piece, as `torch.chunk` cuts: the last ones are short or empty."""
+    """The start and length of a piece as `torch.chunk` cuts it. The last pieces may be short."""
     size = -(-length // count)
     start = min(index * size, length)
     return start, min(size, length - start)
@@ -149,7 +149,7 @@ def reach(box: Box, strides: Shape) -> tuple[int, int]:
 
 
 def first_miscovered(shape: Shape, boxes: Iterable[Box]) -> tuple[Shape, int] | None:
-    """The first element that non-empty `boxes` do not cover exactly once, and how often they do.
+    """The first element that non-empty `boxes` do not cover exactly once, and its coverage.
 
     Each box adds +1 and -1 at alternate corners, like a summed-area table in reverse. An exact
     tiling cancels everywhere but at the origin, so the check is linear in the number of boxes.

@@ -11,7 +11,7 @@ from ckptcore.errors import SourceError
 from ckptcore.storage.base import File
 from ckptcore.util.sizes import MiB
 
-_STEP = MiB  # of a blob's unread rest; on a far store, dozens are checked at once
+_STEP = MiB  # of a blob's unread rest; on a remote store, dozens are checked at once
 
 
 class Blob(NamedTuple):
@@ -26,8 +26,8 @@ class Blob(NamedTuple):
         if self.crc is not None and actual != self.crc:
             raise SourceError(
                 f"{self.url} is corrupt: bytes {self.offset} to {self.offset + self.size} have "
-                f"the CRC {actual:08x}, but were saved with {self.crc:08x}. "
-                "Restore the file from another copy."
+                f"the CRC {actual:08x}, but were saved with {self.crc:08x}.",
+                "Restore the file from another copy.",
             )
 
 
@@ -56,7 +56,7 @@ class _Account:
 
 
 class CrcTracker:
-    """A blob is checked and forgotten as soon as all of it has been seen."""
+    """Collects the CRCs of what is read. A blob is checked once all of its bytes have been seen."""
 
     def __init__(self) -> None:
         self._accounts: dict[Blob, _Account] = {}
@@ -74,28 +74,28 @@ class CrcTracker:
             account.stretches.append(stretch)
             account.seen += len(data)
             if account.seen == blob.size:
-                first = joined(account.stretches)[0]
+                first = join_stretches(account.stretches)[0]
                 if first[:2] == (0, blob.size):
                     del self._accounts[blob]
                     blob.check(first.crc)
 
     def note_unseen(self, blob: Blob, size: int, tensor: str) -> None:
-        """`size` bytes of the blob were used, so it has to be read again to be checked."""
+        """Record that `size` bytes were used without a CRC, so the blob must be read again."""
         if blob.crc is not None:
             with self._lock:
                 self._accounts.setdefault(blob, _Account(tensor)).unseen += size
 
     def unsettled(self, least_share: float = 0) -> list[Unsettled]:
-        """The unchecked blobs of which at least that share was read."""
+        """List the unchecked blobs of which at least `least_share` was read."""
         return [
-            Unsettled(blob, account.tensor, joined(account.stretches))
+            Unsettled(blob, account.tensor, join_stretches(account.stretches))
             for blob, account in self._accounts.items()
             if account.seen + account.unseen >= least_share * blob.size
         ]
 
 
-def joined(stretches: Iterable[Stretch]) -> list[Stretch]:
-    """Disjoint stretches in order: neighbours become one, and overlapping ones are dropped."""
+def join_stretches(stretches: Iterable[Stretch]) -> list[Stretch]:
+    """Sort stretches, join the neighbours, and drop each stretch that overlaps an earlier one."""
     result: list[Stretch] = []
     for stretch in sorted(stretches, key=lambda s: (s.start, -s.stop)):
         if not result or stretch.start > result[-1].stop:
@@ -106,8 +106,8 @@ def joined(stretches: Iterable[Stretch]) -> list[Stretch]:
     return result
 
 
-def pooled(accounts: Iterable[Unsettled]) -> list[Unsettled]:
-    """One account per blob, from those of several readers."""
+def merge_accounts(accounts: Iterable[Unsettled]) -> list[Unsettled]:
+    """Merge the accounts of several readers into one account per blob."""
     by_blob: dict[Blob, Unsettled] = {}
     for blob, tensor, stretches in accounts:
         by_blob.setdefault(blob, Unsettled(blob, tensor, [])).stretches.extend(stretches)
@@ -117,12 +117,12 @@ def pooled(accounts: Iterable[Unsettled]) -> list[Unsettled]:
 def check_rest(
     file: File, account: Unsettled, raise_if_stopped: Callable[[], None] = lambda: None
 ) -> None:
-    """Read what nobody has read of a blob, and check its CRC."""
-    blob, known = account.blob, joined(account.stretches)
+    """Read the unread parts of a blob, and check the blob's CRC."""
+    blob, known = account.blob, join_stretches(account.stretches)
     for start, stop in list(_gaps(known, blob.size)):
         raise_if_stopped()
         known.append(Stretch(start, stop, crc32(file.read(blob.offset + start, stop - start))))
-    blob.check(joined(known)[0].crc if known else 0)
+    blob.check(join_stretches(known)[0].crc if known else 0)
 
 
 def _gaps(known: list[Stretch], size: int) -> Iterator[tuple[int, int]]:

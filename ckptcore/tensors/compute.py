@@ -1,4 +1,4 @@
-"""Arithmetic on other nodes: done in fp32 and rounded once."""
+"""Nodes that do arithmetic on other nodes. They compute in fp32, and round once."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -140,19 +140,19 @@ def read_numbers(node: Node, box: Box, out: Array, reader: Reader) -> None:
 
 
 def can_compute(node: Node) -> bool:
-    """fp8 means nothing without its scale, so no arithmetic is done on it."""
+    """Whether arithmetic on a node is allowed. It is not for fp8, which needs its scale."""
     return node.dtype.floating and node.dtype.size > 1
 
 
 def cast(node: Node, dtype: DType) -> Node:
-    """`node` as `dtype`. A computed node is rounded to it directly, never twice."""
+    """Cast `node` to `dtype`. A computed node is rounded straight to `dtype`, and never twice."""
     if node.dtype is dtype:
         return node
     return node.recast(dtype, cast) or Compute(dtype, node.shape, ((1.0, node),))
 
 
 def weighted_sum(terms: Iterable[Term], divisor: float = 1.0) -> Node:
-    """A sum in the dtype of its first term. Terms that are sums themselves join unrounded."""
+    """Add `terms`, in the dtype of the first. A term that is itself a sum is not rounded first."""
     listed = list(terms)
     first = listed[0][1]
     working = F64 if first.dtype is F64 else F32

@@ -1,4 +1,4 @@
-"""Parts of recipes, and recipes with their dims exchanged."""
+"""Slices, transposes and stacks nodes, as torch does with tensors."""
 
 from collections.abc import Sequence
 

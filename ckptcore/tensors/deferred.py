@@ -11,7 +11,7 @@ from ckptcore.tensors.scratch import Array
 
 @immutable
 class Deferred(Node):
-    """Stands for `look_up(name)`, which must remember its answers."""
+    """Stands for the node `look_up(name)`. `look_up` must cache its results."""
 
     name: str
     look_up: Callable[[str], Node]

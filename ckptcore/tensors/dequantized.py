@@ -67,10 +67,10 @@ def nibbles(words: Node, axis: int, length: int) -> Node:
 
 @immutable
 class Scaled(Node):
-    """What the bytes `values` mean as `codes`, times one of `scales` per `block`, rounded once.
+    """Dequantized numbers: each byte of `values`, read as `codes`, times its block's scale.
 
-    The last block of a dim may be short. A scale of one byte is an exponent. `zeros` has the code
-    that means 0 in each block, if that is not the usual one.
+    The product is rounded once. The last `block` of a dim may be short. A scale of one byte is an
+    exponent. `zeros` has the code that means 0 in each block, if the scheme is asymmetric.
     """
 
     codes: Codes
@@ -96,7 +96,7 @@ class Scaled(Node):
                 self._look_up(at, values, tables, out[part.slices])
 
     def _tables(self, blocks: Box, meanings: Array, reader: Reader) -> Array:
-        """For each block, what each code becomes. That is less work than the elements would be."""
+        """Compute the value of every code in each block, which is cheaper than every element."""
         raw = np.empty(blocks.shape, self.scales.dtype.carrier)
         self.scales.read(blocks, raw, reader)
         scales = np.empty(blocks.shape, np.float32)

@@ -31,7 +31,10 @@ def local_part(
     coordinate: Shape,
     orders: Sequence[tuple[int, Shape]] = (),
 ) -> Local:
-    """`orders` give, for a dim, the order in which mesh axes cut it, if not from left to right."""
+    """Find what the rank at `coordinate` holds of a tensor of `shape`.
+
+    Mesh axes cut a dim from left to right, unless `orders` gives that dim another order.
+    """
     cuts: list[list[tuple[int, int]]] = [[] for _ in shape]  # per dim: mesh axis, split factor
     for axis, (kind, dim, factor) in enumerate(placements):
         if kind in ("Shard", "_StridedShard"):
@@ -64,7 +67,10 @@ def _as_boxes(held: list[Runs]) -> Local:
 
 
 def _as_plain_order(cuts: list[tuple[int, int]], mesh: Shape) -> list[tuple[int, int]] | None:
-    """A split factor that equals the size of later axes means only that those axes cut first."""
+    """Rewrite strided cuts as plain cuts in another order, or return None if there is none.
+
+    A split factor that equals the size of later axes means only that those axes cut first.
+    """
     order: list[int] = []
     for axis, factor in reversed(cuts):
         before = [prod(mesh[a] for a in order[:count]) for count in range(len(order) + 1)]

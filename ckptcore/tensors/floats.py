@@ -23,6 +23,7 @@ _LEAST_NOT_FINITE = {
     "float8_e5m2": 0x7C,
     "float8_e4m3fn": 0x7F,
 }
+_SAMPLE = 1024  # elements
 # Mantissa bits and exponent bias.
 _FLOAT8 = {
     "float8_e4m3fn": (3, 7),
@@ -66,18 +67,24 @@ def narrow(numbers: Array, dtype: DType, out: Array) -> None:
 
 
 def all_finite(raw: Array, dtype: DType) -> bool:
-    """Whether the bits `raw` hold neither NaN nor Inf.
-
-    Two integer maxima decide, without a temporary array. The signed maximum is the positive number
-    of the largest magnitude, and the unsigned maximum is the negative one.
-    """
+    """Whether the 1-d array of bits `raw` holds neither NaN nor Inf. No temporary array is made."""
     signed, sign = raw.view(f"<i{dtype.size}"), 1 << 8 * dtype.size - 1
     if dtype is E8M0:
         return int(raw.max()) != 0xFF
     if dtype.name.endswith("fnuz"):  # the only NaN is in the place of minus zero
         return int(signed.min()) != -sign
     limit = _LEAST_NOT_FINITE[dtype.name]
+    # NaN and Inf have all bits of `limit` set, and no number below 2 has the highest of them. So
+    # one pass clears most weights. A sample spares that pass where it would decide nothing.
+    if _lacks_a_bit(raw[:_SAMPLE], limit) and _lacks_a_bit(raw, limit):
+        return True
+    # The signed maximum is the largest positive number, and the unsigned one the largest negative.
     return int(signed.max()) < limit and int(raw.max()) < sign | limit
+
+
+def _lacks_a_bit(raw: Array, bits: int) -> bool:
+    """Whether one of `bits` is set in no element."""
+    return int(np.bitwise_or.reduce(raw)) & bits != bits
 
 
 def has_nan(raw: Array, dtype: DType) -> bool:

@@ -1,7 +1,7 @@
 """The arithmetic of quantizing to fp8, with the same bits as the tools whose schemes these are.
 
-`block` is transformers' and DeepSeek's, and `channel` is llm-compressor's FP8_DYNAMIC. The order of
-their operations decides the bytes, so none may be simplified.
+The scheme `block` is transformers' and DeepSeek's, and `channel` is llm-compressor's FP8_DYNAMIC.
+The order of the operations decides the bytes, so no expression here may be simplified.
 """
 
 from typing import Literal, NamedTuple
@@ -51,7 +51,7 @@ def largest(raw: Array, dtype: DType, scheme: Scheme) -> Array:
 
 
 def scales(maxima: Array, dtype: DType, scheme: Scheme) -> Array:
-    """What the codes are to be multiplied by. `dtype` is the weight's."""
+    """Compute the scales by which the codes are multiplied. `dtype` is the weight's dtype."""
     if scheme == "block":
         return np.asarray(1 / _multipliers(maxima))
     found, bits = maxima / _LARGEST, np.empty(maxima.shape, dtype.carrier)
@@ -103,7 +103,7 @@ def quantize(
 
 
 def _in_whole_blocks(raw: Array, dtype: DType, maxima: Array, first: int, out: Array) -> Squares:
-    """For columns that begin or end inside a block. The zeros around them change no sum."""
+    """Quantize columns that begin or end inside a block, padded with zeros that change no sum."""
     before = first % BLOCK
     padded = np.pad(raw, ((0, 0), (before, -(first + raw.shape[1]) % BLOCK)))
     codes = np.empty(padded.shape, np.uint8)
@@ -113,8 +113,8 @@ def _in_whole_blocks(raw: Array, dtype: DType, maxima: Array, first: int, out: A
 
 
 def _rounded_quotients(quotients: Array, dtype: DType, out: Array) -> Array:
-    """As if the division had been in `dtype`."""
-    if dtype is BF16:  # of which no quotient lies halfway between two values
+    """Round fp32 `quotients` as if the division had been done in `dtype`."""
+    if dtype is BF16:  # no quotient of two bf16 numbers lies halfway between two bf16 values
         bits = np.add(quotients.view(np.uint32), 0x8000, out=out.view(np.uint32))
         bits &= 0xFFFF0000
     else:
@@ -131,7 +131,8 @@ def _encode(numbers: Array, spare: Array, rounded: Array, out: Array) -> None:
     least = np.full(numbers.shape[1], _LEAST_NORMAL, np.int32)  # faster than a scalar
     np.maximum(numbers.view(np.int32), least, out=magic)
     magic >>= 23
-    # Its exponent is 20 more than the number's, and its low byte is where those codes begin.
+    # The exponent of `magic` is 20 more than the number's. Its low byte is the first code that
+    # has the number's exponent.
     magic *= (1 << 23) + 8
     magic += (20 << 23) - 8 * (_LEAST_NORMAL >> 23)
     np.add(numbers, spare, out=rounded)

@@ -18,7 +18,7 @@ Cast = Callable[["Node", DType], "Node"]
 
 @dataclass_transform(frozen_default=True)
 def immutable(cls: type[T]) -> type[T]:
-    """A dataclass that mypy keeps frozen. A plan may have millions, and `frozen=True` is slow."""
+    """Make a dataclass that only mypy freezes. `frozen=True` is too slow for a million nodes."""
     return dataclass(slots=True, unsafe_hash=True)(cls)
 
 
@@ -37,12 +37,12 @@ class Node:  # no ABC, whose isinstance is several times slower
         """
 
     def extents(self, box: Box) -> Iterator[Extent]:
-        """What `read` of a non-empty box will want from files. A wrong guess only costs time."""
+        """Predict the bytes that `read` of a non-empty box needs. A wrong guess only costs time."""
         for child in self.children:
             yield from child.extents(box)
 
     def crop(self, box: Box) -> "Node":
-        """A box as a tensor of its own. It keeps only the pieces it needs, so plans stay small."""
+        """Cut out a box as a node that keeps only the pieces it needs, so plans stay small."""
         if box.shape == self.shape:
             return self
         return self._crop(box) if box.numel else Fill(self.dtype, box.shape)
@@ -51,13 +51,13 @@ class Node:  # no ABC, whose isinstance is several times slower
         return self.window(box)
 
     def window(self, box: Box) -> "Node":
-        """A box as a tensor of its own, which still refers to all of this one."""
+        """Cut out a box as a node that still refers to this whole node."""
         return self if box.shape == self.shape else Window(self.dtype, box.shape, self, box.start)
 
     def recast(self, dtype: DType, cast: Cast) -> "Node | None":
-        """This tensor with its arithmetic rounded straight to `dtype`, or None if it has none.
+        """Round this node's arithmetic straight to `dtype`. Return None if it has no arithmetic.
 
-        `cast` converts any parts of it that hold stored values.
+        `cast` converts the parts of the node that hold stored values.
         """
         return None
 
@@ -87,7 +87,7 @@ class Node:  # no ABC, whose isinstance is several times slower
         return prod(self.shape) * self.dtype.size
 
     def walk(self) -> Iterator["Node"]:
-        """This node and all that it reads, parents first."""
+        """Yield this node and every node that it reads, parents first."""
         pending = [self]
         while pending:
             yield (node := pending.pop())

@@ -1,7 +1,7 @@
 """A matrix in fp8, and its scales: two nodes that share one pass over the weights.
 
-Both work in strips of whole rows. The reader keeps each strip's maxima, so scales that are read
-after their weight cost nothing. Read in any other order they are just as right, only slower.
+Both nodes work in strips of whole rows. The reader keeps each strip's maxima, so scales that are
+read after their weight need no IO. In any other order the scales are the same, but slower.
 """
 
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ class _OfWeight(Node):
             yield Box((first, 0), (min(fp8.BLOCK, height - first), width))
 
     def _maxima(self, strip: Box, raw: Array, reader: Reader) -> Array:
-        """Reads the strip into `raw`."""
+        """Read a strip into `raw`, and return the strip's largest magnitudes."""
         self.weight.read(strip, raw, reader)
         return fp8.largest(raw, self.weight.dtype, self.scheme)
 
@@ -44,7 +44,7 @@ class _OfWeight(Node):
 
 @immutable
 class Quantized(_OfWeight):
-    """The fp8 codes of `weight`. What they change is added up in the reader."""
+    """The fp8 codes of `weight`. The reader adds up the rounding error."""
 
     def read(self, box: Box, out: Array, reader: Reader) -> None:
         known, dtype = reader.maxima.setdefault((self.weight, self.scheme), {}), self.weight.dtype
@@ -69,7 +69,7 @@ class Quantized(_OfWeight):
 
 @immutable
 class Scales(_OfWeight):
-    """What the codes of `weight` are to be multiplied by: one number per block, or per row."""
+    """The scales of the fp8 codes of `weight`: one number per block, or per row."""
 
     def read(self, box: Box, out: Array, reader: Reader) -> None:
         known, dtype = reader.maxima.get((self.weight, self.scheme), {}), self.weight.dtype
@@ -89,7 +89,7 @@ class Scales(_OfWeight):
 
 
 def quantize(weight: Node, scheme: fp8.Scheme) -> tuple[Node, Node]:
-    """Codes and scales. For `block`, the matrix must be a whole number of blocks."""
+    """Make the codes and the scales. For `block`, the matrix must be a whole number of blocks."""
     height, width = weight.shape
     if scheme == "block":
         scales = Scales(F32, (height // fp8.BLOCK, width // fp8.BLOCK), weight, scheme)

@@ -1,4 +1,4 @@
-"""What nodes read through: open files, held blocks and the tracker of CRCs."""
+"""The state that nodes share while reading: open files, held blocks and the tracker of CRCs."""
 
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -18,7 +18,7 @@ from ckptcore.util.sizes import KiB, MiB
 
 T = TypeVar("T")
 
-FAR_GAP = MiB  # between rows on a far store: a smaller one is read and dropped
+REMOTE_GAP = MiB  # a smaller gap between rows on a remote store is read and dropped
 _OPEN_FILES = 16  # per reader; a few readers stay far below `ulimit -n 256`
 # Pieces stay open while slabs pass through them, which is one per rank if they are columns.
 _OPEN_PIECES = {False: 16_384, True: 64}  # by whether each holds data
@@ -30,7 +30,7 @@ class Extent(NamedTuple):
     url: str
     offset: int
     size: int
-    is_framing: bool = False  # needed only to open a piece, so only by the first read of it
+    is_framing: bool = False  # needed only to open a piece, so only by the piece's first read
 
 
 class _PerThread(threading.local):
@@ -44,7 +44,7 @@ _thread = _PerThread()
 
 @contextmanager
 def reading_from(fetched: Mapping[str, File]) -> Iterator[None]:
-    """In the block, this thread's readers take these files in place of those at their URLs."""
+    """In the block, this thread's readers use the `fetched` files in place of opening URLs."""
     _thread.fetched = fetched
     try:
         yield
@@ -99,7 +99,7 @@ class Reader:
             self.squares[self.tensor] = squares.plus(self.squares.get(self.tensor, Squares()))
 
     def skips(self, file: File, gap: int) -> bool:
-        return gap >= (FAR_GAP if file.is_remote else self._skip)
+        return gap >= (REMOTE_GAP if file.is_remote else self._skip)
 
     def file(self, url: str) -> File:
         if self._stop.is_set():
@@ -109,7 +109,7 @@ class Reader:
     def opened(
         self, key: Hashable, open_it: Callable[[], T], total: int, taking: int, holds_data: bool
     ) -> T:
-        """`open_it()`, done once and kept until `total` elements of it have been taken."""
+        """Open a piece once with `open_it`, and keep it until `total` elements have been taken."""
         pieces = self._pieces[holds_data]
         with self._lock:
             piece = pieces.pop(key, None) or _Opened(total)

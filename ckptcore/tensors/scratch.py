@@ -25,13 +25,13 @@ _thread = _PerThread()
 
 @contextmanager
 def scratch(shape: Shape, dtype: Any) -> Iterator[Array]:
-    """An uninitialised array from this thread's spare memory: fresh pages cost more than IO."""
+    """Lend an uninitialised array from this thread's spare memory, since fresh pages are slow."""
     size = prod(shape) * np.dtype(dtype).itemsize
     memory = _thread.spare.pop() if _thread.spare else None
     if memory is None or len(memory) < size:
         memory = np.empty(size, np.uint8)
     yield memory[:size].view(dtype).reshape(shape)
-    # Not after an error: a request that was left behind may still write to it.
+    # After an error the memory is not reused, since an abandoned request may still write to it.
     _thread.spare.append(memory)
 
 

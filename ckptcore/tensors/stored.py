@@ -12,7 +12,7 @@ from ckptcore.tensors.boxes import Box, Shape, reach, row_major_strides, with_it
 from ckptcore.tensors.checksums import Blob
 from ckptcore.tensors.dtypes import DType
 from ckptcore.tensors.node import Decode, Node, immutable
-from ckptcore.tensors.reader import FAR_GAP, Extent, Reader
+from ckptcore.tensors.reader import REMOTE_GAP, Extent, Reader
 from ckptcore.tensors.scratch import Array, bytes_of, scratch, span_of
 from ckptcore.tensors.transposing import first_loaded, inverse
 from ckptcore.util.sizes import KiB
@@ -25,7 +25,7 @@ class Leaf(Node):
     @property
     @abstractmethod
     def file(self) -> str:
-        """The URL of the file that it lies in."""
+        """The URL of the file that holds this piece."""
 
     @property
     @abstractmethod
@@ -94,7 +94,7 @@ class Stored(Leaf):
                 return
             box = loaded.permuted(inverse(order))
         axis, row_size, pitch = self._rows(box)
-        if pitch - row_size < FAR_GAP:
+        if pitch - row_size < REMOTE_GAP:
             start, stop = self._bytes(box)
             yield Extent(self.file, self.blob.offset + start, stop - start)
             return
@@ -154,7 +154,7 @@ class Stored(Leaf):
         reader.transposer.read(key, read_source, self.shape, inverse(on_disk), box, out)
 
     def _can_scatter(self, box: Box, out: Array) -> bool:
-        """Whether a column shard can go straight into its rows. A CRC needs it in one piece."""
+        """Whether a column shard can go straight into its rows. A CRC needs contiguous bytes."""
         return (
             self.blob.crc is None
             and out.ndim == 2
@@ -164,7 +164,7 @@ class Stored(Leaf):
         )
 
     def _read_rows(self, file: File, box: Box, axis: int, row_size: int, out: Array) -> None:
-        """One read per index of `axis`. Too many to track CRCs, so the blob is reread later."""
+        """Read each index of `axis` apart. No CRC is tracked, so the blob is read again later."""
         offset, size = self.blob.offset + self._bytes(box)[0], self.dtype.size
         with scratch((box.shape[axis], row_size), np.uint8) as rows:
             for index, row in enumerate(rows):

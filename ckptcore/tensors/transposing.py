@@ -1,8 +1,8 @@
 """Reads a tensor whose dims are in another order than its source's, taking each byte only once.
 
 Any stretch of such a tensor crosses all rows of the source. So the source is read in blocks, in its
-own order. Each block is transposed and held until all of it has been asked for: in memory while the
-budget lasts, and beyond that in a temporary file.
+own order. Each block is transposed, and is held until all of its elements have been asked for.
+Blocks are held in memory while the budget lasts, and beyond the budget in a temporary file.
 """
 
 import os
@@ -19,14 +19,14 @@ from ckptcore.storage.local import LocalFile
 from ckptcore.tensors.boxes import Box, Shape, covering_range, row_major_strides
 from ckptcore.tensors.scratch import Array, bytes_of, scratch
 
-_TENSORS = 16  # held at a time, as there are threads; one that is used in part lingers until then
+_TENSORS = 16  # tensors held at a time; a tensor that is only partly used stays until evicted
 _STRIP = 128  # rows that are transposed at a time, so that both sides stay in the CPU's cache
 
 ReadSource = Callable[[Box, Array], None]
 
 
 class Budget:
-    """The bytes of memory that all held blocks share, and the folder for those past it."""
+    """The bytes of memory that all held blocks share, and the folder for further blocks."""
 
     def __init__(self, memory: int = 0, folder: str | None = None) -> None:
         self.folder, self._left = folder, memory
@@ -137,7 +137,7 @@ class Transposer:
                 if block.unread <= 0:
                     del piece[whole.start]
             waiting.append((block, in_source, common.seen_from(whole.start), target))
-        # First those that no other thread is loading, so that the threads share the work.
+        # First load the blocks that no other thread is loading, so that the threads share the work.
         for wait in (False, True):
             for block, in_source, _, _ in waiting:
                 if block.place is None and block.loading.acquire(wait):
@@ -192,7 +192,7 @@ def _load(
 
 
 def _blocks(shape: Shape, box: Box, limit: int) -> Iterator[Box]:
-    """Of a fixed cut of `shape` into row-major runs of at most `limit`, those that meet `box`."""
+    """Cut `shape` into row-major runs of at most `limit` elements. Yield the runs in `box`."""
     strides = row_major_strides(shape)
     axis = next(a for a, stride in enumerate(strides) if stride <= max(limit, 1))
     count = max(limit, 1) // strides[axis]

@@ -56,7 +56,7 @@ class Tiled(Node):
         return tuple(node for _, node in self.tiles)
 
     def meeting(self, box: Box) -> Iterator[tuple[Node, Box, Box]]:
-        """Each tile that meets `box`, with their overlap as the tile and as the box see it."""
+        """Yield each tile that meets `box`, with the overlap relative to the tile and the box."""
         first, last = (
             bisect_left(self.tiles, at, key=lambda tile: tile[0][self.axis])
             for at in (box.start[self.axis] - self.longest + 1, box.stop[self.axis])
@@ -92,7 +92,7 @@ class Tiled(Node):
 
 
 def _layers(dtype: DType, shape: Shape, tiles: list[Tile], axis: int) -> list[Tile]:
-    """One tile for all that share a range of `axis`. Nothing, if such ranges overlap."""
+    """Nest the tiles that share a range of `axis` in one tile. Empty if the ranges overlap."""
     by_range: dict[tuple[int, int], list[Tile]] = {}
     for start, node in tiles:
         inside = with_item(start, axis, 0), node
@@ -108,7 +108,7 @@ def _layers(dtype: DType, shape: Shape, tiles: list[Tile], axis: int) -> list[Ti
 
 @immutable
 class Replicated(View):
-    """`inner`, of which other ranks hold `copies`. Only dedup reads those."""
+    """The tensor `inner`, of which other ranks hold `copies`. Only dedup reads the copies."""
 
     copies: tuple[Node, ...]
 
@@ -123,7 +123,7 @@ class Replicated(View):
         return None
 
     def encode(self) -> list[Any]:
-        """Only the first: dedup has compared them before anyone writes."""
+        """Encode `inner` alone, since dedup compares the copies before any file is written."""
         return self.inner.encode()
 
 
@@ -160,7 +160,7 @@ class Reshape(View):
             yield from self.inner.extents(part)
 
     def _inner_box(self, box: Box) -> Box | None:
-        """If the two shapes differ only in leading dims of 1, as after stacking or indexing."""
+        """The same box in `inner`, if the two shapes differ only in leading dims of size 1."""
         extra = len(self.shape) - len(self.inner.shape)
         if extra > 0 and self.shape[extra:] == self.inner.shape:
             return Box(box.start[extra:], box.shape[extra:])
@@ -169,7 +169,7 @@ class Reshape(View):
         return None
 
     def _crop(self, box: Box) -> Node:
-        """Keep the inner rows that the box's own rows reach, or just the box if it is one there."""
+        """Keep only the rows of `inner` that the box reaches, or the box itself if that exists."""
         if inner := self._inner_box(box):
             return reshape(self.inner.crop(inner), box.shape)
         rows = Box.whole(self.shape).along(0, box.start[0], box.shape[0])

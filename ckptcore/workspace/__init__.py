@@ -1,1 +1,1 @@
-"""A run's hold on its destination, and what its stages leave for one another there."""
+"""A run's lock on its destination, and the files that its stages leave for one another."""

@@ -1,4 +1,4 @@
-"""Whether a destination may be written, or replaced."""
+"""Decides whether a destination may be written, and whether its contents may be replaced."""
 
 import os
 import re
@@ -12,6 +12,7 @@ from ckptcore.errors import (
     StorageError,
     TakenError,
     VerificationError,
+    redact,
     some,
 )
 from ckptcore.formats import detection
@@ -25,7 +26,9 @@ from ckptcore.workspace.disk_staging import DiskStaging
 from ckptcore.workspace.staging import Staging
 from ckptcore.workspace.store_staging import StoreStaging
 
-# What tools leave beside a model, and nobody has written.
+_ELSEWHERE = "Choose another destination."
+_MOVE_AWAY = "Move them away, or choose another destination."
+# Files that tools leave beside a model. They hold no work of a person, so they may be replaced.
 _LITTER = re.compile(r"(.*/)?\.DS_Store|\.gitattributes|\.cache/huggingface(/.*)?|checklist\.chk")
 
 
@@ -40,31 +43,31 @@ def export_at(dest: str) -> manifest.Manifest | None:
 
 
 def check_free(job: Job, weight_files: Iterable[str] = ()) -> dict[str, Entry]:
-    """The files that the job will replace. Raises unless they are none, or one model's."""
+    """Return the files that the job will replace. Raise unless they are exactly one model's."""
     dest = job.dest
     if not (contents := staging_of(dest).contents()):
         return {}
     for url in (*checkpoints_read(job), *weight_files):
         if urls.contains(dest, url):
-            raise StorageError(f"{dest} contains the source {url}. Choose another destination.")
+            raise StorageError(f"{dest} contains the source {url}.", _ELSEWHERE)
     export = export_at(dest)
     if not job.overwrite:
         raise TakenError(
-            f"{dest} already holds {'another export' if export else 'files'}. Choose another "
-            "destination, or pass --overwrite."
+            f"{dest} already holds {'another export' if export else 'files'}.",
+            "Choose another destination, or pass --overwrite.",
         )
     own = {manifest.NAME, *export["files"]} if export else _checkpoint_files(dest, contents)
     if others := [name for name in contents if name not in own and not _LITTER.fullmatch(name)]:
         what = "its export" if export else "a checkpoint"
         raise StorageError(
-            f"Beside {what}, {dest} holds {some(others, 20)}, which --overwrite would delete. "
-            "Move them away, or choose another destination."
+            f"Beside {what}, {dest} holds {some(others, 20)}, which --overwrite would delete.",
+            _MOVE_AWAY,
         )
     return contents
 
 
 def _checkpoint_files(dest: str, contents: Iterable[str]) -> set[str]:
-    """Of the one checkpoint that is the folder `dest`: what a loader reads, and no more."""
+    """List the files that a loader reads in `dest`. Raise unless `dest` is one checkpoint."""
     folder, cause = Folder(dest, Inputs()), ""
     try:
         if source := detection.detect(folder):
@@ -75,15 +78,18 @@ def _checkpoint_files(dest: str, contents: Iterable[str]) -> set[str]:
                 return read | set(filter(is_asset, contents))
     except (SourceError, OptionError) as error:
         # The folder may also have an interrupted run's files, which are not among `contents`.
-        cause = f" {error}" if any(map(detection.is_weight_file, contents)) else ""
+        cause = f" {error.cause}" if any(map(detection.is_weight_file, contents)) else ""
     raise StorageError(
         f"{dest} is no checkpoint, or more than one, so --overwrite will not replace it. It has: "
-        f"{some(contents, 20)}. Move them away, or choose another destination.{cause}"
+        f"{some(contents, 20)}.{cause}",
+        _MOVE_AWAY,
     )
 
 
 def warnings(dest: str) -> Iterator[Message]:
     if urls.real(dest) == urls.real(os.curdir):
-        yield Message(f"The export replaces the working folder {dest}.", "`cd` into it again.")
+        yield Message(
+            f"The export replaces the working folder {redact(dest)}.", "`cd` into it again."
+        )
     if dest.endswith((".safetensors", ".pt", ".pth", ".bin")):
         yield Message(f"{urls.name(dest)} is named like a file, but an export is always a folder.")

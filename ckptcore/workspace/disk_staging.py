@@ -21,7 +21,7 @@ from ckptcore.workspace.staging import Staging
 
 # gcsfuse says EMFILE, and Mountpoint EPERM or ENOSYS.
 _NO_RENAME = (errno.EMFILE, errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.EXDEV, errno.EINVAL)
-# Not our group, one that a rootless container has no number for, or a disk without owners.
+# The user is not in the group, a rootless container has no id for it, or the disk has no owners.
 _NO_OWNERS = (errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP)
 
 
@@ -30,16 +30,16 @@ class DiskStaging(Staging):
 
     @property
     def previous(self) -> str:
-        """The old export, between two renames."""
+        """Where the old export lies between the two renames that replace it."""
         return urls.join(self.url, "previous")
 
     def _is_root(self) -> bool:
         return os.path.ismount(self.dest)
 
     def contents(self) -> dict[str, Entry]:
-        """Links and empty folders count as files."""
+        """List the destination's files. Symlinks and empty folders count as files."""
         if os.path.lexists(self.dest) and not os.path.isdir(self.dest):
-            raise StorageError(f"{self.dest} is a file. Give the name of a folder to create.")
+            raise StorageError(f"{self.dest} is a file.", "Give the name of a folder to create.")
         paths = _leaves(self.dest) if os.path.isdir(self.dest) else ()
         return {os.path.relpath(path, self.dest): Entry(path, 0, "", 0) for path in paths}
 
@@ -50,19 +50,19 @@ class DiskStaging(Staging):
     def _refuse_link(self) -> None:
         if os.path.islink(self.url):
             raise StorageError(
-                f"{self.url} is a symlink, where ckptflow stages exports. Remove it."
+                f"{self.url} is a symlink, where ckptflow stages exports.", "Remove it."
             )
 
     def release(self, held: lock.Lock) -> None:
         held.release()
-        with suppress(OSError):  # it stays if it holds work to resume, or a new run's lock
+        with suppress(OSError):  # the folder stays if it holds work to resume, or a new run's lock
             os.rmdir(self.url)
 
     def check_able(self) -> None:
         self._refuse_link()
         first, second = draft_in(self.url), draft_in(self.url)
         try:
-            with suppress(FileNotFoundError):  # another run has cleared it away
+            with suppress(FileNotFoundError):  # another run has removed the staging folder
                 os.makedirs(first)
                 open(urls.join(first, "file"), "xb").close()
                 self._try_rename(first, second)
@@ -79,8 +79,8 @@ class DiskStaging(Staging):
             if error.errno not in _NO_RENAME:
                 raise
             raise StorageError(
-                f"The file system of {self.dest} cannot rename a folder, which publishing needs. "
-                f"If it is a mounted bucket, write to its URL: {mounts.url_of(self.dest)}"
+                f"The file system of {self.dest} cannot rename a folder, which publishing needs.",
+                f"If it is a mounted bucket, write to its URL: {mounts.url_of(self.dest)}",
             ) from error
 
     def prepare(self, workspace: Workspace, plan: Plan, staged: int) -> Workspace:
@@ -88,12 +88,16 @@ class DiskStaging(Staging):
         if needed > free:
             raise StorageError(
                 f"Not enough space: the export needs {format_size(needed)} more, and the disk of "
-                f"{urls.parent(self.url)} has {format_size(free)} free. Nothing was written."
+                f"{urls.parent(self.url)} has {format_size(free)} free. Nothing was written.",
+                "Free some space, or choose another destination.",
             )
         return workspace
 
     def keep_only(self, folder: str, wanted: set[str]) -> int:
-        """A run that died after publishing left the old export here, whose links lead anywhere."""
+        """Remove all but the `wanted` regular files, without following a symlink.
+
+        A run that died after publishing left the old export here, and its links may lead anywhere.
+        """
         size = 0
         for path in list(_leaves(folder)):
             if path in wanted and stat.S_ISREG((status := os.lstat(path)).st_mode):
@@ -144,7 +148,7 @@ class DiskStaging(Staging):
 
 
 class TemporaryStaging(DiskStaging):
-    """For a destination that cannot be written, and can therefore only be verified again."""
+    """Staging in a temporary folder, to verify an export again at a read-only destination."""
 
     def __init__(self, dest: str, refusal: Exception) -> None:
         self.dest, self._refusal = dest, refusal
@@ -164,7 +168,7 @@ def _leaves(folder: str) -> Iterator[str]:
 
 
 def _inherit_access(old: str, new: str) -> None:
-    """A folder that was private stays so. We keep the right to write, which a rename needs."""
+    """Give `new` the group and mode of `old`, plus the owner's rights that a rename needs."""
     status = os.stat(old)
     for change in (
         partial(os.chown, new, -1, status.st_gid),

@@ -9,12 +9,15 @@ from ckptcore.workspace import plan_codec
 
 
 def strict(job: Job, inputs: list[Entry]) -> str:
-    """Equal only if nothing has touched the files, not even `chmod`. Manifests store it."""
+    """The fingerprint in a manifest. It changes when anything touches a file, even `chmod`."""
     return _hash([job.output_options(), [entry[:3] for entry in inputs]])
 
 
 def loose(job: Job, inputs: list[Entry]) -> str:
-    """Equal through links and changes of mode, but also for a new save with the old times."""
+    """The fingerprint in a workspace's name. It ignores symlinks, hard links and file modes.
+
+    This fingerprint misses a new save that has the old sizes and times.
+    """
     files = sorted((urls.real(entry.url), entry.size, entry.modified) for entry in inputs)
     return _hash([with_real_paths(job).output_options(), files])
 

@@ -7,7 +7,14 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from ckptcore.engine.pool import WorkerPool
-from ckptcore.errors import AccessDenied, BusyError, OptionError, redact, some, storage_faults
+from ckptcore.errors import (
+    BusyError,
+    OptionError,
+    redact,
+    remedy_of,
+    some,
+    storage_faults,
+)
 from ckptcore.report import Message
 from ckptcore.storage import lock, store, urls
 from ckptcore.workspace.destination import staging_of
@@ -57,8 +64,7 @@ def leftovers(root: str, remove: bool = False) -> list[Leftover]:
 
 
 def _warn_of_refusal(folder: str, error: PermissionError) -> None:
-    remedy = error.remedy if isinstance(error, AccessDenied) else ""
-    log.warning(Message(redact(f"Passing over {folder}: {error}."), remedy))
+    log.warning(Message(redact(f"Passing over {folder}: {error}."), remedy_of(error)))
 
 
 def _staged_below(folder: str, is_root: bool = False) -> Iterator[str]:

@@ -1,7 +1,8 @@
-"""Proof of which files at an object store's destination are ours.
+"""Records which files at an object store's destination were written by ckptflow.
 
-Weights go straight to their final names there, where anybody may overwrite them. A name proves
-nothing, so each has a note in the workspace: its content before it appears, and its identity after.
+Weights go straight to their final names there, where anybody may overwrite them. So a name proves
+nothing, and each file has a note in the workspace. Before the file appears, the note records the
+file's content. After the file has appeared, the note records the file's identity.
 """
 
 import json
@@ -16,7 +17,7 @@ from ckptcore.tensors.checksums import Blob, Unsettled, check_rest
 
 
 def identity(entry: Entry) -> str:
-    """With the time, since the same bytes that somebody uploads again are theirs."""
+    """Identify one upload of a file. The time tells it from another upload of the same bytes."""
     return f"{entry.size} {entry.stamp} {int(entry.modified)}"
 
 
@@ -35,37 +36,39 @@ class PlacedFiles(NamedTuple):
     def folder(self) -> str:
         return urls.join(self.workspace, "placed")
 
-    def uploading(self, file: str, upload: str | None) -> None:
+    def note_upload(self, file: str, upload: str | None) -> None:
+        """Record the id of a multipart upload, so that a later run can abort the upload."""
         if upload:
             self._write(self._read(self._url(file)) | {"file": file, "upload": upload})
 
-    def appearing(self, file: str, record: FileRecord) -> None:
-        """Raises if somebody else's file has the name by now."""
+    def note_content(self, file: str, record: FileRecord) -> None:
+        """Record a file just before it appears. Raise if somebody else's file has the name."""
         note, url = self._read(self._url(file)), urls.join(self.dest, file)
-        if (entry := store(url).stat(url)) and not _is_of(note, entry):
+        if (entry := store(url).stat(url)) and not _is_noted_file(note, entry):
             raise StorageError(
-                f"{url} has appeared during this run, and is not ours. Move it away, or choose "
-                "another destination."
+                f"{url} has appeared during this run, and is not ours.",
+                "Move it away, or choose another destination.",
             )
         self._write(note | {"file": file, "content": (record["size"], record["crc32"])})
 
-    def appeared(self, file: str) -> None:
+    def note_identity(self, file: str) -> None:
+        """Record a file just after it has appeared."""
         url = urls.join(self.dest, file)
         if (entry := store(url).stat(url)) is None:
             raise FileNotFoundError(f"{url} has vanished")
         self._write({"file": file, "identity": identity(entry)})
 
     def files(self) -> set[str]:
-        """The names at the destination that are still what we put there."""
+        """List the files at the destination that still are what this workspace put there."""
 
         def own(note: Note) -> str | None:
             entry = store(self.dest).stat(urls.join(self.dest, note["file"]))
-            return note["file"] if entry and _is_of(note, entry) else None
+            return note["file"] if entry and _is_noted_file(note, entry) else None
 
         return set(filter(None, background.each(own, self._notes())))
 
     def uploads(self) -> list[tuple[str, str]]:
-        """The URL and id of each that may be unfinished."""
+        """List the URL and the id of each upload that may be unfinished."""
         begun = ((note["file"], note.get("upload")) for note in self._notes())
         return [(urls.join(self.dest, file), upload) for file, upload in begun if upload]
 
@@ -87,8 +90,8 @@ class PlacedFiles(NamedTuple):
         store(self.folder).write_bytes(self._url(note["file"]), json.dumps(note).encode())
 
 
-def _is_of(note: Note, entry: Entry) -> bool:
-    """Only after a run that died just as the file appeared does this read it."""
+def _is_noted_file(note: Note, entry: Entry) -> bool:
+    """Whether `entry` is the noted file. The file is read only if the note lacks its identity."""
     if note.get("identity") == identity(entry):
         return True
     if "content" not in note or note["content"][0] != entry.size:

@@ -1,4 +1,4 @@
-"""Layouts and recipes as lines of JSON, so that a plan is data and can be read as a stream."""
+"""Encodes layouts and recipes as lines of JSON, so that a plan can be read as a stream."""
 
 import json
 from base64 import b64decode, b64encode

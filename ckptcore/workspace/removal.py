@@ -10,14 +10,15 @@ from ckptcore.workspace.destination import staging_of
 
 
 def remove_export(dest: str) -> None:
-    """Raises if a run is using it, or if it has any file that its manifest does not list."""
+    """Remove the export at `dest`. Raise if a run uses it, or if it holds an unlisted file."""
     staging = staging_of(dest)
     held = staging.claim()
     try:
         own, contents = manifest.require(dest)["files"], staging.contents()
         if others := [name for name in contents if name not in own and name != manifest.NAME]:
             raise StorageError(f"Beside its export, {dest} holds {some(others)}.")
-        # First what makes it load. Last the manifest, by which a later try can finish this.
+        # The files that make the model load go first. The manifest goes last, so that a later
+        # call can finish the removal.
         order = sorted(contents, key=lambda n: (n == manifest.NAME, not n.endswith(".json")))
         for name in order:
             staging.store.remove(urls.join(dest, name))

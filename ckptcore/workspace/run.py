@@ -1,4 +1,4 @@
-"""A run's hold on its destination: the lock, the threads, and what is kept when it ends."""
+"""One run of a job: its lock on the destination, its threads, and the tidying when it ends."""
 
 import errno
 import logging
@@ -16,10 +16,12 @@ from ckptcore.errors import (
     Stopped,
     StorageError,
     VerificationError,
+    redact,
     storage_faults,
 )
 from ckptcore.formats import registry
 from ckptcore.job.options import Job, checkpoints_read
+from ckptcore.report import Message
 from ckptcore.storage import store, urls
 from ckptcore.storage.background import stopping_after, stopping_on
 from ckptcore.storage.lock import Lock
@@ -32,15 +34,15 @@ from ckptcore.workspace.plan_store import Workspace
 
 log = logging.getLogger(__name__)
 
-FILES_AT_ONCE = 4  # they share the pool; more than one hides the wait for a flush
+FILES_AT_ONCE = 4  # the files share the pool; several files hide the wait for a flush
 _WATCH_SECONDS = 0.5  # how often a worker on another machine asks whether its run is still on
-_TIDY_SECONDS = 3  # after a stop, for a store that may be what hangs
+_TIDY_SECONDS = 3  # for tidying up after a stop, since the store may hang
 
 
 class Run:
-    """Inside `with Run(job)`, the destination is ours. On leaving, no thread writes any more."""
+    """A context that locks the job's destination. After the context, no thread writes any more."""
 
-    _here: ClassVar[dict[str, "Run"]] = {}  # by destination, of which each has one run
+    _here: ClassVar[dict[str, "Run"]] = {}  # the runs of this process, by destination
 
     def __init__(self, job: Job) -> None:
         self.job = job.absolute()
@@ -48,7 +50,7 @@ class Run:
         remote = any(map(urls.protocol, (self.job.dest, *checkpoints_read(self.job))))
         self.pool = WorkerPool(job.workers, job.memory, remote, self.staging.url)
         self.workspace: Workspace | None = None
-        self.has_recovered = False  # whether it has published an earlier run's export
+        self.has_recovered = False  # whether this run has published an earlier run's export
         self._stage, self._total = "plan", 0
         self.seconds: dict[str, float] = {}
 
@@ -86,7 +88,8 @@ class Run:
             with patience():
                 self._tidy(error)
         except (OSError, StorageError, Stopped) as fault:
-            log.warning(f"Could not tidy {self.staging.url} ({fault}); `ckptflow clean` will.")
+            cause = redact(f"Could not tidy {self.staging.url} ({fault}).")
+            log.warning(Message(cause, "Run `ckptflow clean` on the destination, with --remove."))
         finally:
             del self._here[self.staging.dest]
             with patience():
@@ -125,29 +128,26 @@ class Run:
         self.seconds[stage] = time.perf_counter() - started
 
     def progress(self) -> tuple[str, int, int]:
-        """The stage, its bytes done, and its bytes in all, which are 0 if it does not count any."""
+        """The current stage, its bytes done and its total. The total is 0 if nothing is counted."""
         return self._stage, min(self.pool.done, self._total), self._total
 
     def _tidy(self, error: BaseException | None) -> None:
-        """Keep finished files for the next run, unless that would fail in the same way."""
+        """Clear the staging folder, but keep finished files if a next run could succeed."""
         if self.workspace is None:
             return
         self.lock.check()
         self.staging.store.remove(self.workspace.running)
         if folder := self.staging.only_copy():
-            log.warning(
-                f"Publishing broke off, and {folder} is kept. The same command, or `ckptflow "
-                f"clean {self.staging.dest} --remove`, puts a whole model at the destination."
+            remedy = (
+                f"The same command, or `ckptflow clean {redact(self.staging.dest)} --remove`, "
+                "puts a whole model at the destination."
             )
+            log.warning(Message(f"Publishing broke off, and {redact(folder)} is kept.", remedy))
             return
         hopeless = isinstance(error, OptionError | SourceError | VerificationError)
-        # A request that a stop has left behind may still put a file in place, which needs its note.
         kept = [self.workspace.receipts]
-        kept += (
-            [PlacedFiles(self.workspace.folder, self.workspace.dest).folder]
-            if _is_stop(error)
-            else []
-        )
+        if _is_stop(error):  # an abandoned request may still place a file, which needs its note
+            kept.append(PlacedFiles(self.workspace.folder, self.workspace.dest).folder)
         if error is None or hopeless or not any(map(self.staging.store.entries, kept)):
             self.staging.clear()
 
@@ -158,8 +158,8 @@ def _is_stop(error: BaseException | None) -> bool:
 
 @contextmanager
 def pool_for(workspace: Workspace) -> Iterator[WorkerPool]:
-    """The run's pool in its own process. Elsewhere, one that stops when the run has ended."""
-    with storage_faults(), _lost_inputs_named(workspace):
+    """Give a stage its threads. Outside the run's process, they stop when the run has ended."""
+    with storage_faults(), _blame_lost_inputs(workspace):
         if run := Run.on(workspace.dest):
             run.pool.raise_if_stopped()
             with stopping_on(run.pool.stop):
@@ -168,7 +168,8 @@ def pool_for(workspace: Workspace) -> Iterator[WorkerPool]:
         if not store(workspace.running).stat(workspace.running):
             raise Stopped(
                 f"The run that was writing {workspace.dest} has ended, or this worker cannot see "
-                f"{workspace.folder}: all workers need the same paths."
+                f"{workspace.folder}.",
+                "Give all workers the same paths.",
             )
         pool = WorkerPool(workspace.workers, workspace.memory, workspace.remote, workspace.folder)
         watching = every(_WATCH_SECONDS, lambda: _stop_if_ended(workspace, pool))
@@ -177,8 +178,8 @@ def pool_for(workspace: Workspace) -> Iterator[WorkerPool]:
 
 
 @contextmanager
-def _lost_inputs_named(workspace: Workspace) -> Iterator[None]:
-    """A trainer that keeps only its last few checkpoints may delete this one at any time."""
+def _blame_lost_inputs(workspace: Workspace) -> Iterator[None]:
+    """Blame a missing file on the source if the trainer has deleted the checkpoint meanwhile."""
     try:
         yield
     except OSError as error:

@@ -22,7 +22,10 @@ _IN_WORKSPACE = {"plan", "receipts", "drafts", "export", "placed", "running"}
 
 
 class Staging(ABC):
-    """Anybody can make a folder of this name, so only what has our names in it is ever removed."""
+    """The staging folder of one destination.
+
+    Anybody can make a folder of this name, so only entries with ckptflow's own names are removed.
+    """
 
     records: ClassVar[tuple[str, ...]]  # what publishing keeps beside the workspaces
 
@@ -30,8 +33,8 @@ class Staging(ABC):
         self.dest, self.store = urls.real(dest), store(dest)
         if self._is_root():
             raise OptionError(
-                f"{dest} is the root of a disk or bucket, which cannot appear all at once. "
-                "Give a folder inside it."
+                f"{dest} is the root of a disk or bucket, which cannot appear all at once.",
+                "Give a folder inside it.",
             )
         self.url = urls.join(urls.parent(self.dest), f".{urls.name(self.dest)}{SUFFIX}")
 
@@ -40,25 +43,25 @@ class Staging(ABC):
 
     @abstractmethod
     def contents(self) -> dict[str, Entry]:
-        """The files at the destination by relative name, but for those of an unfinished export."""
+        """List the destination's files by relative name, without an unfinished export's files."""
 
     @abstractmethod
     def prepare(self, workspace: Workspace, plan: Plan, staged: int) -> Workspace:
-        """Decide where the files are written. `staged` bytes of them are there already."""
+        """Decide where the files are written. `staged` bytes of the files are written already."""
 
     @abstractmethod
     def publish(
         self, workspace: Workspace, plan: Plan, old: dict[str, Entry], pool: WorkerPool
     ) -> None:
-        """Put the verified export in place of the `old` contents, and see that it has arrived."""
+        """Replace the `old` contents by the verified export, and check that it has arrived."""
 
     @abstractmethod
     def recover(self, pool: WorkerPool) -> bool:
-        """Mend what a run left that died while publishing. True if its export is now published."""
+        """Recover from a run that died while publishing. Return whether its export is now live."""
 
     @abstractmethod
     def only_copy(self) -> str | None:
-        """The folder in here that has the only copy of a model, since publishing broke off."""
+        """The staged folder that holds the only copy of a model, if publishing broke off."""
 
     def refuse_unreadable(self) -> None:  # noqa: B027
         """Raise if the staging folder holds work that only another version can finish."""
@@ -85,7 +88,7 @@ class Staging(ABC):
         return all(n in _IN_WORKSPACE or _DRAFT.fullmatch(n) for n in self.store.entries(entry.url))
 
     def ours(self) -> list[str]:
-        """What may be removed, in a safe order. Without a workspace, a record is not ours."""
+        """List what may be removed, in a safe order. A record without a workspace is foreign."""
         entries, workspaces = self.store.entries(self.url), self.workspaces()
         records = [entries[name].url for name in self.records if workspaces and name in entries]
         return [*records, *workspaces, *(e.url for n, e in entries.items() if _DRAFT.fullmatch(n))]
@@ -97,14 +100,15 @@ class Staging(ABC):
                 yield name
 
     def refuse_namesakes(self) -> None:
-        """Once this run has a workspace here, they would pass for ours."""
+        """Refuse foreign entries with a record's name. Beside a workspace they would be removed."""
         if found := [name for name in self.foreign() if name in self.records]:
             raise StorageError(
-                f"{self.url} holds {some(found)}, which ckptflow did not put there. Move it away."
+                f"{self.url} holds {some(found)}, which ckptflow did not put there.",
+                "Move it away.",
             )
 
     def clear(self, keep: str | None = None) -> None:
-        """Remove all that is ours, but for the lock and the workspace `keep`."""
+        """Remove all that ckptflow has put here, except the lock and the workspace `keep`."""
         for url in self.ours():
             if url != keep:
                 self.store.remove(url)

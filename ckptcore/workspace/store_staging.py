@@ -1,8 +1,8 @@
 """Staging on an object store, which cannot rename.
 
-Weights for a fresh destination go straight to their names, where nothing loads them without the
-files that are copied last. For an overwrite all files are staged, and then copied. Once the journal
-is written, publishing only ever goes forward, and any later run finishes it.
+For an empty destination, the weights go straight to their final names. Nothing loads them there
+until the remaining files are copied. For an overwrite, all files are staged and then copied.
+Once the journal is written, publishing is never undone: any later run finishes it.
 """
 
 import logging
@@ -16,8 +16,9 @@ from ckptcore.containers.layout import Role
 from ckptcore.containers.manifest import FileRecord
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.readback import matches_record
-from ckptcore.errors import StorageError, some
+from ckptcore.errors import StorageError, redact, some
 from ckptcore.formats import detection
+from ckptcore.report import Message
 from ckptcore.storage import background, read_bytes, urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.remote import ObjectStore, RemoteStore
@@ -54,15 +55,15 @@ class StoreStaging(Staging):
     def contents(self) -> dict[str, Entry]:
         # Some stores show an empty folder as an empty object.
         if (entry := self.store.stat(self.dest)) and not entry.is_folder and entry.size:
-            raise StorageError(f"{self.dest} is a file. Give the name of a folder to create.")
-        present = self._present() if entry else {}
+            raise StorageError(f"{self.dest} is a file.", "Give the name of a folder to create.")
+        present = self._list_destination() if entry else {}
         if present and manifest.NAME not in present:
             for workspace in self.workspaces():
                 for name in PlacedFiles(workspace, self.dest).files():
                     present.pop(name, None)
         return present
 
-    def _present(self) -> dict[str, Entry]:
+    def _list_destination(self) -> dict[str, Entry]:
         named = ((e.url.removeprefix(f"{self.dest}/"), e) for e in self.store.walk(self.dest))
         return {name: entry for name, entry in named if name != PROBE}
 
@@ -72,7 +73,7 @@ class StoreStaging(Staging):
             self._probe(workspace)
             return workspace
         if plan.job.gate:
-            return workspace  # it needs the whole export in one folder
+            return workspace  # the gate needs the whole export in one folder
         if not isinstance(self.store, ObjectStore):
             return workspace  # a stream may show under its name before it is whole
         if not any(file.role is Role.MARKER for file in files):
@@ -81,7 +82,7 @@ class StoreStaging(Staging):
         return workspace.model_copy(update={"held_back": (*held_back, manifest.NAME)})
 
     def _probe(self, workspace: Workspace) -> None:
-        """Prove that we may copy to the destination and delete there."""
+        """Prove that the credentials may copy to the destination and delete there."""
         staged, url = urls.join(workspace.drafts, PROBE), urls.join(self.dest, PROBE)
         self.store.write_bytes(staged, b"?")
         self.store.copy(Entry(staged, 1, "", 0), url, lambda upload: None)
@@ -120,22 +121,25 @@ class StoreStaging(Staging):
         try:
             self._finish(found, pool)
         except (_Blocked, _Lost) as error:
-            log.warning(f"An earlier run's publishing cannot be finished. {error}")
+            cause = f"An earlier run's publishing cannot be finished. {error.cause}"
+            log.warning(Message(cause, error.remedy))
             return False
-        log.warning(f"Finished publishing {self.dest}, which an earlier run had begun.")
+        log.warning(f"Finished publishing {redact(self.dest)}, which an earlier run had begun.")
         return True
 
     def _finish(self, begun: Journal, pool: WorkerPool) -> None:
         workspace = urls.join(self.url, begun.workspace)
         export, placed = urls.join(workspace, "export"), PlacedFiles(workspace, self.dest)
         try:
-            records, present = _records(export), self._present()
+            records, present = _records(export), self._list_destination()
             old = [n for n, entry in present.items() if begun.old.get(n) == identity(entry)]
             verified = placed.files() - {name for step in begun.steps for name in step}
-            arrived = self._arrived(records, present.keys() - old, verified, pool)
+            arrived = self._find_arrived(records, present.keys() - old, verified, pool)
             if manifest.NAME not in arrived:
-                staged = self._staged(export, {n: records[n] for n in records.keys() - arrived})
-                self._refuse_strangers(present.keys() - old - arrived, records, export, begun)
+                staged = self._require_staged(
+                    export, {n: records[n] for n in records.keys() - arrived}
+                )
+                self._refuse_foreign_files(present.keys() - old - arrived, records, export, begun)
                 self.held.check()
                 self._remove(old)
                 for step in filter(None, begun.steps):
@@ -148,7 +152,7 @@ class StoreStaging(Staging):
         self.store.remove(placed.folder)
         self._close_journal()
 
-    def _arrived(
+    def _find_arrived(
         self, records: dict[str, FileRecord], names: set[str], verified: set[str], pool: WorkerPool
     ) -> set[str]:
         """Keep the `names` that have the export's content. The `verified` are not read again."""
@@ -158,27 +162,28 @@ class StoreStaging(Staging):
             n for n in others if matches_record(urls.join(self.dest, n), records[n], pool)
         }
 
-    def _staged(self, export: str, records: dict[str, FileRecord]) -> dict[str, Entry]:
+    def _require_staged(self, export: str, records: dict[str, FileRecord]) -> dict[str, Entry]:
         present = {e.url.removeprefix(f"{export}/"): e for e in self.store.walk(export)}
         sizes = {name: entry.size for name, entry in present.items()}
         if lost := [name for name, record in records.items() if sizes.get(name) != record["size"]]:
             raise _Lost(f"{some(sorted(lost))} of {self.dest} was removed or replaced.")
         return present
 
-    def _refuse_strangers(
+    def _refuse_foreign_files(
         self, names: set[str], records: dict[str, FileRecord], export: str, begun: Journal
     ) -> None:
-        """A README may stay beside the export, but no file that a loader could take for its."""
+        """Refuse foreign files that a loader could read with the export. A README may stay."""
         if found := [n for n in sorted(names) if n in records or _is_loaded(n)]:
             is_whole = sum(map(len, begun.steps)) == len(records)
             where = f"is whole in {export}" if is_whole else f"waits in {self.url}"
             raise _Blocked(
                 f"{self.dest} has files that are not ours: {some(found)}. The verified export "
-                f"{where}. Move them away, and `ckptflow clean {self.dest} --remove` publishes it."
+                f"{where}.",
+                f"Move those files away. Then `ckptflow clean {self.dest} --remove` publishes it.",
             )
 
     def _remove(self, old: list[str]) -> None:
-        """So that at no moment a part of the old export loads, or passes for finished."""
+        """Remove the old export in an order in which no remainder loads or looks finished."""
         first = [name for name in old if name == manifest.NAME]
         second = [name for name in old if name not in first and _is_index(name)]
         for names in (first, second, [name for name in old if name not in first + second]):
@@ -195,9 +200,9 @@ class StoreStaging(Staging):
             url = urls.join(self.dest, name)
             self.store.make_folder(urls.parent(url))
             if self.store.stat(url):
-                raise _Blocked(f"{url} has appeared meanwhile, and is not ours. Move it away.")
+                raise _Blocked(f"{url} has appeared meanwhile, and is not ours.", "Move it away.")
             try:
-                self.store.copy(staged[name], url, partial(placed.uploading, name))
+                self.store.copy(staged[name], url, partial(placed.note_upload, name))
             except OSError:
                 # Azure leaves an empty blob, which the next run would take for somebody else's.
                 if (left := self.store.stat(url)) and not left.size:
@@ -209,7 +214,7 @@ class StoreStaging(Staging):
                     if self.store.stat(url) == arrived:
                         self.store.remove_files([url])
                     raise StorageError(
-                        f"{url} did not arrive as it was verified. Run the same command again."
+                        f"{url} did not arrive as it was verified.", "Run the same command again."
                     )
 
         background.each(copy, staged, _COPIES_AT_ONCE)
@@ -219,7 +224,7 @@ class StoreStaging(Staging):
 
     def clear(self, keep: str | None = None) -> None:
         workspaces = self.workspaces()
-        with suppress(PermissionError, FileNotFoundError):  # then they are a lifecycle rule's job
+        with suppress(PermissionError, FileNotFoundError):  # a lifecycle rule must abort them then
             for url, upload in self.store.uploads(self.url) if workspaces else ():
                 self.store.abort(url, upload)
         for workspace in workspaces:
@@ -237,7 +242,7 @@ class StoreStaging(Staging):
 
 
 def _records(export: str) -> dict[str, FileRecord]:
-    """Of every file of a staged export, and of the manifest itself."""
+    """Return the record of every file of a staged export, and of the manifest itself."""
     found, data = manifest.read(export), read_bytes(urls.join(export, manifest.NAME))
     if found is None or data is None:
         raise _Lost(f"{export} was removed.")

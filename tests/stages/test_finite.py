@@ -36,6 +36,7 @@ def test_every_bit_pattern_is_judged_as_torch_judges_it(name):
     assert floats.all_finite(bits[finite], dtype)
     for pattern in bits[~finite]:
         assert not floats.all_finite(np.insert(bits[finite][::61], 1, pattern), dtype)
+        assert not floats.all_finite(np.append(np.zeros(2000, bits.dtype), pattern), dtype)
 
 
 @pytest.mark.parametrize("value", [NAN, -NAN, INF, -INF])

@@ -1,7 +1,7 @@
 """The unpickler's short cut through runs of small objects, which are nearly all of DCP's metadata.
 
-One regular expression takes an object's twenty opcodes at once. It gives exactly what the opcodes
-would, and leaves to them every object that it is not sure of.
+One regular expression takes an object's twenty opcodes at once. The result is exactly what running
+the opcodes would give. Any object that does not surely match is left to the unpickler.
 """
 
 import re
@@ -28,7 +28,7 @@ _START = rb"%b\)\x81\x94}\x94\(%b" % (_GET, _GET)
 _ENTRY = rb"%b(%b|\x8c.[^\x94]{0,255}+\x94)" % (_START, _GET)
 _ENTRY += rb"%b(?:%b|N)%b%b%bub" % (_GET, _NUMBER, _GET, _GET, _CALL)
 _ENTRY += rb"%b%b(?:%b%b){2}ub" % (_START, _GET, _GET, _NUMBER)
-_ENTRY_MEMOS = 7  # beside that of its name
+_ENTRY_MEMOS = 7  # memo entries of a dict's entry, not counting its name
 _LONGEST = 256  # bytes, of an object that is looked up whole
 _KEPT_VALUES = 2**18
 
@@ -72,7 +72,7 @@ class _Values(dict[bytes | None, tuple[Any, int]]):
             return argument[1:-1].decode(), 1
         width = 1 if op == b"h" else 4
         index, call = int.from_bytes(argument[:width], "little"), argument[width:]
-        # It may be a part of this very object, or one that still has to become `Fields`.
+        # The index may name a part of this very object, or an object that is not `Fields` yet.
         if index not in self._memo or type(self._memo[index]) is Record:
             raise _Unsure
         if not call:
@@ -87,8 +87,8 @@ class _Values(dict[bytes | None, tuple[Any, int]]):
 class FlatObjects:
     """Reads objects of the classes in `compact` that have two or three simple fields.
 
-    `fetched` are the memo's indices that something may refer to. Nothing here is put in the memo,
-    so an object that has one of them is left to the opcodes.
+    `fetched` are the memo's indices that something may refer to. This class puts nothing in the
+    memo, so an object that would take one of those indices is left to the unpickler.
     """
 
     def __init__(
@@ -146,7 +146,7 @@ class FlatObjects:
         pick = self._picks.get(keys) or self._pick(keys)
         (a, in_a), (b, in_b), (c, in_c) = values[a], values[b], values[c]
         read = Fields(pick((a, b, c, None))), found.end() - at, 2 + in_a + in_b + in_c
-        if key_c is None and len(guess) == read[1]:  # those with a third field never recur
+        if key_c is None and len(guess) == read[1]:  # objects with a third field never recur
             if len(self._known) > _KEPT_VALUES:
                 self._known.clear()
             self._known[guess] = read

@@ -14,7 +14,7 @@ _BUILTINS = "__builtin__"  # protocol 2's name for them
 def dumps(
     value: Any, substitute: Callable[[Any], Any] | None = None, is_tree: bool = False
 ) -> bytes:
-    """`substitute` turns objects of other types into ones that can be written.
+    """Pickle `value`. `substitute` turns an object of an unknown type into a writable object.
 
     `is_tree` spares the search for objects that are referred to twice.
     """
@@ -24,7 +24,7 @@ def dumps(
 
 
 def _shared(value: Any) -> set[int]:
-    """The ids of what is referred to twice, as by OmegaConf's nodes, which know their parents."""
+    """Find the ids of the objects that are referred to twice, such as OmegaConf's parent nodes."""
     pending, seen, shared = [value], set(), set()
     while pending:
         if isinstance(item := pending.pop(), tuple) and id(item) not in seen:
@@ -65,7 +65,7 @@ class _Writer:
                 self.record(value, value)
             case Counter():
                 self.record(Record(Global("collections", "Counter"), (dict(value),)))
-            case DefaultDict() if self.in_object:  # whose code may rely on it
+            case DefaultDict() if self.in_object:  # the object's code may rely on the default
                 maker = Global("collections", "defaultdict")
                 self.record(Record(maker, (value.factory,), entries=value), value)
             case dict():
@@ -127,7 +127,7 @@ class _Writer:
         self.memo[key] = len(self.memo)
 
     def note(self, value: Any) -> None:
-        """For an object that has just been made, and is not filled yet."""
+        """Memoize a shared object that has just been made, before its contents are written."""
         if id(value) in self.shared and id(value) not in self.memo:
             self.memoize(id(value))
 

@@ -1,4 +1,4 @@
-"""The callables that a pickle names for plain data, and our own functions that stand in."""
+"""Safe replacements for the callables that a pickle names to build plain data."""
 
 import struct
 from collections import Counter
@@ -12,6 +12,7 @@ _MAX_KEY_ITEMS = 256  # hashing a tuple visits all of it, however often its part
 
 
 def checked_keys(keys: Any) -> Any:
+    """Return `keys`, but refuse a key that would take too long to hash."""
     for key in keys:
         pending, seen = [key], 0
         while pending:
@@ -36,7 +37,7 @@ def _encoded(text: str, encoding: str) -> bytes:
 
 
 def _numpy_scalar(dtype: Record, data: bytes) -> Any:
-    """A learning rate or a loss is often one."""
+    """Turn a numpy scalar, such as a learning rate or a loss, into a Python number."""
     code = {"f8": "<d", "f4": "<f", "i8": "<q", "i4": "<i", "b1": "?"}.get(
         expect(dtype.args[0], str)
     )

@@ -1,4 +1,4 @@
-"""What stands for a pickle's classes and objects. Nothing is imported and nothing is called."""
+"""Inert stand-ins for a pickle's classes and objects. Nothing is imported and nothing is called."""
 
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -57,7 +57,7 @@ class DefaultDict(dict[Any, Any]):
 
 
 class Fields(tuple[Any, ...]):
-    """An object of which only some attributes are wanted. They are known to be quick to hash."""
+    """The wanted attributes of an object, as a tuple that is known to be quick to hash."""
 
     __slots__ = ()
 

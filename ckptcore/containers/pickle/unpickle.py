@@ -1,4 +1,4 @@
-"""A pickle is data: this reads protocols 1 to 5 without importing or calling what a file names.
+"""Reads pickles of protocols 1 to 5 as data, without importing or calling what a file names.
 
 Python's own unpickler, even with `find_class` restricted, lets a file allocate gigabytes with five
 bytes, and keeps every object it has seen, which doubles the memory of large DCP metadata.
@@ -30,7 +30,7 @@ def _text(data: bytes) -> str:
 
 
 def _old_text(data: bytes) -> str:
-    """Python 2 had one type for text and bytes."""
+    """Decode a string of Python 2, which had one type for text and bytes."""
     return data.decode("utf-8", "surrogateescape")
 
 
@@ -62,7 +62,7 @@ def loads(
     compact: Mapping[str, tuple[str, ...]] | None = None,
     is_unwanted: Skips | None = None,
 ) -> Any:
-    """The pickled value, with a `Global` or `Record` for whatever is not plain data.
+    """Load the pickled value, with a `Global` or `Record` for whatever is not plain data.
 
     `makers` stand in for the callables they name. An object of a class in `compact` becomes the
     `Fields` that are named there. A dict of such objects may lack the entries whose key's first
@@ -74,7 +74,7 @@ def loads(
 
 
 def _fetched(data: bytes) -> set[int]:
-    """The memo's indices that some opcode may fetch, so that no other object has to be kept.
+    """Find the memo indices that some opcode may fetch, so that no other object has to be kept.
 
     Any `j` may be a LONG_BINGET, so this finds a few too many.
     """
@@ -102,7 +102,7 @@ class _Machine:
         self.wanted = _fetched(data)
 
     def run(self, is_unwanted: Skips | None) -> Any:
-        """The opcodes that make up nearly all of a large pickle, commonest first and inline."""
+        """Run the pickle. The commonest opcodes are handled inline, in the order of frequency."""
         data, stack, marks, memo = self.data, self.stack, self.marks, self.memo
         push, pop, u32 = stack.append, stack.pop, _U32.unpack_from
         wanted, at, memoized = self.wanted, 0, 0
