@@ -1,25 +1,20 @@
 """One function per command. Each imports what it needs, so that none pays for another."""
 
-import json
-import math
 from argparse import Namespace
 from collections.abc import Callable, Iterable
+from importlib.util import find_spec
 from typing import Any
 
-from ckptcore.errors import CkptError, OptionError, redact
+from ckptcore.errors import OptionError
 from ckptcore.job.options import Job
 from ckptflow.cli import output
 
 
 def _emit(args: Namespace, data: Any, lines: Callable[[Any], Iterable[str]]) -> None:
-    output.show([json.dumps(_plain(data))] if args.json else lines(data))
-
-
-def _plain(data: Any) -> Any:
-    """JSON has no infinity."""
-    if isinstance(data, dict):
-        return {key: _plain(value) for key, value in data.items()}
-    return str(data) if isinstance(data, float) and not math.isfinite(data) else data
+    if args.json:
+        output.show_json(data)
+    else:
+        output.show(lines(data))
 
 
 def _options_file(path: str | None) -> dict[str, Any]:
@@ -37,7 +32,7 @@ def _job(args: Namespace) -> Job:
         k: v for k, v in _options_file(args.config).items() if Job.key(k) not in flags
     } | flags
     if not {"source", "dest"} <= set(map(Job.key, fields)) and not args.config:
-        raise OptionError("Give SOURCE and DEST. See `ckptflow convert --help`.")
+        raise OptionError("SOURCE or DEST is missing.", "See `ckptflow convert --help`.")
     return Job.parse(fields, f"{args.config} or the flags" if args.config else "the flags")
 
 
@@ -52,12 +47,13 @@ def _convert(args: Namespace) -> None:
         with progress(job.dest):
             result = convert.convert(job)
     else:
+        _require_prefect("convert", "`convert --direct` writes the same files without Prefect.")
         from ckptflow.service.launch import convert_through_prefect
 
         with progress(job.dest):
             result = convert_through_prefect(job, output.say)
     if args.json:
-        output.show([json.dumps(result.public())])
+        output.show_json(result.public())
     else:
         output.show(output.summary(result))
 
@@ -74,7 +70,7 @@ def _verify(args: Namespace) -> None:
     files = verify_export(args.dest)["files"]
     found = {
         "status": "verified",
-        "dest": redact(args.dest),
+        "dest": args.dest,
         "files": len(files),
         "tensors": len({piece["name"] for file in files.values() for piece in file["tensors"]}),
         "size": sum(file["size"] for file in files.values()),
@@ -98,17 +94,6 @@ def _clean(args: Namespace) -> None:
 
 
 def _notify(args: Namespace) -> None:
-    from ckptflow.client import NotifyError
-
-    try:
-        _send_and_follow(args)
-    except NotifyError as error:
-        failure = CkptError(str(error))
-        failure.exit_code = error.exit_code
-        raise failure from error
-
-
-def _send_and_follow(args: Namespace) -> None:
     from ckptflow.client.api import Api
     from ckptflow.client.events import PATIENCE_SECONDS, TRAINING_FINISHED, payload_of, send
     from ckptflow.client.following import Follower
@@ -116,30 +101,33 @@ def _send_and_follow(args: Namespace) -> None:
     payload, api = payload_of(args.source, args.name, _options_file(args.config)), Api()
     follower = Follower(api, payload, PATIENCE_SECONDS) if args.wait else None
     event = send(api, TRAINING_FINISHED, payload, PATIENCE_SECONDS)
-    sent = {"status": "delivered", "event": event, "source": redact(payload["source"])}
+    sent = {"status": "delivered", "event": event, "source": payload["source"]}
     if follower is None:
         _emit(args, sent, output.delivery)
         return
     output.say(f"Prefect flow run: {follower.link()}")
-    ending = follower.ending()
+    ending = follower.wait()
     ended = sent | {"status": "exported", "run": follower.link()} | ending._asdict()
     _emit(args, ended, lambda _: [str(ending)])
 
 
 def _serve(args: Namespace) -> None:
+    _require_prefect("serve")
+    from ckptflow.intake.site import Site
     from ckptflow.service.serve import serve
-    from ckptflow.tasks.intake.site import Site
 
     defaults = _options_file(args.config)
-    if args.gate is not None:
-        defaults = {k: v for k, v in defaults.items() if Job.key(k) != "gate"} | {"gate": args.gate}
-    fields = {
-        name: getattr(args, name) for name in ("only", "skip", "refresh", "keep", "allow_hub")
+    flags = {
+        key: value for key in ("gate", "gate_timeout") if (value := getattr(args, key)) is not None
     }
+    defaults = {key: value for key, value in defaults.items() if Job.key(key) not in flags} | flags
+    same_names = ("only", "skip", "refresh", "keep", "allow_hub", "allow_unloadable")
+    fields = {name: getattr(args, name) for name in same_names}
     fields |= {
         "source_root": args.source_root,
         "dest_root": args.dest_root,
         "defaults": defaults,
+        "keep_best": args.keep_best and dict(zip(("count", "metric"), args.keep_best, strict=True)),
         "newest_only": args.newest,
         "wait_seconds": args.wait,
         "settle_seconds": args.settle,
@@ -148,7 +136,35 @@ def _serve(args: Namespace) -> None:
     serve(site, {"sweep": args.sweep, "audit": args.audit}, args.port, args.limit)
 
 
+def _status(args: Namespace) -> None:
+    from ckptcore.storage import store
+    from ckptflow.intake.observation import Observer
+    from ckptflow.intake.site import Site
+    from ckptflow.intake.status import describe_runs
+
+    site = Site.read_back(args.dest_root, args.source_root)
+    if not store(site.sources).stat(site.sources):
+        output.say(
+            f"Warning: The source root {site.sources} is not there, so only exports are listed."
+        )
+    runs = [
+        {"name": run.name, "steps": [step._asdict() for step in run.steps]}
+        for run in describe_runs(site, Observer(site, site.cache()).observe_site({}))
+    ]
+    found = {"source_root": site.sources, "dest_root": site.exports, "runs": runs}
+    _emit(args, found, output.training_runs)
+
+
+def _require_prefect(command: str, instead: str = "") -> None:
+    if find_spec("prefect") is None:
+        raise OptionError(
+            f"`ckptflow {command}` needs Prefect, which is not installed.",
+            f"Install ckptflow with its `service` or `hf` extra. {instead}".rstrip(),
+        )
+
+
 def _demo(args: Namespace) -> None:
+    _require_prefect("demo")
     from ckptflow.cli.demo import demo
 
     demo(args.folder)
@@ -162,6 +178,7 @@ _COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "clean": _clean,
     "notify": _notify,
     "serve": _serve,
+    "status": _status,
     "demo": _demo,
 }
 

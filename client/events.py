@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from ckptcore.job.paths import ONE_PATH, split_weight
+from ckptcore.job.paths import ONE_PATH, SEVERAL_PATHS, split_weight
 from ckptflow.client.api import Api, NotifyError
 from ckptflow.client.following import Follower
 
@@ -38,7 +38,7 @@ def notify(
     follower = Follower(api, payload, timeout)
     send(api, TRAINING_FINISHED, payload, timeout)
     print(f"Prefect flow run: {follower.link()}", file=sys.stderr, flush=True)
-    ending = follower.ending()
+    ending = follower.wait()
     print(ending, file=sys.stderr, flush=True)
     return ending.dest
 
@@ -52,14 +52,14 @@ def payload_of(
 
 
 def _as_sent(source: str | os.PathLike[str]) -> str:
-    """A path that exists here is made absolute. The service looks for any other under its root."""
+    """Make a path absolute if it exists here. The service looks for any other under its root."""
     path = os.path.expanduser(source)
     return os.path.abspath(path) if os.path.exists(path) else path
 
 
 def _option_as_sent(key: str, value: Any) -> Any:
     name = str(key).strip().lower().lstrip("-").replace("-", "_")
-    if name not in (*ONE_PATH, "diff", "average"):
+    if name not in (*ONE_PATH, *SEVERAL_PATHS, "average"):
         return value
     if isinstance(value, list | tuple):
         return [_option_as_sent(key, each) for each in value]
@@ -83,5 +83,5 @@ def send(api: Api, event: str, payload: Mapping[str, Any], timeout: float) -> st
         "payload": payload,
     }
     if api.call("/events", [body], timeout) is not None:
-        raise NotifyError(f"{api.url} is no Prefect server. Check PREFECT_API_URL.")
+        raise NotifyError(f"{api.url} is no Prefect server.", "Check PREFECT_API_URL.")
     return identity

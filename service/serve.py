@@ -12,9 +12,9 @@ from ckptcore.stages.gate import require_program
 from ckptcore.storage import urls
 from ckptflow.client.api import Api
 from ckptflow.client.settings import api_setting
+from ckptflow.intake.site import Site
 from ckptflow.service import servers
 from ckptflow.service.launch import check_reachable, server_faults
-from ckptflow.tasks.intake.site import Site
 
 READY = "Listening for training.finished"
 
@@ -24,10 +24,17 @@ def serve(site: Site, schedules: dict[str, str | None], port: int, limit: int) -
     site = site.absolute()
     if urls.is_local(site.sources) and not os.path.isdir(site.sources):
         raise OptionError(f"The source root {site.sources} does not exist, or is not a folder.")
-    if site.sources == site.exports or limit < 1:
-        raise OptionError("The two roots must differ, and --limit must be at least 1.")
+    if site.sources == site.exports:
+        raise OptionError("The two roots are the same folder.", "Give another --dest-root.")
+    if limit < 1:
+        raise OptionError(f"With --limit {limit} nothing would run.", "Give at least 1.")
     if site.defaults.gate:
         require_program(site.defaults.gate)
+    elif site.keep_best:
+        raise OptionError(
+            "--keep-best ranks exports by a metric that the gate prints, and there is no gate.",
+            "Add --gate.",
+        )
     servers.quiet_defaults()
     configured = api_setting("url")
     os.environ["PREFECT_API_URL"] = configured or servers.api_address(port)
@@ -35,14 +42,17 @@ def serve(site: Site, schedules: dict[str, str | None], port: int, limit: int) -
     with suppress(KeyboardInterrupt), ExitStack() as started:
         with servers.importing():
             from ckptflow.service import deployments, watchdog
+            from ckptflow.tasks.reporting.logs import forward_logs
 
-        wanted = deployments.deployments(site, schedules)
+        forward_logs()
+        wanted = deployments.define(site, schedules)
         _start_forkserver()
         server = None if configured else started.enter_context(servers.own_server(port))
         with server_faults():
             check_reachable()
             watchdog.watch_heartbeats(watchdog.heartbeat_patience(), may_shorten=True)
             entry_points = deployments.register(wanted)
+        site.write_down()
         print(redact(f"{READY}: {site.sources} -> {site.exports}"))
         print(f"For trainers: export PREFECT_API_URL={redact(Api().url)}")
         print(f"UI: {Api().ui}", flush=True)
@@ -50,7 +60,7 @@ def serve(site: Site, schedules: dict[str, str | None], port: int, limit: int) -
 
 
 def _start_forkserver() -> None:
-    """Now, so that its imports are done by the first event."""
+    """Start the process that runs are forked from, so that its imports precede the first event."""
     multiprocessing.set_forkserver_preload(["ckptflow.service.preload"])
     os.environ["PYTHONSAFEPATH"] = "1"  # or it imports from the working folder
     multiprocessing.forkserver.ensure_running()
@@ -60,17 +70,15 @@ def _start_forkserver() -> None:
 def _run(
     site: Site, entry_points: dict[UUID, str], limit: int, has_server_ended: Callable[[], bool]
 ) -> None:
-    from prefect.context import SyncClientContext
     from prefect.settings import temporary_settings
 
     from ckptflow.service.runner import Runner
-    from ckptflow.tasks.reporting.logs import forward_logs
+    from ckptflow.tasks.prefect_internals import shared_client
 
-    forward_logs()
     runner = Runner(site, entry_points, limit)
     # The runner tries again by itself, and must notice a server that hangs.
     impatient: Any = {"client.max_retries": 0, "api.request_timeout": 15}
-    with temporary_settings(impatient), SyncClientContext.get_or_create():
+    with temporary_settings(impatient), shared_client():
         try:
             runner.run(has_server_ended)
         finally:

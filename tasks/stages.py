@@ -1,13 +1,13 @@
 """The stages of ckptcore as Prefect tasks. Only addresses and small receipts pass through Prefect.
 
-None has Prefect's retries: storage retries its own passing faults, and no other fault passes.
+None has Prefect's retries: storage retries transient errors itself, and other errors last.
 """
 
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from ckptcore.job.options import Job
-from ckptcore.models.check.judge import CheckResult
+from ckptcore.models.check.request import CheckResult
 from ckptcore.stages import check as checking
 from ckptcore.stages import consolidate as consolidating
 from ckptcore.stages import dedup as deduplicating
@@ -73,7 +73,7 @@ def verify_published(workspace: Workspace) -> None:
 
 
 @task(task_run_name="gate", cache_policy=NO_CACHE, persist_result=False)
-def gate(workspace: Workspace, is_published: bool) -> str | None:
+def gate(workspace: Workspace, is_published: bool) -> gating.GateResult:
     """Let the job's own command judge the export."""
     return gating.gate(workspace, is_published)
 

@@ -1,0 +1,203 @@
+"""A site's settings, and what an event carries."""
+
+import json
+import re
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from ckptcore.errors import OptionError, redact
+from ckptcore.job.options import Options, Texts, Url
+from ckptcore.job.schema import Schema
+from ckptcore.storage import urls
+from ckptflow.intake.records import Cache, Records, digest
+
+RecordKind = Literal[
+    "attempts", "best", "cache", "cancelled", "contents", "exports", "outbox", "removed", "site"
+]
+_SETTINGS = "settings"
+# Words in the name of a metric that tell which way is better.
+_LOWER_IS_BETTER = {"loss", "nll", "ppl", "perplexity", "bpb", "kl", "error", "wer", "cer", "mse"}
+_HIGHER_IS_BETTER = {
+    "acc",
+    "accuracy",
+    "reward",
+    "f1",
+    "auc",
+    "bleu",
+    "rouge",
+    "precision",
+    "recall",
+}
+
+
+class Payload(Schema):
+    """What a `training.finished` event carries."""
+
+    source: Url = Field(description="The checkpoint: a URL, or a path under the source root.")
+    name: str | None = Field(None, description="The export's name under the destination root.")
+    options: dict[str, Any] = Field({}, description="Job fields, over the site's defaults.")
+
+    @classmethod
+    def read(cls, text: str) -> Self:
+        try:
+            return cls.parse(json.loads(text), "the event's payload")
+        except (ValueError, RecursionError) as error:
+            raise OptionError(f"The event's payload is no JSON: {error}") from None
+
+
+class BestRule(Schema):
+    """How many exports of each run are kept for a metric that the gate prints."""
+
+    count: int = Field(ge=1)
+    metric: str = Field(description="`min:NAME` or `max:NAME`; for a usual name, `NAME` alone.")
+
+    @field_validator("metric")
+    @classmethod
+    def _add_direction(cls, metric: str) -> str:
+        """Refuse to guess the direction: a wrong guess would remove the best exports."""
+        if re.fullmatch("(min|max):.+", metric):
+            return metric
+        words = set(re.findall("[a-z0-9]+", metric.lower()))
+        is_lower, is_higher = bool(words & _LOWER_IS_BETTER), bool(words & _HIGHER_IS_BETTER)
+        if is_lower == is_higher or words & {"neg", "negative"}:
+            raise ValueError(
+                f"the name {metric!r} does not tell which way is better, so write min:{metric} "
+                f"or max:{metric}"
+            )
+        return f"{'min' if is_lower else 'max'}:{metric}"
+
+    @property
+    def name(self) -> str:
+        return self.metric.partition(":")[2]
+
+    @property
+    def is_lower_better(self) -> bool:
+        return self.metric.startswith("min:")
+
+
+class Site(Schema):
+    """The service's settings: where it reads and writes, and what it exports and keeps."""
+
+    source_root: Url = Field(description="Checkpoints are read under this, and nowhere else.")
+    dest_root: Url = Field(description="Exports are written under this, and nowhere else.")
+    defaults: Options = Field(
+        Options(check_finite=True), description="Job options for every export."
+    )
+    wait_seconds: float = Field(
+        300, ge=0, description="How long an event's run waits for an unfinished checkpoint."
+    )
+    settle_seconds: float = Field(
+        5, ge=0, description="How long a checkpoint's files must have been at rest."
+    )
+    newest_only: bool = Field(False, description="Sweep only the newest checkpoint of each run.")
+    only: Texts = Field((), description="Sweep only the paths that match one of these globs.")
+    skip: Texts = Field((), description="Do not sweep the paths that match one of these globs.")
+    refresh: bool = Field(False, description="Replace an export that is stale.")
+    keep: int | None = Field(None, ge=1, description="Keep only so many exports of each run.")
+    keep_best: BestRule | None = Field(None, description="Keep each run's best exports too.")
+    allow_unloadable: bool = Field(False, description="Publish exports that do not load.")
+    allow_hub: Texts = Field((), description="Globs of the Hub ids that may be assets or base.")
+
+    @field_validator("defaults", mode="before")
+    @classmethod
+    def _check_finite_unless_set(cls, given: Any) -> Any:
+        given = given.model_dump(exclude_unset=True) if isinstance(given, Options) else given
+        if isinstance(given, dict) and "check_finite" not in map(cls.key, given):
+            return {**given, "check_finite": True}
+        return given
+
+    @model_validator(mode="after")
+    def _never_overwrite(self) -> Self:
+        if self.defaults.overwrite:
+            raise ValueError("overwrite cannot be a default: any event could replace any export")
+        if self.defaults.run_folder:
+            raise ValueError("run_folder cannot be a default: each checkpoint has its own")
+        return self
+
+    @cached_property
+    def sources(self) -> str:
+        """The source root, with its symlinks resolved."""
+        return urls.real(urls.normalize(self.source_root))
+
+    @cached_property
+    def exports(self) -> str:
+        """The destination root, with its symlinks resolved."""
+        return urls.real(urls.normalize(self.dest_root))
+
+    @cached_property
+    def options_hash(self) -> str:
+        """A hash of the settings that go into a job."""
+        return digest(
+            [self.defaults.model_dump(mode="json"), self.allow_hub, self.allow_unloadable]
+        )
+
+    @property
+    def removes_exports(self) -> bool:
+        return bool(self.keep or self.keep_best)
+
+    def absolute(self) -> Self:
+        roots = {"source_root": self.sources, "dest_root": self.exports}
+        return self.parse(
+            self.model_dump() | roots | {"defaults": self.defaults.absolute().model_dump()}
+        )
+
+    def inside(self, path: str) -> str:
+        """Resolve a path, which may be relative to the source root and must lead under it."""
+        url = urls.real(
+            urls.normalize(urls.join(self.sources, path) if is_relative(path) else path)
+        )
+        if not urls.contains(self.sources, url):
+            raise OptionError(f"{path} is outside the source root {self.sources}.")
+        return url
+
+    def name_of(self, source: str) -> str:
+        return source.removeprefix(self.sources).strip("/")
+
+    def records(self, kind: RecordKind) -> Records:
+        return _records(self.exports, kind)
+
+    def cache(self) -> Cache:
+        return Cache(self.records("cache"))
+
+    def write_down(self) -> None:
+        """Leave the settings for `ckptflow status`, without the gate, which may hold a secret."""
+        defaults = self.defaults.absolute().with_paths(redact)
+        fields = self.model_dump(mode="json", exclude={"dest_root", "defaults"})
+        fields["source_root"] = redact(self.sources)
+        fields["defaults"] = defaults.model_dump(mode="json", exclude={"gate", "dask"})
+        record = {"settings": fields, "options_hash": self.options_hash}
+        if self.records("site").get(_SETTINGS) != record:
+            self.records("site").put(_SETTINGS, record)
+
+    @classmethod
+    def read_back(cls, dest_root: str, source_root: str | None) -> Self:
+        """Return the settings that the service last used with this destination root."""
+        record = _records(urls.real(urls.normalize(dest_root)), "site").get(_SETTINGS)
+        if not record and not source_root:
+            raise OptionError(
+                f"No service has left its settings in {dest_root}.",
+                "Check --dest-root, or give --source-root too.",
+            )
+        roots = {"dest_root": dest_root} | ({"source_root": source_root} if source_root else {})
+        site = cls.parse(record.get("settings", {}) | roots, f"the settings in {dest_root}")
+        if record:
+            vars(site)["options_hash"] = record["options_hash"]  # which counts the gate in
+        return site
+
+
+def _records(dest_root: str, kind: RecordKind) -> Records:
+    return Records(urls.join(dest_root, f".ckptflow-{kind}"))
+
+
+def is_relative(path: str) -> bool:
+    return not urls.protocol(path) and not path.startswith("/")
+
+
+def source_in(payload: str) -> str:
+    """Return a payload's source for names and messages, even if the payload is wrong."""
+    try:
+        return Payload.read(payload).source
+    except OptionError:
+        return "a malformed event"
