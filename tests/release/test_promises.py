@@ -23,6 +23,11 @@ EXPORTS = [(release, name) for release, jobs in JOBS.items() for name in jobs]
 LLAMAS = [(r, name) for r, name in EXPORTS if JOBS[r][name]["source"] == "llama" and name != "fp8"]
 
 
+def job_today(release, name, dest):
+    """The releases matched this job's `--include` against the stored names. Now it must say so."""
+    return job(release, name, dest) | ({"names": "stored"} if name == "renamed" else {})
+
+
 def content(folder):
     return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
@@ -41,10 +46,20 @@ def test_its_exports_verify_and_their_job_never_harms_them(cli, out, release, na
     stored = folder_of(release) / name
     assert cli("verify", shutil.copytree(stored, out), "--json").json["tensors"] > 0
     try:
-        assert ckptcore.convert(job(release, name, out)).status == "unchanged"
+        assert ckptcore.convert(job_today(release, name, out)).status == "unchanged"
     except ckptcore.StorageError as error:
         assert "--overwrite" in error.remedy
     assert content(out) == content(stored)
+
+
+@pytest.mark.parametrize("release", JOBS)
+def test_a_filter_on_stored_names_is_refused_until_the_job_says_so(out, release):
+    shutil.copytree(stored := folder_of(release) / "renamed", out)
+    with pytest.raises(ckptcore.OptionError, match="matches nothing"):
+        ckptcore.convert(job(release, "renamed", out) | {"overwrite": True})
+    assert content(out) == content(stored)
+    ckptcore.convert(job_today(release, "renamed", out) | {"overwrite": True})
+    assert_same(exported(out), exported(stored))
 
 
 @pytest.mark.parametrize(
@@ -53,8 +68,8 @@ def test_its_exports_verify_and_their_job_never_harms_them(cli, out, release, na
 )
 def test_overwrite_exports_its_jobs_again(tmp_path, out, release, name):
     shutil.copytree(folder_of(release) / name, out)
-    ckptcore.convert(job(release, name, out) | {"overwrite": True})
-    ckptcore.convert(job(release, name, tmp_path / "fresh"))
+    ckptcore.convert(job_today(release, name, out) | {"overwrite": True})
+    ckptcore.convert(job_today(release, name, tmp_path / "fresh"))
     assert content(out) == content(tmp_path / "fresh")
 
 
@@ -99,7 +114,7 @@ def test_its_jobs_write_the_same_weights(out, release, name):
     assert got | varying == want | varying
 
 
-@pytest.mark.parametrize("name", [name for name in JOBS["0.2.0"] if name != "t5"])
+@pytest.mark.parametrize("name", [name for name in JOBS["0.2.0"] if name not in ("t5", "renamed")])
 def test_its_full_job_files_mean_the_same_job(cli, tmp_path, out, name):
     options = job("0.2.0", name, tmp_path / "want")
     ckptcore.convert(options)
@@ -201,9 +216,11 @@ def test_its_functions_and_flows(entry, parameters):
     module, name = entry.split(":")
     found = getattr(import_module(module), name)
     now = list(inspect.signature(getattr(found, "fn", found)).parameters.values())
-    count = len(parameters.split())
-    assert [parameter.name for parameter in now[:count]] == parameters.split()
-    assert all(parameter.default is not parameter.empty for parameter in now[count:])
+    released = parameters.split()
+    assert set(released) <= {parameter.name for parameter in now}
+    positional = [p.name for p in now if p.kind is not p.KEYWORD_ONLY][: len(released)]
+    assert positional == released[: len(positional)]
+    assert all(p.default is not p.empty for p in now if p.name not in released)
 
 
 def test_its_classes_and_a_deployments_site():
