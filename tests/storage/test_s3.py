@@ -118,6 +118,7 @@ def test_through_dropped_connections_and_503s(cli, fs, local, proxy):
 @pytest.mark.parametrize(
     "failing", ["00003.safetensors?uploadId", "/bucket/failed/model.safetensors.index"]
 )
+@pytest.mark.slow
 def test_a_failed_upload_leaves_nothing_that_loads_and_is_resumed(cli, fs, local, proxy, failing):
     def fault(method, path):
         return (
@@ -192,6 +193,7 @@ def test_what_r2_and_older_minio_insist_on(cli, fs, local, proxy):
     assert deletes and all("Content-MD5" in headers for headers in deletes)
 
 
+@pytest.mark.slow
 def test_rights_that_are_missing(cli, fs, local, proxy):
     arguments = ("convert", "s3://bucket/rows", "s3://bucket/rights/model", *OPTIONS, "--overwrite")
     proxy.fault = lambda method, path: 403 if method == "GET" and "uploads" in path else None
@@ -250,6 +252,7 @@ def test_sigterm_is_obeyed_while_the_store_hangs(local, proxy, tmp_path):
 
 
 @pytest.mark.parametrize("scheme", ["block", "channel"])
+@pytest.mark.slow
 def test_quantizing_and_dequantizing_fetch_their_source_once(cli, fs, proxy, tmp_path, out, scheme):
     wide("llama", hidden_size=384, intermediate_size=5120).save_pretrained(tmp_path / "in")
     options = ("--quantize", f"fp8-{scheme}"), ("--dequantize",)
@@ -263,6 +266,7 @@ def test_quantizing_and_dequantizing_fetch_their_source_once(cli, fs, proxy, tmp
     assert_same(exported(tmp_path / "back"), plain(in_fp8(exported(tmp_path / "in"), scheme)))
 
 
+@pytest.mark.slow
 def test_column_shards_of_many_ranks_are_fetched_once(cli, fs, proxy, tmp_path, out):
     tensors = weights(count=1, shape=(2048, 2048))
     (spec := tmp_path / "spec.yaml").write_text(
