@@ -35,6 +35,11 @@ class Outcome(NamedTuple):
     def json(self):
         return json.loads(self.out)
 
+    @property
+    def warnings(self):
+        """Standard error also has progress lines, if a stage takes long."""
+        return [line for line in self.err.splitlines() if line.startswith("Warning")]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_prefect_home(tmp_path_factory):

@@ -68,6 +68,7 @@ def match_config_to_weights(model: Model, fixed: set[str], report: Report) -> Mo
         _untie_head: (_TIE_KEY,),
         _name_class: ("architectures",),
         _count_labels: ("num_labels", "id2label"),
+        _add_engine_keys: (),
         _count_extra_layers: model.architecture.extra_layer_keys,
     }
     for edit, keys in edits.items():
@@ -144,12 +145,20 @@ def _count_labels(model: Model) -> Edit:
     return restate.with_labels(model.config, head.shape[0]), note
 
 
+def _add_engine_keys(model: Model) -> Edit:
+    """transformers does not write these keys, and engines compute another model without them."""
+    wanted = model.architecture.family.engine_keys if model.architecture.family else {}
+    if not (missing := {key: value for key, value in wanted.items() if key not in model.config}):
+        return None
+    return {**model.config, **missing}, f"added {some(missing)}, which serving engines read"
+
+
 def _count_extra_layers(model: Model) -> Edit:
     """An engine that drafts refuses a config that declares layers which are not there."""
     architecture = model.architecture
     if not architecture.is_known or (architecture.is_custom and not architecture.family):
         return None
-    keys, count = architecture.extra_layer_keys, extra_layer_count(model)
+    keys, count = architecture.extra_layer_keys, _extra_layers_in(model)
     if count and not keys and architecture.family and architecture.family.extra_layers:
         keys = list(architecture.family.sizes[architecture.family.extra_layers].key[:1])
     if all(lookup(model.config, key) == count for key in keys) or (
@@ -162,7 +171,7 @@ def _count_extra_layers(model: Model) -> Edit:
     return config, f"{keys[0]} is {count}, as the weights show"
 
 
-def extra_layer_count(model: Model) -> int:
+def _extra_layers_in(model: Model) -> int:
     """Each layer for multi-token prediction has one `eh_proj`, or lies under `mtp`."""
     projections = sum(name.endswith(".eh_proj.weight") for name in model.stored)
     return projections or int(any(map(model.architecture.is_extra_layer, model.stored)))

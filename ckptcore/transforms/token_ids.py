@@ -5,10 +5,12 @@ memory. A checkpoint that has the tokenizer but not the configs must have that c
 """
 
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 from ckptcore.checkpoint.config import Config, lookup
 from ckptcore.containers.documents import dump_json, read_json
+from ckptcore.errors import some
 from ckptcore.formats.tokenizer import special_token_ids, tokenizer_file
 from ckptcore.models.config.overrides import apply_generation_overrides, set_keys
 from ckptcore.models.config.restate import with_value
@@ -24,39 +26,47 @@ _END = "eos_token_id"
 
 def settle_token_ids(model: Model, source: Input, context: Context) -> Model:
     """Of the tokenizer and the two configs, the file nearest to the run has the last word."""
-    options, stored = context.options, model.side_files.get(_FILE)
-    tokenizer_place = _place(tokenizer_file(model.side_files), source)
-    config_place = _place(source.found_config and source.found_config.entry, source)
-    generation_place = _place(stored, source)
-    is_outdated = tokenizer_place < max(config_place, generation_place if stored else 0)
-    ids = special_token_ids(model.side_files) if is_outdated and model.config else {}
-    config = _align_config(model.config, ids) if tokenizer_place < config_place else model.config
-    stated = _ids_in(config) if config != model.config or config_place < generation_place else {}
-    before = read_json(stored) if isinstance(stored, Entry) else {}
-    generation = before
-    if stored:
-        generation = _align(
-            before, _ends(stated) | (ids if tokenizer_place < generation_place else {})
-        )
-    elif _ids_in(model.config).get(_END) is not None and stated.get(_END, None) not in (
-        None,
-        _ids_in(model.config)[_END],
-    ):
-        generation = _align(_ids_in(model.config), ids)  # as the loader makes one of the config
-    if config != model.config or generation != before:
-        context.report.note("Config: the ids of eos, bos and pad follow the run's own files")
-    if (
-        not source.found_config
-        and config
-        and _END not in {*_ids_in(config), *set_keys(options.set)}
-    ):
+    fixed, config = set_keys(context.options.set), model.config
+    config_file = source.found_config.entry if source.found_config else None
+    generation_file = model.side_files.get(_FILE) or config_file
+
+    def newer_ids(than: Entry | bytes | None) -> dict[str, int]:
+        if not config or _place(tokenizer_file(model.side_files), source) >= _place(than, source):
+            return {}
+        return {k: i for k, i in special_token_ids(model.side_files).items() if k not in fixed}
+
+    aligned = _align_config(config, newer_ids(config_file))
+    is_newer = _END in fixed or _place(config_file, source) < _place(generation_file, source)
+    ends = {_END: _ids_in(aligned).get(_END)} if is_newer else {}
+    files = _generation_config(model, aligned, [ends, newer_ids(generation_file)], context)
+    if aligned != config:
+        context.report.note("Config: the ids of eos, bos and pad are the tokenizer's")
+    if config and not config_file and _END not in _ids_in(aligned):
         context.report.warn(
             "Nothing says which token ends a text, so the model would not stop generating.",
             "Pass --assets with the run's tokenizer, or --set eos_token_id=ID.",
         )
-    generation = _apply_set(generation, config, context)
-    files = {_FILE: dump_json(generation)} if generation != before else {}
-    return replace(model, side_files={**model.side_files, **files}).with_config(config)
+    return replace(model, side_files={**model.side_files, **files}).with_config(aligned)
+
+
+def _generation_config(
+    model: Model, config: Config, newer: list[dict[str, Any]], context: Context
+) -> dict[str, bytes]:
+    """The file to write, if the one that the loader would use has to change.
+
+    Without a file, the loader makes a generation config of the ids in config.json.
+    """
+    stored = model.side_files.get(_FILE)
+    before = read_json(stored) if isinstance(stored, Entry) else _ids_in(model.config)
+    aligned = reduce(_align_generation, newer, before)
+    edited = apply_generation_overrides(aligned, context.options.set)
+    unchanged = before if stored else _ids_in(config)
+    if all(_listed(value) == _listed(unchanged.get(key)) for key, value in edited.items()):
+        return {}
+    context.report.note(
+        f"{_FILE} is edited: {some(k for k in edited if edited[k] != before.get(k))}"
+    )
+    return {_FILE: dump_json(edited)}
 
 
 def _place(file: Entry | bytes | None, source: Input) -> int:
@@ -76,10 +86,6 @@ def _ids_in(config: Config) -> dict[str, Any]:
     return {key: value for key, value in found.items() if value is not None}
 
 
-def _ends(ids: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in ids.items() if key == _END}
-
-
 def _listed(ids: Any) -> list[Any]:
     return ids if isinstance(ids, list) else [] if ids is None else [ids]
 
@@ -94,7 +100,7 @@ def _align_config(config: Config, ids: dict[str, int]) -> dict[str, Any]:
     return result
 
 
-def _align(generation: Config, ids: dict[str, Any]) -> dict[str, Any]:
+def _align_generation(generation: Config, ids: dict[str, Any]) -> dict[str, Any]:
     """An end token is added to those that the generation config has, and never replaces one."""
     result = dict(generation)
     for key, value in ids.items():
@@ -102,9 +108,3 @@ def _align(generation: Config, ids: dict[str, Any]) -> dict[str, Any]:
         if new := [token for token in _listed(value) if token not in old]:
             result[key] = [*new, *old] if key == _END else value
     return result
-
-
-def _apply_set(generation: Config, config: Config, context: Context) -> dict[str, Any]:
-    """A new generation config takes the place of the config's ids, so it must have them too."""
-    edited = apply_generation_overrides(generation, context.options.set)
-    return _ids_in(config) | edited if edited and not generation else edited

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.trainer_utils import align_special_tokens
 
 from tests.support import models
-from tests.support.tensors import FIXTURES, load_dcp, save_dcp
+from tests.support.tensors import FIXTURES, assert_same, exported, load_dcp, save_dcp
 
 
 def rotary(base):
@@ -91,7 +91,7 @@ def test_models_that_compute_other_things_are_not_summed(convert, base, tmp_path
 def test_configs_may_differ_in_what_the_forward_pass_ignores(convert, base, tmp_path):
     harmless = {"use_cache": False, "attention_dropout": 0.1, "pad_token_id": 5}
     models.tiny("llama", seed=1, **harmless).save_pretrained(tmp_path / "other")
-    assert not convert(base, "--average", tmp_path / "other").err
+    assert not convert(base, "--average", tmp_path / "other").warnings
 
 
 @pytest.mark.parametrize("has_generation_config", [True, False])
@@ -123,7 +123,7 @@ def test_a_config_that_is_made_gets_the_tokenizers_ids(convert, base, tmp_path, 
     family = ("--set", "model_type=llama")
     assert "would not stop" in convert(run, *family).err
     models.tokenizer(eos_token="w7").save_pretrained(tmp_path / "tokenizer")
-    assert not convert(run, *family, "--assets", tmp_path / "tokenizer", "--overwrite").err
+    assert not convert(run, *family, "--assets", tmp_path / "tokenizer", "--overwrite").warnings
     assert AutoConfig.from_pretrained(out).eos_token_id == 7
 
 
@@ -156,4 +156,15 @@ def test_a_routing_bias_of_a_real_size_is_refused_unless_excluded(convert, tmp_p
     source = models.step(tmp_path / "biased", model, state)
     assert "other experts" in convert(source, "--dtype", "bf16", code=3).err
     convert(source, "--exclude", "*expert_bias*")
-    models.assert_same_logits(out, model)
+    assert_same(exported(out), models.saved(tmp_path / "saved", model))
+
+
+def test_deepseek_gets_the_routing_keys_that_engines_read(convert, tmp_path, out):
+    convert(models.step(tmp_path / "in", models.tiny("deepseek_v3")))
+    wanted = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+    assert wanted.items() <= models.config_in(out).items()
+
+
+def test_an_end_token_that_is_set_reaches_the_generation_config(convert, base, out):
+    convert(base, "--set", "eos_token_id=9")
+    assert GenerationConfig.from_pretrained(out).eos_token_id == [9, 2]

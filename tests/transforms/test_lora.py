@@ -190,7 +190,8 @@ def test_a_start_that_changes_the_base_merges_only_into_its_own(convert, tmp_pat
     convert(
         step / "whole.pt", "--names", "stored", "--include", "*lora_A*", dest=out.with_name("part")
     )
-    assert len(exported(out)) == 4 and all("lora_A.default" in name for name in exported(out))
+    part = exported(out.with_name("part"))
+    assert len(part) == 4 and all("lora_A.default" in name for name in part)
 
 
 def test_another_kind_of_adapter_is_copied_and_never_merged(convert, tmp_path, out):

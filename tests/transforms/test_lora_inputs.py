@@ -97,7 +97,7 @@ def test_adapters_are_merged_in_order(convert, base, adapter, tmp_path, out):
     first = PeftModel.from_pretrained(models.class_of("llama").from_pretrained(base), adapter)
     second = tune(first.merge_and_unload(), seed=1)
     second.save_pretrained(tmp_path / "second")
-    assert not convert(base, "--lora", adapter, "--lora", tmp_path / "second").err
+    assert not convert(base, "--lora", adapter, "--lora", tmp_path / "second").warnings
     models.assert_same_logits(out, second)
 
 
@@ -114,13 +114,13 @@ def test_the_base_is_held_against_the_name_in_the_adapter(
 ):
     models.tiny("llama", seed=1, tie_word_embeddings=True).save_pretrained(tmp_path / "other")
     assert "another model" in convert(adapter, "--base", tmp_path / "other", code=3).err
-    assert not convert(adapter, "--base", shutil.copytree(base, tmp_path / "copy")).err
+    assert not convert(adapter, "--base", shutil.copytree(base, tmp_path / "copy")).warnings
     models.assert_same_logits(out, tuned)
     file = adapter / "adapter_config.json"
     file.write_text(
         json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": "org/Copy"})
     )
-    assert not convert(adapter, "--base", tmp_path / "copy", "--overwrite").err
+    assert not convert(adapter, "--base", tmp_path / "copy", "--overwrite").warnings
     assert "trained on org/Copy" in convert(adapter, "--base", base, "--overwrite").err
 
 

@@ -64,7 +64,7 @@ def test_a_wrappers_prefix_goes(convert, tmp_path, out, model_type, prefix):
     model = models.tiny(model_type)
     state = {prefix + name: tensor for name, tensor in model.state_dict().items()}
     source = models.step(tmp_path / "in", model, state)
-    assert not convert(source).err
+    assert not convert(source).warnings
     assert_same(exported(out), models.saved(tmp_path / "saved", model))
     if prefix == "net.":
         stored = tmp_path / "stored"

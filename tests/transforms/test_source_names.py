@@ -57,7 +57,7 @@ def test_the_export_is_the_model(convert, naming, tmp_path, out, interleaved):
     source = models.step(tmp_path / "in", model, in_house(model, interleaved))
     assert "--source-names" in convert(source, code=3).err
     file = naming(interleaved=interleaved)
-    assert not convert(source, "--source-names", file, "--verify", "source").err
+    assert not convert(source, "--source-names", file, "--verify", "source").warnings
     assert_same(exported(out), models.saved(tmp_path / "saved", model))
     fresh = models.tiny("llama", seed=1, tie_word_embeddings=True)
     ckptcore.load_into(fresh.state_dict(), source, source_names=str(file))

@@ -111,7 +111,6 @@ def _config(run: Trained, model_type: str) -> dict[str, Any]:
         "tie_word_embeddings": "output_layer.weight" not in run.tensors,
     }
     config |= {k: value for k, value in (settings | facts.settings_of(args)).items() if k in keys}
-    config |= family.engine_keys
     return config | ({"sliding_window": None} if config.get("sliding_window") == 0 else {})
 
 

@@ -39,7 +39,7 @@ def merge_adapter(base: Model, adapter: Adapter, settings: LoraSettings, report:
             config = _with_vocabulary(config, node.shape[0], after[name].shape[0])
     if is_untied := _unties(with_copies, after, adapter, settings):
         config = _untied(config)
-        report.warn("The adapter changes the embedding or the head, so they are untied.")
+        report.note("Config: the adapter changes the embedding or the head, so they are untied")
     brought = after.keys() if is_untied else after.keys() - before.keys()
     report.note(f"Folded in {adapter.url}")
     return with_results(base, after, brought).with_config(config)
