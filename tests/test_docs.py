@@ -12,6 +12,8 @@ import torch.distributed.checkpoint as dcp
 from peft import LoraConfig, get_peft_model
 
 from ckptcore import Job
+from ckptcore.api.open_checkpoint import LazyCheckpoint
+from ckptcore.storage.folder import Folder, Inputs
 from tests.formats.test_deepspeed import train
 from tests.support import ranks, trainers, training
 from tests.support.servers import BIN
@@ -35,6 +37,15 @@ def save_as_verl(rank, folder):
     torch.save(model.state_dict(), folder / f"model_world_size_2_rank_{rank}.pt")
 
 
+def save_in_house(path, model):
+    state = model.state_dict()
+    for name in [name for name in state if "q_proj" in name]:
+        parts = [state.pop(name.replace("q_proj", f"{x}_proj")) for x in "qkv"]
+        state[name.replace("q_proj", "qkv")] = torch.cat(parts)
+    own = {"model.embed_tokens": "embed", "model.layers": "blocks"}
+    torch.save({re.sub("|".join(own), lambda m: own[m[0]], n): t for n, t in state.items()}, path)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, trained):
     folder = tmp_path_factory.mktemp("recipes")
@@ -43,6 +54,7 @@ def folder(tmp_path_factory, trained):
     shutil.copytree(FIXTURES / "accessory-diff-tp4/checkpoint/base", folder / "llama-2")
     shutil.copytree(FIXTURES / "accessory-diff-tp4/checkpoint/diff", folder / "weight-diff")
     training.llama().save_pretrained(folder / "base")
+    save_in_house(folder / "in-house.pt", training.llama())
     training.llama(vocab_size=40).save_pretrained(folder / "llama")
     lora = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
     dcp.save(
@@ -79,3 +91,28 @@ def test_every_option_is_in_the_reference():
     page = (ROOT / "docs" / "reference.md").read_text()
     flags = {f"--{name.replace('_', '-')}" for name in Job.model_fields} - {"--source", "--dest"}
     assert flags <= set(re.findall(r"--[a-z-]+", page))
+
+
+def test_the_example_format(tmp_path):
+    whole = torch.arange(12.0).reshape(3, 4)
+    for rank, piece in enumerate(whole.chunk(2, dim=1)):
+        torch.save({"w": piece.clone()}, tmp_path / f"columns-{rank}.pt")
+    source, reference = {}, {}
+    exec(blocks("architecture.md", "python")[0], source)
+    exec(blocks("architecture.md", "python")[1], reference)
+    described = source["SOURCE"].describe(Folder(str(tmp_path), Inputs()))
+    assert torch.equal(LazyCheckpoint(described).tensors["w"].read(), whole)
+    assert torch.equal(reference["tensors"](tmp_path, sorted(tmp_path.iterdir()))["w"](), whole)
+
+
+@pytest.mark.parametrize(
+    "page", [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name
+)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], (
+            path
+        )

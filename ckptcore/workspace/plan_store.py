@@ -100,8 +100,8 @@ class Plan(Frozen):
 
 def changed_during_run(url: str, how: str = "changed") -> IncompleteError:
     return IncompleteError(
-        f"{url} {how} during the run, so the export could mix two saves. Nothing was published. "
-        "Run it again once the checkpoint is at rest."
+        f"{url} {how} during the run, so the export could mix two saves. Nothing was published.",
+        "Run it again once the checkpoint is at rest.",
     )
 
 
