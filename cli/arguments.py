@@ -5,6 +5,7 @@ from typing import Any, NoReturn, get_args, get_origin
 
 from ckptcore.errors import OptionError, suggestion
 from ckptcore.job.options import Options
+from ckptcore.job.schemes import RECIPES
 from ckptcore.version import VERSION
 from ckptflow.cli.output import say
 
@@ -17,7 +18,7 @@ _PLACEHOLDERS = {
     "exclude": "GLOB",
     "rename": "REGEX=NEW",
     "dtype": "bf16|fp16|fp32",
-    "quantize": "fp8-block|fp8-channel",
+    "quantize": "|".join(RECIPES),
     "layer_keys": "stacked|per-layer",
     "layer_spec": "te|local",
     "max_shard_size": "SIZE",

@@ -12,6 +12,7 @@ from ckptcore.job import overrides
 from ckptcore.job.formats import TARGETS, TargetName, TargetOptions
 from ckptcore.job.paths import MAY_BE_HUB, ONE_PATH, SEVERAL_PATHS, split_weight
 from ckptcore.job.schema import Schema
+from ckptcore.job.schemes import RecipeName
 from ckptcore.job.sharding import MAX_RANKS
 from ckptcore.storage import urls
 from ckptcore.util.sizes import parse_size
@@ -156,7 +157,7 @@ class Options(Schema):
     dequantize: bool = Field(
         False, description="Turn fp8, int4 and MXFP4 weights into bf16, or into dtype."
     )
-    quantize: Annotated[Literal["fp8-block", "fp8-channel"] | None, BeforeValidator(_word)] = Field(
+    quantize: Annotated[RecipeName | None, BeforeValidator(_word)] = Field(
         None, description="Write linear layers in fp8, with a scale per 128 x 128 block or per row."
     )
     split_experts: bool = Field(

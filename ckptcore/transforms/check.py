@@ -17,6 +17,7 @@ from ckptcore.models.config.validity import check_values
 from ckptcore.models.model import Model
 from ckptcore.models.names.wrappers import Prefix
 from ckptcore.quantization import detect
+from ckptcore.quantization.check import check_quantization, measure, plain_shapes
 from ckptcore.report import Message
 from ckptcore.tensors.node import Tensors
 from ckptcore.tensors.stored import files_of
@@ -67,16 +68,17 @@ def _check_model(export: Export, model: Model, source: Input, options: Options) 
     is_resharded = is_whole_state and export.naming == "stored"
     if is_resharded and not (options.target.is_pretrained or source.checkpoint.shapes_inferred):
         return Check()
-    if not (model.architecture.name or model.architecture.family):
-        return Check(_without_class(model, options))
     is_lenient = is_resharded or options.select == "all"
     is_lenient |= (
         is_only_resharded(model, export.naming, options) and not model.settings.extracts_model
     )
+    if model.config and not is_lenient:
+        has_file = any(name in export.side_files for name in detect.FILES)
+        check_quantization(model.config, has_file, model.stored, model.url)
+    if not (model.architecture.name or model.architecture.family):
+        return Check(_without_class(model, options))
     if not is_lenient:
         check_values(model.architecture)
-        has_file = any(name in export.side_files for name in detect.FILES)
-        detect.check(model.config, has_file, model.stored, model.url)
         check_tokenizer(export.side_files, model)
     return _check_shapes(export, model, source, options, is_lenient)
 
@@ -107,8 +109,10 @@ def _check_shapes(
         model.published.failed, model.stored
     )
     before = _weight_shapes(model, by_family)
-    after = _weight_shapes(written, by_family) if by_family else _shapes(written.stored)
+    after = _weight_shapes(written, by_family) if by_family else _shapes(written.stored, model)
     is_filtered = options.include or options.exclude
+    unscaled = detect.parted_from_scales(model.stored, written.stored) if is_filtered else []
+    unscaled += measure(written.stored, model.config).misfits if is_lenient else []
     request = CheckRequest(
         url=model.url,
         config=dict(architecture.config),
@@ -122,7 +126,7 @@ def _check_shapes(
         is_renamed=bool(options.rename),
         loader_fits=_loader_fits(written, export.naming, options),
         needs_all=export.naming == "live",
-        unscaled=detect.parted_from_scales(model.stored, written.stored) if is_filtered else [],
+        unscaled=unscaled,
     )
     if not by_family:
         return Check(request=request)
@@ -146,13 +150,13 @@ def _as_its_loader_sees(export: Export, model: Model) -> Model:
 
 def _weight_shapes(model: Model, by_family: bool) -> Shapes:
     tensors = (model.published if by_family else model.as_saved).tensors
-    return _shapes({n: node for n, node in tensors.items() if not model.is_trainers_own(n)})
+    return _shapes({n: node for n, node in tensors.items() if not model.is_trainers_own(n)}, model)
 
 
-def _shapes(tensors: Tensors) -> Shapes:
-    shapes, packed = detect.plain_shapes(tensors)
+def _shapes(tensors: Tensors, model: Model) -> Shapes:
+    shapes, packed = plain_shapes(tensors, model.config)
     integers = {name for name, node in tensors.items() if not node.dtype.floating}
-    untrained = sorted(integers.intersection(shapes).difference(packed))
+    untrained = sorted(integers.intersection(shapes).difference(detect.quantized(tensors)))
     return Shapes.model_construct(shapes=shapes, packed=packed, untrained=untrained)
 
 

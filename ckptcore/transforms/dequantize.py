@@ -6,7 +6,7 @@ from dataclasses import replace
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.formats.assets import find_config
 from ckptcore.quantization import detect
-from ckptcore.quantization.dequantize import dequantized
+from ckptcore.quantization.dequantize import dequantize_tensors
 from ckptcore.report import Report
 from ckptcore.storage.folder import Folder
 
@@ -20,7 +20,7 @@ def dequantize(checkpoint: Checkpoint, folders: Sequence[Folder], report: Report
     config = next((each for each in configs if detect.method(each) is not None), {})
     if not (config or detect.marks(stored)):  # fp8 without scales or a config is plain numbers
         return checkpoint
-    tensors = dequantized(stored, config, checkpoint.url)
+    tensors = dequantize_tensors(stored, config, checkpoint.url)
     count = sum(node is not stored.get(name) for name, node in tensors.items())
     report.note(f"Dequantized {count} {detect.method(config)} weights of {checkpoint.url}")
     return replace(checkpoint, tensors=tensors)

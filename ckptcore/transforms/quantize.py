@@ -1,4 +1,4 @@
-"""Step 8: `--quantize` turns the linear layers that the family's file marks into fp8."""
+"""Step 8: `--quantize` quantizes the linear layers that the family's file marks."""
 
 from dataclasses import replace
 
@@ -7,9 +7,9 @@ from ckptcore.formats.export import Export
 from ckptcore.job.options import Options
 from ckptcore.models.model import Model
 from ckptcore.models.names.templates import Matcher
-from ckptcore.quantization import detect, fp8_dialects
+from ckptcore.quantization import detect, registry
+from ckptcore.quantization.scheme import Recipe
 from ckptcore.report import Report
-from ckptcore.tensors import fp8, quantized
 from ckptcore.tensors.dtypes import BY_OPTION
 from ckptcore.transforms.aliases import aliases_of, kept_by
 
@@ -17,15 +17,16 @@ from ckptcore.transforms.aliases import aliases_of, kept_by
 def quantize(export: Export, model: Model, options: Options) -> Export:
     if not options.quantize:
         return export
-    scheme: fp8.Scheme = "block" if options.quantize == "fp8-block" else "channel"
+    recipe = registry.recipes()[options.quantize]
     plain = Model(model.url, export.tensors, model.architecture)
     _refuse_unfit(plain)
     aliases = aliases_of(export, model) if options.keep_dtype else {}
-    chosen = _choose(plain, scheme, kept_by(options.keep_dtype, export, aliases), export.report)
+    spared = kept_by(options.keep_dtype, export, aliases)
+    chosen = _choose_weights(plain, recipe, spared, export.report)
     if not chosen:
-        remedy = "--quantize fp8-channel takes weights of any shape." if scheme == "block" else ""
         raise OptionError(
-            f"--quantize {options.quantize} finds no weight that it can quantize.", remedy
+            f"--quantize {options.quantize} finds no weight that it can quantize.",
+            _suggest_recipe(recipe),
         )
     tensors = dict(export.tensors)
     for name in chosen:
@@ -33,16 +34,24 @@ def quantize(export: Export, model: Model, options: Options) -> Export:
             raise OptionError(
                 f"{name} is {tensors[name].dtype}, which cannot be quantized.", "Pass --dtype."
             )
-        scales = name + fp8_dialects.SCALE_SUFFIX[scheme]
-        tensors[name], tensors[scales] = quantized.quantize(tensors[name], scheme)
+        replacements = recipe.quantize(name, tensors[name])
+        if name not in replacements:
+            del tensors[name]
+        tensors |= replacements
     export.report.note(f"Quantized {len(chosen)} weights to {options.quantize}")
-    settings = fp8_dialects.settings(scheme, _modules_left(plain, set(chosen)))
+    settings = recipe.settings(_unquantized_modules(plain, set(chosen)))
     return replace(
         export,
         tensors=tensors,
         model_names={name: name for name in tensors},
         config={**export.config, detect.KEY: settings},
     )
+
+
+def _suggest_recipe(failed: Recipe) -> str:
+    others = [name for name, recipe in registry.recipes().items() if recipe.block == (1, 1)]
+    is_helped = others and failed.block != (1, 1)
+    return f"--quantize {others[0]} takes weights of any shape." if is_helped else ""
 
 
 def _refuse_unfit(model: Model) -> None:
@@ -54,35 +63,38 @@ def _refuse_unfit(model: Model) -> None:
     if architecture.shapes is None:
         raise OptionError(
             f"--quantize needs to know which weights of {architecture.name or 'this model'} may "
-            "be quantized and which of them a server joins. A family's file says so, and "
-            f"ckptflow has none for this class of {architecture.model_type}."
+            "be quantized and which of them an engine fuses. A family's file says so, and "
+            f"ckptflow has none for this class of {architecture.model_type}.",
+            "Export the model without --quantize, and quantize that export with llm-compressor.",
         )
 
 
-def _choose(model: Model, scheme: fp8.Scheme, spared: set[str], report: Report) -> list[str]:
+def _choose_weights(model: Model, recipe: Recipe, spared: set[str], report: Report) -> list[str]:
+    """The weights to quantize. If one weight of a fused group stays plain, the group does."""
     chosen, ragged, kept = [], [], []
-    for names in _joins(model):
-        sides = [side for name in names for side in model.stored[name].shape]
+    height, width = recipe.block
+    for names in _fused_groups(model):
+        shapes = [model.stored[name].shape for name in names]
         if spared.intersection(names):
             kept += names
-        elif scheme == "block" and any(side % fp8.BLOCK for side in sides):
+        elif any(rows % height or columns % width for rows, columns in shapes):
             ragged += names
         else:
             chosen += names
     reasons = {
-        "by --keep-dtype": kept,
-        f"as no whole number of {fp8.BLOCK} x {fp8.BLOCK} blocks": ragged,
+        "because of --keep-dtype": kept,
+        f"because they are no whole number of {height} x {width} blocks": ragged,
     }
     for why, names in reasons.items():
         if names:
             report.note(
-                f"Not quantized, {why}, with those that vLLM joins to them: {some(names, 3)}"
+                f"Not quantized, {why}, or vLLM fuses them with such a weight: {some(names, 3)}"
             )
     return chosen
 
 
-def _joins(model: Model) -> list[list[str]]:
-    """The weights that may be quantized, in the groups that a server makes one module of."""
+def _fused_groups(model: Model) -> list[list[str]]:
+    """The weights that may be quantized, in the groups that an engine fuses into one module."""
     family = model.architecture.family
     assert family
     marked = [(name, tensor.fp8) for name, tensor in family.tensors.items() if tensor.fp8]
@@ -95,7 +107,7 @@ def _joins(model: Model) -> list[list[str]]:
     return list(joins.values())
 
 
-def _modules_left(model: Model, chosen: set[str]) -> list[str]:
+def _unquantized_modules(model: Model, chosen: set[str]) -> list[str]:
     """The unquantized modules, by their published names for vLLM and their live ones."""
     left = {name: node for name, node in model.with_tied_copies.items() if name not in chosen}
     left |= model.architecture.pretrained.to_live(left).tensors

@@ -1,0 +1,64 @@
+"""What several schemes share: codes in blocks with one scale each, and codes packed into words."""
+
+import numpy as np
+
+from ckptcore.errors import some
+from ckptcore.quantization.scheme import Misfit, QuantizedWeight, UnknownVariant, squeeze
+from ckptcore.tensors.boxes import Box, Shape
+from ckptcore.tensors.compute import can_compute
+from ckptcore.tensors.dequantized import Codes, Scaled, block_counts
+from ckptcore.tensors.dtypes import BF16, E8M0
+from ckptcore.tensors.node import Node
+from ckptcore.tensors.reader import Reader
+from ckptcore.tensors.scratch import Array
+from ckptcore.tensors.views import reshape
+
+FLOAT8: dict[str, Codes] = {"float8_e4m3fn": "float8_e4m3fn", "float8_e5m2": "float8_e5m2"}
+
+
+def apply_scales(
+    name: str,
+    kind: Codes,
+    blocks: list[Shape],
+    codes: Node,
+    scales: Node,
+    are_exponents: bool = False,
+) -> Scaled:
+    """The plain weight. Exactly one of the config's `blocks` must give the scales' shape."""
+    if not (can_compute(scales) or are_exponents or scales.dtype is E8M0):
+        raise UnknownVariant(f"scales of {scales.dtype} ({name})")
+    shape = codes.shape
+    possible = {tuple(map(min, b, shape)) for b in blocks if len(b) == len(shape) and codes.numel}
+    fitting = [b for b in possible if squeeze(block_counts(shape, b)) == squeeze(scales.shape)]
+    if len(fitting) != 1:
+        raise Misfit(
+            f"{name} is {list(shape)} and has {list(scales.shape)} scales, but config.json gives "
+            f"it blocks of {some(str(list(b)) for b in possible) or 'no size'}, or zero points "
+            "that it lacks"
+        )
+    scales = reshape(scales, block_counts(shape, fitting[0]))
+    return Scaled(BF16, shape, kind, fitting[0], codes, scales)
+
+
+def ceil_div(total: int, size: int) -> int:
+    return -(-total // size)
+
+
+def word_count(codes: int, bits: int, words: Node) -> int:
+    """How many elements of the tensor `words` hold this many codes of `bits` bits."""
+    return ceil_div(codes * bits, 8 * words.dtype.size)
+
+
+def matrix_shape(weight: QuantizedWeight) -> tuple[int, int]:
+    """The shape of the stored codes, for a layout that is known only for matrices."""
+    if len(shape := weight.codes.shape) != 2:
+        raise UnknownVariant(f"codes of {len(shape)} dims ({weight.name})")
+    return shape[0], shape[1]
+
+
+def read_small(node: Node) -> Array:
+    """The values of a tensor that only describes a weight, such as the weight's shape."""
+    if node.nbytes > 2**16:
+        raise Misfit(f"its description has {node.nbytes} bytes")
+    node.read(Box.whole(node.shape), out := np.empty(node.shape, node.dtype.carrier), Reader())
+    return out
