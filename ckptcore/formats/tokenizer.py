@@ -1,5 +1,6 @@
 """Reads the ids of a tokenizer's files, without the libraries that would run the tokenizer."""
 
+import json
 import re
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -77,17 +78,18 @@ def check_tokenizer(files: SideFiles, model: Model) -> None:
 
 def _ids(files: SideFiles) -> _Ids:
     names = (_CONFIG, _WHOLE, _MAP, _VOCABULARY, _ADDED)
-    return _read_ids(tuple((n, file) for n in names if isinstance(file := files.get(n), Entry)))
+    return _read_ids(tuple((name, files[name]) for name in names if name in files))
 
 
 @lru_cache(1)  # two steps ask, and a large tokenizer takes a moment to parse
-def _read_ids(files: tuple[tuple[str, Entry], ...]) -> _Ids:
-    entries = dict(files)
+def _read_ids(files: tuple[tuple[str, Entry | bytes], ...]) -> _Ids:
+    entries = {name: file for name, file in files if isinstance(file, Entry)}
     vocabulary, added = _read_whole(entries[_WHOLE]) if _WHOLE in entries else ({}, {})
     wanted = [
         name for name in entries if name != _WHOLE and not (name == _VOCABULARY and vocabulary)
     ]
     documents: dict[str, Any] = {name: read_json(entries[name]) for name in wanted}
+    documents |= {name: json.loads(file) for name, file in files if isinstance(file, bytes)}
     with parsing(f"The tokenizer {some(entry.url for entry in entries.values())}"):
         vocabulary = vocabulary or {
             t: i for t, i in documents.get(_VOCABULARY, {}).items() if type(i) is int

@@ -28,7 +28,8 @@ _SURE_SCALE = re.compile(r".*(weight_scale|_scale_inv|\.weight\._scale|\.qzeros|
 def _is_coded(name: str, node: Node) -> bool:
     """Whether a tensor may hold codes instead of numbers. Masks and indices are no codes."""
     if node.dtype.floating:
-        return node.dtype.size == 1 and "e8m0" not in node.dtype.name
+        is_scale = "e8m0" in node.dtype.name or name.endswith("_scale")  # NVFP4's scales are fp8
+        return node.dtype.size == 1 and not is_scale
     is_weight = name.endswith(".weight") or bool(_PACKED.fullmatch(name))
     return is_weight and node.dtype.size <= 4 and node.dtype.name != "bool"
 

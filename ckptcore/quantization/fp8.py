@@ -39,7 +39,8 @@ def _plain_shape(weight: QuantizedWeight, settings: Config) -> Shape:
         for part in ("weight_scale", "weight_scale_inv"):
             weight.check_part(part, (), (rows,))
         return shape
-    if "weight_scale" in weight.parts:  # compressed-tensors has the same codes under this name
+    # compressed-tensors has the same codes with this scale. An embedding has one in both schemes.
+    if "weight_scale" in weight.parts and "embed" not in weight.name:
         raise Misfit("it has a weight_scale, and the loader reads only a weight_scale_inv")
     (*experts, rows, columns), (height, width) = shape, read_block(settings, _BLOCK_KEY)
     counts = [ceil_div(rows, height)]

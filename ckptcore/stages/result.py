@@ -17,6 +17,7 @@ from ckptcore.workspace.run import Run
 _BASES = {
     "family": "checked with their shapes against its family's file",
     "transformers": "checked with their shapes against its class in transformers",
+    "diffusers": "checked with their shapes against its class in diffusers",
     "nothing": "not checked against a config",
 }
 

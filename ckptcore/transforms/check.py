@@ -9,10 +9,10 @@ from ckptcore.formats.assets import left_behind, refuse_stale_layers
 from ckptcore.formats.export import Export
 from ckptcore.formats.tokenizer import check_tokenizer
 from ckptcore.job.options import Options
+from ckptcore.models import diffusers
 from ckptcore.models.check.by_family import compare_with_family
 from ckptcore.models.check.judge import judge
 from ckptcore.models.check.request import CheckRequest, CheckResult, Shapes
-from ckptcore.models.config.restate import is_of_diffusers
 from ckptcore.models.config.validity import check_values
 from ckptcore.models.model import Model
 from ckptcore.models.names.wrappers import Prefix
@@ -76,6 +76,8 @@ def _check_model(export: Export, model: Model, source: Input, options: Options) 
     if model.config and not is_lenient:
         has_file = any(name in export.side_files for name in detect.FILES)
         check_quantization(model.config, has_file, model.stored, model.url)
+    if diffusers.class_of(model.config):
+        return _check_shapes(export, model, source, options, is_lenient)
     if not (model.architecture.name or model.architecture.family):
         return Check(_without_class(model, options))
     if not is_lenient:
@@ -85,9 +87,6 @@ def _check_model(export: Export, model: Model, source: Input, options: Options) 
 
 
 def _without_class(model: Model, options: Options) -> CheckResult:
-    if is_of_diffusers(model.config):
-        cause = "This is a model of diffusers, whose names and shapes are not checked."
-        return CheckResult(warnings=[Message(cause)])
     if model.config:
         cause = "config.json names no class that is known, so names and shapes are unchecked."
         return CheckResult(warnings=[Message(cause)])
@@ -117,7 +116,9 @@ def _check_shapes(
     request = CheckRequest(
         url=model.url,
         config=dict(architecture.config),
-        class_name=architecture.name or str(architecture.model_type),
+        class_name=diffusers.class_of(model.config)
+        or architecture.name
+        or str(architecture.model_type),
         whole=before,
         written=None if after == before else after,
         is_lenient=is_lenient,
@@ -163,6 +164,10 @@ def _shapes(tensors: Tensors, model: Model) -> Shapes:
 
 def _loader_fits(written: Model, naming: str, options: Options) -> bool | None:
     """Whether the target's usual loaders take these names, given that they are the model's."""
+    if diffusers.class_of(written.config) and diffusers.has_old_names(written.stored):
+        size = sum(node.nbytes for node in written.stored.values())
+        is_one_file = size <= options.max_shard_size and not options.file_map
+        return options.target.is_pretrained and is_one_file
     if options.target.is_pretrained:
         # `from_pretrained` would rearrange these once more.
         twice = set(written.as_saved.rearranged) & written.as_saved.tensors.keys()

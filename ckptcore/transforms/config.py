@@ -16,8 +16,10 @@ from ckptcore.quantization import detect
 from ckptcore.report import Report
 from ckptcore.transforms.context import Context
 from ckptcore.transforms.load import Input
+from ckptcore.transforms.named_code import add_model_code, add_side_code
 from ckptcore.transforms.names import export_naming
 from ckptcore.transforms.token_ids import settle_token_ids
+from ckptcore.transforms.value_head import add_value_head
 
 _TIE_KEY = "tie_word_embeddings"
 
@@ -29,7 +31,8 @@ def configure(model: Model, source: Input, context: Context) -> Model:
     )
     model = replace(model, side_files={**side_files, **model.side_files})
     if model.adapter_config is not None:
-        return model
+        return add_side_code(model, source, context)
+    model = add_model_code(add_value_head(model, source, context), source, context)
     fixed = set_keys(options.set)
     is_resharded = source.selection.state and export_naming(model, source, options) == "stored"
     if model.config and not is_resharded:
@@ -41,7 +44,7 @@ def configure(model: Model, source: Input, context: Context) -> Model:
         model = match_config_to_weights(model, fixed, report)
     elif options.dequantize:
         model = _drop_quantization(model, fixed, report)
-    model = settle_token_ids(model, source, context)
+    model = add_side_code(settle_token_ids(model, source, context), source, context)
     if options.set:
         report.note(f"Config: set {some(options.set)}")
     return model.with_config(apply_overrides(model.config, options.set))

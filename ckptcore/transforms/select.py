@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.checkpoint.config import Config
@@ -13,6 +13,7 @@ from ckptcore.checkpoint.state import State
 from ckptcore.containers.pickle.records import Record
 from ckptcore.containers.torch_objects import holds_tensors
 from ckptcore.errors import CkptError, OptionError, SourceError, some
+from ckptcore.models import diffusers
 from ckptcore.models.architecture import identify
 from ckptcore.report import Report
 from ckptcore.tensors.node import Node
@@ -51,7 +52,7 @@ def select(checkpoint: Checkpoint, wanted: str, config: Config, report: Report) 
     settings = checkpoint.settings
     if settings.extracts_model and wanted == "model":
         return _extract(checkpoint, report)
-    selection = _find(checkpoint, wanted, config)
+    selection = _unwrap_diffusers(_find(checkpoint, wanted, config), config, checkpoint.url)
     _refuse_opaque_weights(checkpoint, selection)
     place = f"under {selection.prefix}" if selection.prefix else "at the top level"
     report.note(f"Selected {len(selection.tensors)} tensors {place}")
@@ -74,6 +75,28 @@ def _find(checkpoint: Checkpoint, wanted: str, config: Config) -> Selection:
     # Such settings describe the extracted model, and not the tensors as they are stored.
     settings = TrainerSettings() if checkpoint.settings.extracts_model else checkpoint.settings
     return Selection(checkpoint.renamed(names).tensors, settings, prefix, names)
+
+
+def _unwrap_diffusers(selection: Selection, config: Config, url: str) -> Selection:
+    """The config's model alone, if a training module holds it beside others, such as a VAE."""
+    names = selection.tensors
+    if any("lora" in name for name in names) and not any(".base_layer." in n for n in names):
+        return selection  # an adapter's prefixes say which model each factor is for
+    prefix, *rivals = diffusers.find_prefixes(names, config) or [""]
+    if not prefix:
+        return selection
+    if rivals:
+        raise OptionError(
+            f"{url} holds more than one {diffusers.class_of(config)}.",
+            f"Choose one with --select: {some(selection.prefix + p for p in (prefix, *rivals))}",
+        )
+    inside = {name: name.removeprefix(prefix) for name in names if name.startswith(prefix)}
+    return replace(
+        selection,
+        tensors={new: names[name] for name, new in inside.items()},
+        prefix=selection.prefix + prefix,
+        own_names={stored: inside[n] for stored, n in selection.own_names.items() if n in inside},
+    )
 
 
 def _extract(checkpoint: Checkpoint, report: Report) -> Selection:

@@ -204,7 +204,7 @@ def test_a_parameter_that_is_named_like_a_scale_stays(convert, llama, quantized,
     own = {"model.layers.0.altup.correct_output_scale": torch.ones(4)}
     stored = {UP: exported(llama)[UP].to(FP8), f"{UP}_scale": torch.ones(1)}
     config = compressed("float-quantized", type="float", num_bits=8, strategy="tensor")
-    convert(quantized(exported(llama) | stored | own, config), "--dequantize")
+    convert(quantized(exported(llama) | stored | own, config), "--dequantize", "--select", "all")
     assert own.keys() < exported(out).keys()
 
 

@@ -49,13 +49,13 @@ def by_rows(weight):
     return (weight / scales).clamp(-448, 448).to(FP8), scales
 
 
-QUANTISERS = {"block": in_blocks, "channel": by_rows}
+QUANTIZERS = {"block": in_blocks, "channel": by_rows}
 
 
 def in_fp8(tensors, scheme, chosen=lambda name: name.endswith("_proj.weight")):
     result, suffix = dict(tensors), "_scale_inv" if scheme == "block" else "_scale"
     for name in filter(chosen, tensors):
-        result[name], result[name + suffix] = QUANTISERS[scheme](tensors[name])
+        result[name], result[name + suffix] = QUANTIZERS[scheme](tensors[name])
     return result
 
 

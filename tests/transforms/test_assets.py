@@ -4,9 +4,16 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import AutoConfig, AutoModelForCausalLM, MixtralConfig, Qwen2MoeConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    MixtralConfig,
+    Qwen2MoeConfig,
+)
 
 from tests.support import training
+from tests.support.side_files import side_files, tokenizer, write
 from tests.support.tensors import assert_same, exported, save_dcp, weights
 
 
@@ -20,16 +27,16 @@ def test_assets_are_copied_and_their_weights_are_not(convert, tmp_path, out):
     model, assets = training.llama(), tmp_path / "assets"
     training.llama(seed=1).save_pretrained(assets)
     (assets / "additional_chat_templates").mkdir()
-    names = ["tokenizer.json", "chat_template.jinja", "additional_chat_templates/tools.jinja"]
+    names = ["chat_template.jinja", "additional_chat_templates/tools.jinja"]
     for name in (*names, "pytorch_model.bin", "model.safetensors.index.json"):
         (assets / name).write_text(f"é {name}")
+    tokenizer().save_pretrained(assets)
+    names += ["tokenizer.json", "tokenizer_config.json"]
     source = save_dcp({"model": model.state_dict()}, tmp_path / "in")
     (source / "vocab.json").write_text("of another tokenizer")
-    convert(source, "--assets", assets)
-    found = {str(path.relative_to(out)) for path in out.rglob("*") if path.is_file()}
-    own = {"config.json", "generation_config.json", "model.safetensors", "ckptflow.json"}
-    assert found == {*names, *own}
-    assert all((out / name).read_text() == f"é {name}" for name in names)
+    convert(source, "--assets", assets, "--prefer-assets")
+    assert side_files(out) == set(names)
+    assert all((out / name).read_bytes() == (assets / name).read_bytes() for name in names)
     assert_same(exported(out), model.state_dict())
 
 
@@ -135,5 +142,64 @@ def test_split_experts_equal_what_transformers_saves(convert, tmp_path, out, kin
     assert_same(exported(out), model.state_dict())
     convert(source, "--names", "stored", "--split-experts", "--overwrite", "--verify", "model")
     assert_same(exported(out), saved := exported(tmp_path / "saved"))
-    convert(source, "--select", "all", "--split-experts", "--overwrite")
-    assert_same(exported(out), {f"model.{name}": tensor for name, tensor in saved.items()})
+    convert(source, "--select", "all", "--split-experts", dest=tmp_path / "all")
+    assert_same(
+        exported(tmp_path / "all"), {f"model.{name}": tensor for name, tensor in saved.items()}
+    )
+
+
+def test_only_files_that_a_loader_knows_are_carried(convert, tmp_path, out):
+    training.llama().save_pretrained(source := tmp_path / "in")
+    tokenizer().save_pretrained(source / "qformer_tokenizer")
+    carried = dict.fromkeys(("LICENSE.txt", "tokenizer.model.v3", "o200k_base.tiktoken"), "text")
+    carried |= {"additional_chat_templates/tools.jinja": "text"}
+    carried |= {"speaker_embeddings/v2/en_speaker_0_fine_prompt.npy": "text"}
+    secrets = ["license_key.txt", "my_notice.txt", "keys.tiktoken", "private_vocab.txt", "a.spm"]
+    secrets += ["modeling_unused.py", "keys_tokenizer/config.json", "speaker_embeddings/list.csv"]
+    for folder in ("qformer_tokenizer", "additional_chat_templates"):
+        secrets += [f"{folder}/{name}" for name in (".env", ".git/config", ".a.jinja", "run.py")]
+    convert(write(source, *secrets, **carried))
+    inner = {"qformer_tokenizer/tokenizer.json", "qformer_tokenizer/tokenizer_config.json"}
+    assert side_files(out) == carried.keys() | inner
+
+
+def test_special_tokens_are_spelled_for_both_versions(convert, tmp_path, out):
+    training.llama().save_pretrained(source := tmp_path / "in")
+    trained = tokenizer(extra_special_tokens=["<a>", "<b>"], image_token="<img>", eos_token="w2")
+    trained.save_pretrained(source)
+    convert(source)
+    config = json.loads((out / "tokenizer_config.json").read_text())
+    assert config["additional_special_tokens"] == ["<a>", "<b>"]
+    assert config["extra_special_tokens"] == {"image_token": "<img>"}
+    loaded = AutoTokenizer.from_pretrained(out)
+    assert loaded.all_special_tokens == trained.all_special_tokens
+    assert loaded("w1<a>w5 <img>").input_ids == trained("w1<a>w5 <img>").input_ids
+    assert (out / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
+
+
+def test_a_rewritten_tokenizer_config_is_still_checked(convert, tmp_path):
+    training.llama().save_pretrained(source := tmp_path / "in")
+    config = {"extra_special_tokens": ["<a>"], "added_tokens_decoder": {"99": {"content": "<a>"}}}
+    assert "<a>" in convert(write(source, **{"tokenizer_config.json": config}), code=3).err
+
+
+@pytest.fixture
+def reward_model(tmp_path):
+    training.llama().save_pretrained(folder := tmp_path / "reward")
+    save_file({"v_head.summary.weight": torch.ones(1, 32)}, folder / "value_head.safetensors")
+    return folder
+
+
+def test_a_value_head_comes_only_from_the_checkpoint(convert, reward_model, tmp_path, out):
+    convert(reward_model)
+    name = "value_head.safetensors"
+    assert (out / name).read_bytes() == (reward_model / name).read_bytes()
+    convert(checkpoint(tmp_path / "in", training.llama()), "--assets", reward_model, "--overwrite")
+    assert not side_files(out)
+
+
+@pytest.mark.parametrize("option", ["--average", "--diff"])
+def test_a_value_head_is_never_left_out_of_a_sum(convert, reward_model, tmp_path, option):
+    training.llama(seed=1).save_pretrained(plain := tmp_path / "plain")
+    for source, other in ((reward_model, plain), (plain, reward_model)):
+        assert "value_head.safetensors" in convert(source, option, other, code=3).err

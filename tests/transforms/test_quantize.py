@@ -13,6 +13,7 @@ from tests.support.servers import process, wait_for
 from tests.support.tensors import FIXTURES, assert_same, digests, exported, save_hf
 
 SCHEMES = ("block", "channel")
+CORE = ("llama", "qwen3_moe")
 FAMILIES = (
     *("llama", "mistral", "qwen2", "qwen3", "phi3", "granite", "olmo2", "smollm3", "gemma"),
     *("gemma2", "gemma3_text", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe", "glm4_moe"),
@@ -47,7 +48,9 @@ def test_the_bytes_are_those_of_transformers_and_llm_compressor(convert, out, sc
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=() if f in CORE else pytest.mark.slow) for f in FAMILIES]
+)
 def test_every_family_loads_and_is_nearly_the_trained_model(convert, tmp_path, out, family, scheme):
     model = wide(family)
     convert(models.step(tmp_path / "in", model), "--quantize", f"fp8-{scheme}")
@@ -88,6 +91,19 @@ def test_ragged_weights_are_left_with_a_note(convert, tmp_path, out):
     kinds = {name.split(".")[-2] for name in coded(out)}
     assert kinds == {"o_proj", "gate_proj", "up_proj", "down_proj"}
     assert gap(models.logits(type(model).from_pretrained(out)), models.logits(model)) < 0.1
+
+
+def test_a_job_that_would_quantize_nothing_is_refused(convert, tmp_path):
+    source = models.step(tmp_path / "in", models.tiny("llama"))
+    assert "--quantize fp8-channel" in convert(source, "--quantize", "fp8-block", code=2).err
+
+
+def test_stacked_experts_are_ignored_by_the_names_that_engines_ask_about(convert, tmp_path, out):
+    from compressed_tensors.utils.match import match_name
+
+    convert(models.step(tmp_path / "in", wide("gpt_oss")), "--quantize", "fp8-channel")
+    for module, is_left in (("mlp.experts.0.gate_proj", True), ("self_attn.q_proj", False)):
+        assert any(match_name(f"model.layers.1.{module}", each) for each in left_in(out)) == is_left
 
 
 def test_a_classifiers_head_and_a_tied_one_are_left(convert, tmp_path):
@@ -133,7 +149,7 @@ def test_reference_logits_allow_for_the_rounding_and_no_more(convert, tmp_path):
         convert(models.step(tmp_path / "in", model), *options, code=code)
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", ["block", pytest.param("channel", marks=pytest.mark.slow)])
 def test_threads_memory_and_a_kill_change_nothing(convert, tmp_path, out, scheme):
     source, mark = tmp_path / "in", tmp_path / "mark"
     wide("llama", hidden_size=384, intermediate_size=5120).save_pretrained(source)

@@ -4,7 +4,8 @@ import pytest
 import transformers
 
 from tests.support import training
-from tests.support.tensors import assert_same, save_dcp, save_hf, weights
+from tests.support.side_files import side_files, write
+from tests.support.tensors import save_hf, weights
 
 
 def test_a_sentence_transformer_gives_the_same_embeddings(convert, tmp_path, out):
@@ -21,7 +22,10 @@ def test_a_sentence_transformer_gives_the_same_embeddings(convert, tmp_path, out
     model.save(str(source := tmp_path / "in"), create_model_card=False)
     for name in ("LICENSE", "notes.txt"):
         (source / name).write_text(name)
+    write(source, "2_Dense/.env", "2_Dense/notes.txt", "1_Pooling/.git/config")
     assert "Left behind: notes.txt" in convert(source).out
+    layers = {"1_Pooling/config.json", "2_Dense/config.json", "2_Dense/model.safetensors"}
+    assert {name for name in side_files(out) if name.startswith(("1_", "2_"))} == layers
     assert (out / "LICENSE").exists()
     assert (SentenceTransformer(str(out)).encode(["a b", "b"]) == model.encode(["a b", "b"])).all()
     model[2].linear.weight.data += 1
@@ -31,20 +35,22 @@ def test_a_sentence_transformer_gives_the_same_embeddings(convert, tmp_path, out
     assert "2_Dense" in convert(trained, "--average", source, "--overwrite", code=3).err
 
 
-@pytest.mark.parametrize("size", ["5GB", "20kB"])
-def test_a_diffusers_model_and_its_average(convert, tmp_path, out, size):
-    from diffusers import DDPMPipeline, DDPMScheduler, EMAModel, UNet2DModel
-
-    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
-    unet = UNet2DModel(sample_size=8, block_out_channels=[8], norm_num_groups=2, **blocks)
-    DDPMPipeline(unet, DDPMScheduler()).save_pretrained(pipeline := tmp_path / "pipeline")
-    assert f"models: {pipeline}/unet." in convert(pipeline, code=2).err
-    average = EMAModel(unet.parameters(), model_cls=UNet2DModel, model_config=unet.config)
-    average.save_pretrained(tmp_path / "unet_ema")
-    unet.save_config(save_dcp({"model": unet.state_dict()}, tmp_path / "sharded"))
-    for source in ("pipeline/unet", "unet_ema", "sharded"):
-        convert(tmp_path / source, "--max-shard-size", size, "--overwrite", "--verify", "source")
-        assert_same(UNet2DModel.from_pretrained(out).state_dict(), unet.state_dict())
+def test_a_routers_layers_and_a_custom_layer_are_carried(convert, tmp_path, out):
+    training.llama().save_pretrained(source := tmp_path / "in")
+    classes = {"": "custom_st.Encoder", "1_Router": "sentence_transformers.models.Router"}
+    classes["2_Mine"] = "installed.package.Mine"
+    carried = {
+        "modules.json": [{"path": path, "type": name} for path, name in classes.items()],
+        "custom_st.py": "",
+        "1_Router/router_config.json": {"types": {"query": "sentence_transformers.models.Dense"}},
+        "1_Router/query/config.json": {},
+        "2_Mine/centroids.npy": "",
+    }
+    write(source, "1_Router/old/config.json", "2_Mine/.env", "2_Mine/train.py", **carried)
+    convert(source)
+    assert side_files(out) == carried.keys()
+    (source / "custom_st.py").unlink()
+    assert "custom_st.py" in convert(source, "--overwrite", code=3).err
 
 
 @pytest.mark.parametrize(

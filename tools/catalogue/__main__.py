@@ -11,7 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 import transformers
 
 from ckptcore.models.catalogue import PATH
-from tools.catalogue import building, config_keys
+from tools.catalogue import building, config_keys, diffusers_roots, side_files
 from tools.catalogue.entries import entry_of, without_body
 
 _WORDS = ("roots", "shared", "unsaved", "ignored", "not_ignored", "fp32", "fp32_in_fp16")
@@ -85,6 +85,8 @@ def main(chosen):
     else:
         PATH.write_text("\n\n".join(sections) + "\n")
         config_keys.write()
+        side_files.write()
+        diffusers_roots.write()
 
 
 if __name__ == "__main__":

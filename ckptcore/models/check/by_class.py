@@ -1,4 +1,7 @@
-"""Checks names and shapes against the class that transformers builds, in a child process."""
+"""Checks names and shapes against the class that transformers or diffusers builds.
+
+The class is built in a child process, which runs `empty_model.py`.
+"""
 
 import atexit
 import json
@@ -15,42 +18,49 @@ from typing import Any
 
 from ckptcore.errors import SourceError, VerificationError
 from ckptcore.models.check.judge import judge
-from ckptcore.models.check.request import OTHER_CONFIG, CheckRequest, CheckResult, Mismatches
+from ckptcore.models.check.request import OTHER_CONFIG, Basis, CheckRequest, CheckResult, Mismatches
+from ckptcore.models.config.restate import is_of_diffusers
 from ckptcore.models.names.pretrained import OLD_BUFFERS, OLD_ENDINGS
 from ckptcore.report import Message
 
 _PATIENCE_SECONDS = 600  # the largest models take under one minute
-_IDLE_SECONDS = 30  # it takes seconds to start, so a sweep's next export finds it running
+_IDLE_SECONDS = 30  # the child takes seconds to start, so it waits for a sweep's next export
 _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
 def check_by_class(request: CheckRequest, raise_if_stopped: Callable[[], None]) -> CheckResult:
     """Raises if the export is refused, or if the check should have run and could not."""
     name = request.class_name
-    if find_spec("transformers") is None:
-        reply: dict[str, Any] = {"not_installed": "transformers is not installed"}
+    library: Basis = "diffusers" if is_of_diffusers(request.config) else "transformers"
+    if absent := [package for package in (library, "torch") if find_spec(package) is None]:
+        reply: dict[str, Any] = {"not_installed": f"{absent[0]} is not installed"}
     else:
-        question = request.model_dump(include={"config", "class_name"})
-        question["models"] = [
-            each.model_dump() for each in (request.whole, request.written) if each
-        ]
-        question |= {"old_endings": OLD_ENDINGS, "old_buffers": OLD_BUFFERS}
-        reply = _child.ask(question, raise_if_stopped)
+        reply = _child.ask(_question(request, library), raise_if_stopped)
     if "not_installed" in reply:
         cause = f"The names and shapes of this {name} are unchecked: {reply['not_installed']}."
-        return CheckResult(warnings=[Message(cause)])
+        remedy = f"To have them checked, install a {library} that can build this class."
+        return CheckResult(warnings=[Message(cause, "" if request.is_custom else remedy)])
     if "rejected" in reply:
-        cause = f"transformers cannot build {name} from config.json: {reply['rejected']}."
+        cause = f"{library} cannot build {name} from config.json: {reply['rejected']}."
         if not (request.is_lenient or request.is_custom):
             raise SourceError(cause, f"Correct the value with --set. {OTHER_CONFIG}")
         return CheckResult(loads=None if request.is_custom else False, warnings=[Message(cause)])
     if "failed" in reply:
         raise VerificationError(
             f"The check of this {name} could not run: {reply['failed']}.",
-            "See that the machine has memory to spare, and that transformers can be imported.",
+            f"See that the machine has memory to spare, and that {library} can be imported.",
         )
     found = [_mismatches(**fields) for fields in reply["mismatches"]]
-    return judge(request, "transformers", found[0], found[-1], {})
+    return judge(request, library, found[0], found[-1], {})
+
+
+def _question(request: CheckRequest, library: str) -> dict[str, Any]:
+    return request.model_dump(include={"config", "class_name"}) | {
+        "library": library,
+        "models": [each.model_dump() for each in (request.whole, request.written) if each],
+        "old_endings": OLD_ENDINGS,
+        "old_buffers": OLD_BUFFERS,
+    }
 
 
 def _mismatches(misshapen: dict[str, Any], **fields: Any) -> Mismatches:
@@ -59,7 +69,7 @@ def _mismatches(misshapen: dict[str, Any], **fields: Any) -> Mismatches:
 
 
 class _Child:
-    """Answers one request at a time, and ends when it has been idle or this process ends."""
+    """The child process, which answers one request at a time. It ends when it has been idle."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -82,7 +92,7 @@ class _Child:
             self._idle = threading.Timer(_IDLE_SECONDS, self._end_when_idle)
             self._idle.daemon = True
             self._idle.start()
-            return json.loads(reply.result() or b'{"failed": "transformers gave no answer"}')
+            return json.loads(reply.result() or b'{"failed": "its process gave no answer"}')
 
     def _running(self) -> "subprocess.Popen[bytes]":
         if self._process is None or self._process.poll() is not None:

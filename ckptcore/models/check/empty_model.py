@@ -1,7 +1,8 @@
-"""A program that tries names and shapes on transformers' classes, built on the meta device.
+"""A program that tries names and shapes on a library's class, which it builds without weights.
 
-It reads one request per line of JSON, and answers each with one. It imports nothing of ours, and
-never code that a config names. `by_class.py` runs it, so that torch stays out of the converter.
+The program reads one request per line of JSON, and answers each request with one line. It imports
+nothing of ckptflow's, and never the code that a config names. `by_class.py` runs the program, so
+that torch stays out of the converter.
 """
 
 import json
@@ -10,10 +11,10 @@ import os
 import re
 import sys
 import warnings
+from importlib import import_module
 from typing import Any
 
 import torch
-import transformers
 
 # Published models lack these, which no forward pass in eval mode uses.
 _UNUSED = (r"masked_spec_embed$", r"num_batches_tracked$", r"^encoder\.pooler\.")
@@ -23,17 +24,20 @@ Loaded = tuple[set[str], dict[str, Any], set[str]]  # missing, misshapen, surplu
 
 
 def answer(request: dict[str, Any]) -> dict[str, Any]:
-    kind: Any = getattr(transformers, request["class_name"], None)
-    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
-        return {"not_installed": f"transformers {transformers.__version__} has no such class"}
+    library, is_diffusers = import_module(request["library"]), request["library"] == "diffusers"
+    kind: Any = getattr(library, request["class_name"], None)
+    if is_diffusers:  # which has some of its classes only under `models`
+        kind = kind or getattr(library.models, request["class_name"], None)
+    base = library.ModelMixin if is_diffusers else library.PreTrainedModel
+    if base not in getattr(kind, "__mro__", ()):
+        return {"not_installed": f"{library.__name__} {library.__version__} has no such class"}
+    build = _build_in_diffusers if is_diffusers else _build_in_transformers
+    text = json.dumps(request["config"])
     try:
-        config = kind.config_class.from_dict(
-            json.loads(json.dumps(request["config"]), object_hook=_decode_float)
-        )
-        for holder in (config, getattr(config, "text_config", config)):
-            vars(holder).pop("quantization_config", None)
-        models = [_build(kind, config) for _ in request["models"]]
-    except (ImportError, OSError) as error:  # it needs another package, or the network
+        models = [
+            build(kind, json.loads(text, object_hook=_decode_float)) for _ in request["models"]
+        ]
+    except (ImportError, OSError) as error:  # the class needs another package, or the network
         return {"not_installed": _brief(error)}
     except Exception as error:
         return {"rejected": _brief(error)}
@@ -50,27 +54,45 @@ def _brief(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
-def _build(kind: Any, config: Any) -> Any:
+def _build_in_transformers(kind: Any, settings: dict[str, Any]) -> Any:
+    config = kind.config_class.from_dict(settings)
+    for holder in (config, getattr(config, "text_config", config)):
+        vars(holder).pop("quantization_config", None)
     with torch.device("meta"):
         model = kind(config)
     model.tie_weights()
     return model
 
 
+def _build_in_diffusers(kind: Any, settings: dict[str, Any]) -> Any:
+    """Only the parameters go to the meta device, since some classes compute with their buffers."""
+
+    def to_meta(module: Any, name: str, parameter: Any) -> Any:
+        if parameter.is_meta:
+            return None
+        return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    settings.pop("quantization_config", None)
+    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        return kind.from_config(settings)
+
+
 def _mismatches(model: Any, found: dict[str, Any], request: dict[str, Any]) -> dict[str, Any]:
     config = request["config"]
     names, tied = list(model.state_dict()), _tied_names(model, config)
-    missing, misshapen, surplus = (
-        _load(model, found["shapes"])
-        if hasattr(transformers, "core_model_loading")
-        else _load_as_version_4(model, found["shapes"], request["old_endings"])
-    )
+    shapes = found["shapes"] | _transposed_by_quantizing(model, found["shapes"], config)
+    if request["library"] == "diffusers":
+        missing, misshapen, surplus = _load_in_diffusers(model, shapes)
+    elif hasattr(import_module("transformers"), "core_model_loading"):
+        missing, misshapen, surplus = _load_in_transformers(model, shapes)
+    else:
+        missing, misshapen, surplus = _load_in_transformers_4(model, shapes, request["old_endings"])
     if found["packed"]:
         plain = found["shapes"].keys() - set(found["packed"])
         misshapen = {name: pair for name, pair in misshapen.items() if name in plain}
     missing = {name for name in missing if tied[name] <= missing}
-    optional = (*_UNUSED, *(model._keys_to_ignore_on_load_missing or ()))
-    optional += tuple(map(re.escape, model._keys_to_ignore_on_save or ()))
+    optional = (*_UNUSED, *(getattr(model, "_keys_to_ignore_on_load_missing", None) or ()))
+    optional += tuple(map(re.escape, getattr(model, "_keys_to_ignore_on_save", None) or ()))
     unused = {name for name in missing if re.search("|".join(optional), name)}
     ignored = "|".join((*request["old_buffers"], *(model._keys_to_ignore_on_load_unexpected or ())))
     extra = sorted(name for name in surplus if not re.search(ignored, name))
@@ -87,8 +109,8 @@ def _mismatches(model: Any, found: dict[str, Any], request: dict[str, Any]) -> d
 
 
 def _is_beyond(name: str, kinds: set[str], model: Any) -> bool:
-    """Whether it has the name of another layer's tensor, in a layer past the end of its list."""
-    words, base = name.split("."), model.base_model_prefix
+    """Whether a tensor is named like another layer's, in a layer that the model does not have."""
+    words, base = name.split("."), getattr(model, "base_model_prefix", "")
     for path in (words, [base, *words], words[1:]):
         if re.sub("[0-9]+", "#", ".".join(path)) in kinds:
             module = model
@@ -101,7 +123,7 @@ def _is_beyond(name: str, kinds: set[str], model: Any) -> bool:
 
 
 def _tied_names(model: Any, config: dict[str, Any]) -> dict[str, set[str]]:
-    """For each name, all that the same tensor has."""
+    """For each name, all names of the same tensor."""
     inner = (value for value in config.values() if isinstance(value, dict))
     # T5 ties its head whatever the config says, and would put the embedding in a lost one's place.
     is_untied = config.get("tie_word_embeddings") is False and not any(
@@ -114,8 +136,35 @@ def _tied_names(model: Any, config: dict[str, Any]) -> dict[str, set[str]]:
     return {name: group for group in groups.values() for name in group}
 
 
-def _load(model: Any, shapes: Shapes) -> Loaded:
-    """By transformers' own loader, with all its renames and fusions."""
+def _transposed_by_quantizing(model: Any, shapes: Shapes, config: dict[str, Any]) -> Shapes:
+    """GPT-2's Conv1D has its inputs first, but a quantizer stores it as a linear layer."""
+    if not config.get("quantization_config"):
+        return {}
+    modules = model.named_modules()
+    wanted = {
+        f"{n}.weight": list(m.weight.shape) for n, m in modules if type(m).__name__ == "Conv1D"
+    }
+    return {name: shape for name, shape in wanted.items() if shapes.get(name) == shape[::-1]}
+
+
+def _load_in_diffusers(model: Any, shapes: Shapes) -> Loaded:
+    """The model renames its old attention weights, and may drop an optional part."""
+    found = dict(shapes)
+    model._fix_state_dict_keys_on_load(found)
+    return _compare(found, model.state_dict())
+
+
+def _compare(found: Shapes, wanted: dict[str, Any]) -> Loaded:
+    misshapen = {
+        name: (shape, wanted[name].shape)
+        for name, shape in found.items()
+        if name in wanted and tuple(shape) != wanted[name].shape
+    }
+    return wanted.keys() - found.keys(), misshapen, found.keys() - wanted.keys()
+
+
+def _load_in_transformers(model: Any, shapes: Shapes) -> Loaded:
+    """Load the shapes with transformers' own loader, with all its renames and fusions."""
     from transformers import conversion_mapping, core_model_loading, modeling_utils
 
     settings = modeling_utils.LoadStateDictConfig(
@@ -128,7 +177,7 @@ def _load(model: Any, shapes: Shapes) -> Loaded:
     return set(info.missing_keys), misshapen, set(info.unexpected_keys)
 
 
-def _load_as_version_4(model: Any, shapes: Shapes, old_endings: dict[str, str]) -> Loaded:
+def _load_in_transformers_4(model: Any, shapes: Shapes, old_endings: dict[str, str]) -> Loaded:
     wanted, base = model.state_dict(), f"{model.base_model_prefix}."
     found = {}
     for stored, shape in shapes.items():
@@ -138,11 +187,8 @@ def _load_as_version_4(model: Any, shapes: Shapes, old_endings: dict[str, str]) 
         endings = (name.removesuffix(a) + b for a, b in old_endings.items() if name.endswith(a))
         name = next(endings, name)
         tries = (stored, name, base + name, name.removeprefix(base))
-        found[next((each for each in tries if each in wanted), stored)] = tuple(shape)
-    misshapen = {
-        n: (s, wanted[n].shape) for n, s in found.items() if n in wanted and s != wanted[n].shape
-    }
-    return wanted.keys() - found.keys(), misshapen, found.keys() - wanted.keys()
+        found[next((each for each in tries if each in wanted), stored)] = shape
+    return _compare(found, wanted)
 
 
 def main() -> None:
@@ -153,7 +199,7 @@ def main() -> None:
     for line in sys.stdin:
         try:
             reply = answer(json.loads(line))
-        except Exception as error:  # this version of transformers loads in another way
+        except Exception as error:  # this version of the library loads in another way
             reply = {"failed": _brief(error)}
         print(json.dumps(reply), file=answers, flush=True)
 
