@@ -98,7 +98,7 @@ def test_every_class_passes_its_check_and_is_found_in_a_wrapper():
         except Exception:  # it has no default config
             continue
         built += 1
-        config = {**model.config, "_class_name": name}
+        config = {**model.config, "_class_name": name, "_diffusers_version": "0"}
         shapes = {key: list(tensor.shape) for key, tensor in model.state_dict().items()}
         for prefix in ("", "wrapped."):
             assert diffusers.find_prefixes([prefix + key for key in shapes], config) == [prefix], (

@@ -17,7 +17,9 @@ def is_inner_config(key: str, value: Any) -> bool:
 
 
 def is_of_diffusers(config: Config) -> bool:
-    return "_class_name" in config and "model_type" not in config
+    """A few of diffusers' classes have a setting called `model_type`, as transformers' all do."""
+    is_saved_by_diffusers = "_diffusers_version" in config and "architectures" not in config
+    return "_class_name" in config and (is_saved_by_diffusers or "model_type" not in config)
 
 
 def restate(config: Config) -> dict[str, Any]:
