@@ -23,7 +23,12 @@ if __name__ == "__main__":
     want = logits(source, ids := ids[:, :512])
     for scheme in ("fp8-block", "fp8-channel"):
         with tempfile.TemporaryDirectory() as folder:
-            result = ckptcore.convert({"source": source, "dest": f"{folder}/a", "quantize": scheme})
+            job = {"source": source, "dest": f"{folder}/a", "quantize": scheme}
+            try:
+                result = ckptcore.convert(job)
+            except ckptcore.CkptError as error:
+                print(f"{scheme}: {error}")
+                continue
             got = logits(result.dest, ids)
         divergence = (want.softmax(1) * (want.log_softmax(1) - got.log_softmax(1))).sum(1).mean()
         same = (got.argmax(1) == want.argmax(1)).float().mean()

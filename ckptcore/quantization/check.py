@@ -3,13 +3,16 @@
 Loaders do not check this. They would run such a model with other numbers than its codes stand for.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ckptcore.checkpoint.config import Config
 from ckptcore.checkpoint.names import skeleton
+from ckptcore.containers.documents import read_json
 from ckptcore.errors import SourceError, some
 from ckptcore.quantization import detect, registry
 from ckptcore.quantization.scheme import Misfit, QuantizedWeight, Scheme, UnknownVariant
+from ckptcore.storage.base import Entry
 from ckptcore.tensors.boxes import Shape
 from ckptcore.tensors.node import Tensors
 
@@ -67,13 +70,13 @@ def plain_shapes(tensors: Tensors, config: Config) -> tuple[dict[str, Shape], li
     return shapes | known, [name for name in packed if name not in known]
 
 
-def check_quantization(config: Config, has_file: bool, tensors: Tensors, url: str) -> None:
-    """Refuse weights that would load as other numbers than they stand for.
-
-    `has_file` says that a side file takes the place of the config's `quantization_config`.
-    """
+def check_quantization(
+    config: Config, side_files: Mapping[str, Entry | bytes], tensors: Tensors, url: str
+) -> None:
+    """Refuse weights that would load as other numbers than they stand for."""
+    config = _with_settings_file(config, side_files.get(detect.GPTQ_FILE))
     method = detect.method(config)
-    if method is None and not has_file:
+    if method is None and side_files.keys().isdisjoint(detect.FILES):
         if marks := detect.marks(tensors):
             raise SourceError(
                 f"{url} has quantized weights or their scales ({some(marks, 3)}), but config.json "
@@ -85,13 +88,22 @@ def check_quantization(config: Config, has_file: bool, tensors: Tensors, url: st
     _refuse_lost_scales(tensors, url)
     misfits = measure(tensors, config).misfits
     for name, reason in misfits.items():
-        more = f" So it is with {len(misfits) - 1} more." if len(misfits) > 1 else ""
+        more = f" {len(misfits) - 1} more do not fit." if len(misfits) > 1 else ""
         raise SourceError(
             f"Tensor {name} in {url} is {list(tensors[name].shape)}, which does not fit {method} "
             f"as config.json gives it: {reason}.{more} The checkpoint is damaged, or the config "
             "is another model's.",
             DAMAGED,
         )
+
+
+def _with_settings_file(config: Config, file: Entry | bytes | None) -> Config:
+    """Older GPTQ models have their settings in a side file, which may name no method."""
+    if detect.settings(config) or not isinstance(file, Entry):
+        return config
+    settings = read_json(file)
+    is_known = settings.keys() & {"bits", "quant_method"}
+    return {**config, detect.KEY: {"quant_method": "gptq"} | settings} if is_known else config
 
 
 def _refuse_other_method(config: Config, method: str, tensors: Tensors, url: str) -> None:

@@ -9,7 +9,8 @@ from ckptcore.tensors.boxes import Shape
 from ckptcore.tensors.node import Node
 
 KEY = "quantization_config"
-FILES = ("hf_quant_config.json", "quantize_config.json")  # side files that stand in for KEY
+GPTQ_FILE = "quantize_config.json"
+FILES = ("hf_quant_config.json", GPTQ_FILE)  # side files that stand in for KEY
 _OTHER_KEYS = ("text_config.quantization_config", "compression_config", "quantization")
 
 # Methods without a scheme whose weights are never plain on disk, with the endings of their codes.

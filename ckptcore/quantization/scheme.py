@@ -37,7 +37,7 @@ class QuantizedWeight(NamedTuple):
 
     def require(self, part: str) -> Node:
         if part not in self.parts:
-            raise Misfit(f"its {part} is missing")
+            raise Misfit(f"its part {part} is missing")
         return self.parts[part]
 
     def check_part(self, part: str, *allowed: Shape) -> None:
@@ -47,7 +47,9 @@ class QuantizedWeight(NamedTuple):
         """
         if part in self.parts and squeeze(self.parts[part].shape) not in map(squeeze, allowed):
             wanted = " or ".join(dict.fromkeys(str(list(shape)) for shape in allowed))
-            raise Misfit(f"its {part} is {list(self.parts[part].shape)} and should be {wanted}")
+            raise Misfit(
+                f"its part {part} is {list(self.parts[part].shape)} and should be {wanted}"
+            )
 
 
 def squeeze(shape: Shape) -> Shape:

@@ -74,8 +74,7 @@ def _check_model(export: Export, model: Model, source: Input, options: Options) 
         is_only_resharded(model, export.naming, options) and not model.settings.extracts_model
     )
     if model.config and not is_lenient:
-        has_file = any(name in export.side_files for name in detect.FILES)
-        check_quantization(model.config, has_file, model.stored, model.url)
+        check_quantization(model.config, export.side_files, model.stored, model.url)
     if diffusers.class_of(model.config):
         return _check_shapes(export, model, source, options, is_lenient)
     if not (model.architecture.name or model.architecture.family):

@@ -71,8 +71,8 @@ class _Search:
         if not code.missing:
             return
         cause = (
-            f"The code that {self.config_name} names needs {some(code.missing)}, which was not "
-            "found, so transformers would not load the export."
+            f"{self.config_name} names code that transformers needs to load the export, and these "
+            f"files of that code were not found: {some(code.missing)}."
         )
         remedy = "Put the code beside the checkpoint, or pass --assets with a folder that has it."
         if self.must_load:

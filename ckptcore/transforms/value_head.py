@@ -17,7 +17,10 @@ from ckptcore.transforms.load import Input
 def add_value_head(model: Model, source: Input, context: Context) -> Model:
     """A head fits only the weights that it was trained with, so no other folder's head is taken."""
     options = context.options
-    own = {} if options.lora else _heads_beside(source.checkpoint, source.checkpoint.url, context)
+    own = _heads_beside(source.checkpoint, source.checkpoint.url, context)
+    if own and options.lora:
+        context.report.note(f"Left behind, since --lora changes the model below it: {some(own)}")
+        own = {}
     summed = [*options.diff, *(split_weight(each)[0] for each in options.average)]
     heads = [
         file for url in summed for file in _heads_beside(context.open(url), url, context).values()

@@ -133,6 +133,15 @@ def test_a_real_tools_model_that_is_cut_short(convert, tmp_path, fixture, ending
     assert convert(cut, "--select", "all", "--json").json["loads"] is False
 
 
+def test_settings_in_a_side_file_are_checked_too(convert, llama, tmp_path):
+    tensors, _ = packed(llama, gptq, GPTQ)
+    source = save_hf(tensors, tmp_path / "in", llama.config.to_dict())
+    for group_size, code in ((64, 3), (32, 0)):
+        settings = {"bits": 4, "group_size": group_size}
+        (source / "quantize_config.json").write_text(json.dumps(settings))
+        assert ("its part scales is" in convert(source, code=code).err) == bool(code)
+
+
 def test_a_layout_that_is_not_known_is_copied(convert, llama, tmp_path, out):
     tensors, config = packed(llama, gptq, GPTQ | {"quant_method": "awq", "version": "gemv"})
     convert(save_hf(tensors, tmp_path / "in", config))

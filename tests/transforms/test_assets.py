@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 from transformers import (
     AutoConfig,
@@ -195,6 +196,21 @@ def test_a_value_head_comes_only_from_the_checkpoint(convert, reward_model, tmp_
     name = "value_head.safetensors"
     assert (out / name).read_bytes() == (reward_model / name).read_bytes()
     convert(checkpoint(tmp_path / "in", training.llama()), "--assets", reward_model, "--overwrite")
+    assert not side_files(out)
+
+
+def test_a_value_head_is_resharded_with_its_model(convert, reward_model, tmp_path, out):
+    convert(reward_model, "--to", "dcp", dest=tmp_path / "dcp")
+    convert(tmp_path / "dcp")
+    assert side_files(out) == {"value_head.safetensors"}
+
+
+def test_a_value_head_is_not_put_on_another_model(convert, reward_model, tmp_path, out):
+    lora = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    get_peft_model(training.llama(), lora).save_pretrained(adapter := tmp_path / "adapter")
+    convert(adapter, "--base", reward_model)
+    assert not side_files(out)
+    assert "value_head" in convert(reward_model, "--lora", adapter, "--overwrite").out
     assert not side_files(out)
 
 
