@@ -47,6 +47,10 @@ class TrainerSettings:
     def extract_model(self, stored: Tensors) -> ExtractedModel:
         raise NotImplementedError
 
+    def unknown_settings(self) -> list[str]:
+        """The settings that are turned on, and of which nobody has recorded what they do."""
+        return []
+
     def make_config(
         self, tensors: Tensors, overrides: Config, report: Report
     ) -> dict[str, Any] | None:

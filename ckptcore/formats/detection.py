@@ -18,14 +18,15 @@ MAX_DEPTH = 3  # how far below a given folder its one checkpoint may lie
 def open_source(url: str, inputs: Inputs) -> Checkpoint:
     source, folder = locate(url, inputs)
     checkpoint = describe(source, folder)
-    checkpoint.unread = _unread(folder)
+    checkpoint.unread = _unread_weights(folder)
     if checkpoint.unread and not folder.focus:
         others = some(checkpoint.unread, 4)
         checkpoint.report.note(f"Not read, though they may hold weights: {others}")
     return checkpoint
 
 
-def _unread(folder: Folder) -> list[str]:
+def _unread_weights(folder: Folder) -> list[str]:
+    """The files and folders that may hold weights, and that the format's reader did not use."""
     used = {*folder.inputs.used, *map(urls.parent, folder.inputs.used)}
     return [
         name
@@ -57,15 +58,17 @@ def locate(url: str, inputs: Inputs) -> tuple[Source, Folder]:
     top = Folder(url, inputs)
     if "model_index.json" in top.names:
         components = some(folder.url for folder in top.subfolders() if detect(folder))
-        raise OptionError(f"{url} is a diffusers pipeline. Give one of its models: {components}.")
+        raise OptionError(
+            f"{url} is a diffusers pipeline.", f"Give one of its models: {components}."
+        )
     found = list(_find_all(top, MAX_DEPTH))
-    # An export that was put beside its checkpoint does not make the choice harder.
+    # An export that lies beside its checkpoint does not count as a second checkpoint.
     found = [each for each in found if manifest.NAME not in each[1].names] or found
     if len(found) > 1:
         choices = some((folder.url for _, folder in found), 20)
         raise OptionError(
-            f"{url} holds {len(found)} checkpoints. Give one of them: {choices}. Of a run's steps, "
-            "--step picks one."
+            f"{url} holds {len(found)} checkpoints.",
+            f"Give one of them: {choices}. Of a run's steps, --step picks one.",
         )
     if not found:
         raise (SourceError if top.entries else IncompleteError)(
@@ -87,7 +90,7 @@ def _find_all(folder: Folder, depth: int) -> Iterator[tuple[Source, Folder]]:
     inner = [
         found
         for child in (folder.subfolders() if depth else ())
-        if not is_training_state(urls.name(child.url))
+        if not _holds_no_model(child)
         for found in _find_all(child, depth - 1)
     ]
     yield from inner
@@ -97,8 +100,14 @@ def _find_all(folder: Folder, depth: int) -> Iterator[tuple[Source, Folder]]:
         yield source, folder
 
 
+def _holds_no_model(folder: Folder) -> bool:
+    return is_training_state(urls.name(folder.url)) or any(
+        source.holds_no_model(folder) for source in sources().values()
+    )
+
+
 def outer_folder(url: str) -> str:
-    """The folder that users call the checkpoint, given the one that holds its files."""
+    """The folder that users call the checkpoint, given the folder that holds its files."""
     return urls.parent(url) if is_inner_folder(urls.name(url)) else url
 
 

@@ -19,7 +19,7 @@ def place(
     """The number of ranks, and each tensor's shards.
 
     A pattern may use a weight's stored name or the model's own. An optimizer's moment has the
-    spec of its parameter. What has no dims is replicated.
+    spec of its parameter. A scalar is replicated. `natural` gives the spec where no pattern does.
     """
     document = read_typed(options.sharding, inputs) if options.sharding else {}
     sharding = Sharding.parse(document, str(options.sharding))
@@ -39,8 +39,8 @@ def place(
             shards[name] = spec.cut(Box.whole(node.shape), world)
     if unused := [pattern for pattern in sharding.tensors if pattern not in used]:
         raise OptionError(
-            f"The patterns {some(unused)} in {options.sharding} decide no tensor. The first match "
-            f"wins, and names are like {some(state.tensors, 3)}."
+            f"The patterns {some(unused)} in {options.sharding} decide no tensor.",
+            f"Change them. The first match wins, and names are like {some(state.tensors, 3)}.",
         )
     return world.size, shards
 

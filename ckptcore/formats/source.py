@@ -21,13 +21,13 @@ class Source:
         weight_files: Files that a loader could take for the model's, if they lay in an export.
         inner_folders: Folders that its trainer makes inside what users call the checkpoint.
         latest: The checkpoint that a run's "latest" file names, if the folder has one.
+        holds_no_model: Whether its trainer keeps only training state in this folder.
         usual_files: For a format whose files can have any name, the names that show a model.
         is_model_file: Whether a file that was not read may hold a model all by itself.
-        find_settings: Finds this trainer's settings file in the folders around a checkpoint of
-            another format, which holds a model under a trainer's names.
-        separate_files: For a format that keeps several checkpoints in a folder, their files;
-            or nothing, if the folder as a whole is one. Such files also lie beside other
-            formats' checkpoints, as the trainer's own state.
+        find_settings: Finds this trainer's settings file in the given folders. It is asked when
+            a checkpoint of another format holds a model under a trainer's names.
+        separate_files: For a format that can keep several checkpoints in one folder, the first
+            file of each. The list is empty if the folder as a whole is one checkpoint.
     """
 
     name: str
@@ -36,6 +36,7 @@ class Source:
     weight_files: re.Pattern[str] = NOTHING
     inner_folders: re.Pattern[str] = NOTHING
     latest: Callable[[Folder], Folder | None] | None = None
+    holds_no_model: Callable[[Folder], bool] = lambda folder: False
     usual_files: re.Pattern[str] | None = None
     is_model_file: Callable[[str], bool] = lambda name: False
     find_settings: Callable[[Sequence[Folder]], TrainerSettings | None] = lambda folders: None
@@ -43,10 +44,10 @@ class Source:
 
     @property
     def is_loose(self) -> bool:
-        """Whether its files may be no more than another checkpoint's side files."""
+        """Whether files of this format may be mere training state beside another checkpoint."""
         return self.separate_files is not None
 
 
 def has_file(pattern: re.Pattern[str]) -> Callable[[Folder], bool]:
-    """The detection of a format that is known by one kind of file name."""
+    """A `detect` function for a format that one kind of file name gives away."""
     return lambda folder: any(map(pattern.fullmatch, folder.given))

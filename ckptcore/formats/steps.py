@@ -1,4 +1,4 @@
-"""The checkpoints of a training run by their steps, for `--step` and `--average-last`."""
+"""Finds a training run's checkpoints by their steps, for `--step` and `--average-last`."""
 
 import re
 
@@ -10,7 +10,7 @@ from ckptcore.job.options import Job
 from ckptcore.storage import urls
 from ckptcore.storage.folder import Folder, Inputs
 
-HOLDERS = ("checkpoint", "checkpoints")  # in which a run may keep its steps
+HOLDERS = ("checkpoint", "checkpoints")  # subfolders in which a run may keep its steps
 PICKING = ("step", "average_last")  # the options that make the source a whole run
 
 _STATE = "trainer_state.json"
@@ -21,7 +21,7 @@ _NOT_A_STEP = re.compile(r"\..*|tmp.*|.*[-.](tmp|part)")
 
 
 def with_steps_chosen(job: Job) -> Job:
-    """The same job with the checkpoints in place of their run, which may go on saving."""
+    """The job with the chosen checkpoints in place of the run, which may go on saving."""
     if not (job.step or job.average_last):
         return job
     run = Folder(job.source, Inputs(job.within))
@@ -41,6 +41,7 @@ def with_steps_chosen(job: Job) -> Job:
 
 
 def _steps(run: Folder) -> dict[int, list[str]]:
+    """The URLs of the run's checkpoints, by step."""
     inner = (each for each in run.subfolders() if urls.name(each.url) in HOLDERS)
     for folder in (run, *inner):
         steps: dict[int, list[str]] = {}
@@ -57,8 +58,8 @@ def _steps(run: Folder) -> dict[int, list[str]]:
         names = [urls.name(url) for each in steps.values() for url in each]
         if len({"epoch" in name and "step" not in name for name in names}) > 1:
             raise OptionError(
-                f"{folder.url} counts both epochs and steps, so their order is not known. Give "
-                f"one of them as the source: {some(names, 20)}."
+                f"{folder.url} counts both epochs and steps, so their order is not known.",
+                f"Give one of them as the source: {some(names, 20)}.",
             )
         if steps:
             return steps
@@ -75,7 +76,9 @@ def step_of(name: str) -> int | None:
 
 def _only(choices: list[str]) -> str:
     if len(choices) > 1:
-        raise OptionError(f"Several checkpoints have that step. Give one of them: {some(choices)}.")
+        raise OptionError(
+            "Several checkpoints have that step.", f"Give one of them: {some(choices)}."
+        )
     return choices[0]
 
 
@@ -84,7 +87,7 @@ def _number(step: str, run: Folder, steps: dict[int, list[str]]) -> int:
         return _best(run.at(steps[max(steps)][0]), run)
     if step != "latest":
         return int(step)
-    # A trainer that keeps such a file writes it once the save has finished.
+    # A trainer's tracker file wins, because it is written only after a save has finished.
     tracked = (source.latest(run) for source in sources().values() if source.latest)
     numbers = (step_of(urls.name(folder.url)) for folder in tracked if folder)
     return next((number for number in numbers if number is not None), max(steps))
@@ -96,7 +99,9 @@ def _best(*folders: Folder) -> int:
         raise OptionError(f"--step best needs Trainer's {_STATE}, which {folders[0].url} lacks.")
     best = read_json(entry := folder.file(_STATE)).get("best_model_checkpoint")
     if not best:
-        raise OptionError(f"{entry.url} names no best checkpoint. Pass --step latest or a number.")
+        raise OptionError(
+            f"{entry.url} names no best checkpoint.", "Pass --step latest or a number."
+        )
     if (step := step_of(re.split(r"[/\\]", str(best).rstrip("/\\"))[-1])) is None:
         raise SourceError(f"{entry.url} names {best!r} as the best, which has no step in its name.")
     return step

@@ -1,4 +1,7 @@
-"""Files for the official loaders: on a local disk, and unpickled without running what they name."""
+"""Helpers for the reference readers, which load a source with torch for `--verify source`.
+
+torch needs its files on a local disk. Pickles are read without running the code that they name.
+"""
 
 import collections
 import io
@@ -29,7 +32,7 @@ Fetchers = dict[str, Callable[[], torch.Tensor]]  # by name, each loading its te
 
 @contextmanager
 def local_copy(folder: str, files: Mapping[str, Entry]) -> Iterator[str]:
-    """A local folder as it is, and of a remote one a temporary copy of `files`, by URL in it."""
+    """A local path for `folder`. If it is remote, `files` are downloaded to a temporary folder."""
     if urls.is_local(folder):
         yield folder
         return
@@ -108,9 +111,8 @@ _ALLOWED: dict[str, Callable[..., Any]] = {
 class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if allowed := _ALLOWED.get(f"{module}.{name}"):
-            return lambda *args: allowed(
-                *args
-            )  # a copy, so that a pickle cannot alter the original
+            # The pickle gets a wrapper, so that it cannot alter the original function.
+            return lambda *args: allowed(*args)
         if (module, name) == ("torch.storage", "UntypedStorage"):  # only its dtype is asked for
             return SimpleNamespace(dtype=torch.uint8)
         if module in ("torch", "torch.cuda") and name in BY_STORAGE:
@@ -140,7 +142,8 @@ def flat(value: Any, prefix: str = "") -> dict[str, Any]:
     return {n: t for key, item in items for n, t in flat(item, f"{prefix}{key}.").items()}
 
 
-def ready(tensors: dict[str, torch.Tensor]) -> Fetchers:
+def as_fetchers(tensors: dict[str, torch.Tensor]) -> Fetchers:
+    """Fetchers for tensors that are loaded already."""
     return {name: tensor.detach for name, tensor in tensors.items()}
 
 

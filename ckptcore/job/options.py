@@ -111,6 +111,7 @@ _NEWER = (
     "quantize",
     "source_names",
     "prefer_assets",
+    "ignore_setting",
 )
 
 Level = Literal["reload", "source", "model"]
@@ -184,6 +185,9 @@ class Options(Schema):
         (),
         description="KEY=VALUE for config.json, such as vocab_size=32001, or "
         "generation_config.KEY=VALUE. +KEY adds an unknown key.",
+    )
+    ignore_setting: Texts = Field(
+        (), description="Unknown settings of the trainer that leave the model's function as it is."
     )
     diff: Urls = Field((), description="Weight diffs to add to the source, in order.")
     lora: Urls = Field((), description="LoRA adapters to fold into the weights, in order.")

@@ -25,6 +25,7 @@ from ckptcore.transforms.context import Context
 from ckptcore.transforms.dequantize import dequantize
 from ckptcore.transforms.select import Selection, select
 from ckptcore.transforms.source_names import apply_source_names
+from ckptcore.transforms.unknown_settings import judge_unknown_settings
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ def _load(
     config = _given_config(found, like, report)
     selection = select(checkpoint, wanted, config, report)
     settings = _find_settings(selection, folders, bool(config), context)
+    judge_unknown_settings(settings, checkpoint.url, context, report)
     config = config or _make_config(settings, selection.tensors, wanted, context, report)
     config = apply_overrides(config, context.options.set)
     tensors = apply_source_names(selection, config, like.selection if like else None, context)

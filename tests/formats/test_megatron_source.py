@@ -188,7 +188,7 @@ def test_the_optimizers_metadata_is_read_only_if_it_is_used(convert, monkeypatch
     source = trained / "checkpoint"
     places = pickle.loads((source / ".metadata").read_bytes()).storage_data
     entry = ckptcore.storage.store(str(source)).stat(str(source / ".metadata"))
-    kept = dcp_source.dcp_metadata.load(entry, dcp_source.is_optimizers)["storage_data"]
+    kept = dcp_source.dcp_metadata.load(entry, dcp_source.is_optimizer_slot)["storage_data"]
     assert len(kept) < len(places) / 2
     tensors = ckptcore.open_checkpoint(source).tensors
     moment = next(tensor for name, tensor in tensors.items() if name.endswith("exp_avg"))

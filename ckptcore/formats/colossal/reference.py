@@ -1,4 +1,4 @@
-"""ColossalAI's files, read by `torch.load` and joined with `torch.cat`."""
+"""The reference reader: ColossalAI's files by `torch.load`, joined with `torch.cat`."""
 
 from functools import partial
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ckptcore.formats.torch_loading import Fetchers, flat, load, ready
+from ckptcore.formats.torch_loading import Fetchers, as_fetchers, flat, load
 
 
 def tensors(folder: Path, files: list[Path]) -> Fetchers:
@@ -28,7 +28,7 @@ def tensors(folder: Path, files: list[Path]) -> Fetchers:
             for name, tensor in flat(saved.get("param_groups"), "optimizer.param_groups.").items():
                 pieces.setdefault(name, [(None, tensor)])
     joined: Fetchers = {name: partial(_join, held) for name, held in pieces.items()}
-    return joined | ready(flat(load(folder / "other.bin")))
+    return joined | as_fetchers(flat(load(folder / "other.bin")))
 
 
 def _join(pieces: list[tuple[Any, torch.Tensor]]) -> torch.Tensor:

@@ -1,4 +1,8 @@
-"""ColossalAI's `global_meta.bin` checkpoints: ZeRO pieces inside tensor-parallel blocks."""
+"""Reads ColossalAI's `global_meta.bin` checkpoints.
+
+1. The ZeRO pieces of one tensor-parallel block, each [elements], are concatenated and reshaped.
+2. The blocks are put into a grid of `tp_num_parts` along `tp_shard_dims`.
+"""
 
 import re
 from dataclasses import dataclass, field
@@ -9,6 +13,7 @@ from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.checkpoint.nesting import NumberKey
 from ckptcore.containers import torchzip
 from ckptcore.errors import IncompleteError, SourceError, concerning, expect, parsing, some
+from ckptcore.formats.rank_files import read_step, require_one_step, require_own_names
 from ckptcore.formats.source import Source, has_file
 from ckptcore.storage.folder import Folder
 from ckptcore.tensors.assembly import assemble, replicated, unflatten
@@ -19,7 +24,7 @@ from ckptcore.tensors.stored import files_of
 NAME = "colossal"
 _KINDS = ("model", "optimizer")  # of a rank's files
 
-Piece = tuple[dict[str, Any] | None, Node]  # with its ParamDistMeta, if it has one
+Piece = tuple[dict[str, Any] | None, Node]  # a ParamDistMeta, if there is one, and its tensor
 
 
 @dataclass
@@ -40,6 +45,7 @@ def describe(folder: Folder) -> Checkpoint:
         listed = [expect(name, str) for name in torchzip.load_file(index)["meta"]]
     ranks = [_read_rank(folder, name, rank, checkpoint) for rank, name in enumerate(listed)]
     with parsing(f"The description of the ranks in {folder.url}"):
+        _require_one_save(folder, ranks)
         _add_model(checkpoint, ranks)
         _add_optimizer(checkpoint, ranks)
     with parsing((rest := folder.file("other.bin")).url):
@@ -48,8 +54,22 @@ def describe(folder: Folder) -> Checkpoint:
     return checkpoint
 
 
+def _require_one_save(folder: Folder, ranks: list[_Rank]) -> None:
+    require_own_names(folder, [n for r in ranks for kind in _KINDS for n in r.meta.get(kind, ())])
+    holders = [rank for rank in ranks if rank.state]
+    for index in holders[0].state if holders else ():
+        if all("step" in rank.state.get(index, ()) for rank in holders):
+            require_one_step(
+                {
+                    folder.file(rank.meta["optimizer"][0]).url: read_step(rank.state[index]["step"])
+                    for rank in holders
+                }
+            )
+            return
+
+
 def _add_model(checkpoint: Checkpoint, ranks: list[_Rank]) -> None:
-    # The files are trusted over each rank's `params`, which upstream's redist overstates.
+    # A rank's `params` are not used, because ColossalAI's `redist` lists too many.
     for name in dict.fromkeys(name for rank in ranks for name in rank.model):
         with concerning(f"Tensor model.{name}"):
             pieces = [rank.piece(name, rank.model[name]) for rank in ranks if name in rank.model]
@@ -74,7 +94,7 @@ def _read_rank(folder: Folder, meta_name: str, number: int, checkpoint: Checkpoi
 
 
 def _add_optimizer(checkpoint: Checkpoint, ranks: list[_Rank]) -> None:
-    """Under the parameters' names, as torch's own distributed state dicts have it."""
+    """Add the optimizer's state under the parameters' names, as torch's state dicts have it."""
     names: dict[int, str] = {}
     for rank in ranks:
         for name, index in (rank.meta.get("param_to_os") or {}).items():
@@ -103,7 +123,7 @@ def _slot(holders: list[_Rank], index: int, param: str, slot: str) -> Any:
 
 
 def _join(pieces: list[Piece]) -> Node:
-    """Blocks are placed by their recorded rank, whatever the order they were read in."""
+    """One tensor from its pieces. Each block goes where its recorded rank says."""
     metas = [meta for meta, _ in pieces if meta is not None]
     if not metas:
         return replicated([node for _, node in pieces])

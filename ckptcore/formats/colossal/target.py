@@ -1,4 +1,4 @@
-"""ColossalAI's `global_meta.bin` layout: global for one rank, else with TP, DP and ZeRO."""
+"""Writes ColossalAI's layout: global for one rank, else with TP, DP and ZeRO."""
 
 from collections.abc import Iterator
 from math import prod
@@ -35,7 +35,7 @@ def lay_out(export: Export, options: Options, inputs: Inputs) -> list[FileLayout
     held: list[dict[str, tuple[Shard, Record]]] = [{} for _ in range(ranks)]
     for param, name in state.params.items():
         with concerning(f"Tensor {name}"):
-            for shard, meta in _described(shards[name], export.report):
+            for shard, meta in _with_dist_meta(shards[name], export.report):
                 if held[shard.rank].setdefault(param, (shard, meta))[0] is not shard:
                     raise OptionError(f"rank {shard.rank} can hold only one piece of it.")
     tags = [f"-rank{rank}" if ranks > 1 else "" for rank in range(ranks)]
@@ -59,7 +59,7 @@ def _as_stored(export: Export, options: Options) -> dict[str, Node]:
     return {names.get(name, name): node for name, node in export.tensors.items()}
 
 
-def _described(shards: list[Shard], report: Report) -> Iterator[tuple[Shard, Record]]:
+def _with_dist_meta(shards: list[Shard], report: Report) -> Iterator[tuple[Shard, Record]]:
     """Each shard with its ParamDistMeta. TP ranks count blocks with ascending dims."""
     blocks = sorted({shard.region.box for shard in shards})
     kinds = {(shard.slots, shard.region.flat is None) for shard in shards}
@@ -70,7 +70,8 @@ def _described(shards: list[Shard], report: Report) -> Iterator[tuple[Shard, Rec
     first_seen = dict.fromkeys(s.region.box for s in sorted(shards, key=lambda shard: shard.rank))
     if list(first_seen) != blocks:
         report.warn(
-            "TP ranks do not rise with the global rank, which ColossalAI's own merge gets wrong."
+            "TP ranks do not rise with the global rank, which ColossalAI's own merge gets wrong.",
+            "If ColossalAI is to merge the files, list the ranks in --sharding in rising order.",
         )
     tp_ranks = {box: rank for rank, box in enumerate(blocks)}
     for shard in shards:
@@ -111,7 +112,8 @@ class _State:
         if unnamed := [param for param in listed if param not in self.params]:
             raise OptionError(
                 f"The optimizer's parameters {some(unnamed, 3)} are not names of the model, so "
-                "their state cannot be cut with them. Export without it: --select model."
+                "their state cannot be cut with them.",
+                "Export the model without its optimizer: --select model.",
             )
         self._indices = {p: i for i, p in enumerate(dict.fromkeys((*listed, *self.slots)))}
 

@@ -1,4 +1,4 @@
-"""DCP's `.metadata` file, of which most is the optimizer's and is seldom needed."""
+"""Reads DCP's `.metadata` file. Most of it describes the optimizer, which can be skipped."""
 
 import re
 from collections.abc import Callable
@@ -25,13 +25,18 @@ _LAST_FIELDS = (b"\x8c\x0amcore_data\x94", b"\x8c\x0fall_local_plans\x94")
 
 
 @lru_cache(2**16)
-def is_optimizers(name: Any) -> bool:
-    """Only a guess at what will not be selected: a wrong one costs time."""
-    return isinstance(name, str) and bool(_OPTIMIZER.match(name))
+def is_optimizer_slot(name: Any) -> bool:
+    """Whether the name looks like an optimizer's moment. A wrong guess only costs time."""
+    return isinstance(name, str) and bool(_OPTIMIZER.match(name)) and not name.endswith(".step")
+
+
+def is_step_counter(name: str) -> bool:
+    """Whether the name is that of the step count which an optimizer keeps for one parameter."""
+    return name.endswith(".step") and ".state." in name
 
 
 def load(entry: Entry, is_unwanted: Callable[[Any], bool] | None) -> dict[str, Any]:
-    """Its fields, without the places of the unwanted names' chunks. For use inside `parsing`."""
+    """The metadata's fields, without the chunks of unwanted names. Call it inside `parsing`."""
     if entry.size > MAX_SIZE:
         raise Unsupported(
             f"it is {format_size(entry.size)}, past the limit of {format_size(MAX_SIZE)}"
@@ -47,6 +52,5 @@ def load(entry: Entry, is_unwanted: Callable[[Any], bool] | None) -> dict[str, A
 def _without_last_fields(data: bytes) -> bytes:
     places = data.find(b"\x8c\x0cstorage_data\x94")
     found = [at for key in _LAST_FIELDS if places >= 0 and (at := data.find(key, places)) >= 0]
-    return (
-        b"".join((memoryview(data)[: min(found)], b"ub.")) if found else data
-    )  # closes the object
+    # The three opcodes at the end close the dict and the object, and stop the pickle.
+    return b"".join((memoryview(data)[: min(found)], b"ub.")) if found else data

@@ -1,4 +1,4 @@
-"""A DCP checkpoint's tensors through `dcp.load`, with metadata that was unpickled safely."""
+"""The reference reader: `dcp.load`, with metadata that was unpickled safely."""
 
 import io
 import json
@@ -20,7 +20,7 @@ from ckptcore.tensors.boxes import Box
 
 
 class _Reader(FileSystemReader):
-    """torch would unpickle the metadata without restriction."""
+    """A reader that is handed its metadata, since torch would unpickle it without restriction."""
 
     def __init__(self, folder: Path, metadata: meta.Metadata) -> None:
         super().__init__(folder)
@@ -71,7 +71,7 @@ def _load(
         return tensor
     first = places[meta.MetadataIndex(name, item.chunks[0].offsets)]
     is_raw = first.length == item.chunks[0].sizes.numel() * tensor.element_size()
-    # torch writes the first variant but cannot read it, and needs torchao for the second.
+    # torch cannot read its own safetensors variant, and needs torchao for torchao's tensors.
     is_plain = not first.transform_descriptors
     if is_plain and (is_raw or b"torchao." in _item(folder, first, 512)):
         for chunk in item.chunks:

@@ -1,5 +1,6 @@
-"""PyTorch Distributed Checkpoint: `.metadata` says which box of which tensor lies where."""
+"""Reads a PyTorch Distributed Checkpoint, whose `.metadata` says where each chunk is stored."""
 
+import posixpath
 import re
 import threading
 from collections.abc import Callable
@@ -12,13 +13,13 @@ from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.checkpoint.nesting import flat_name
 from ckptcore.containers import safetensors, torch_objects
 from ckptcore.containers.dcp_item import Archived, ArchivedValue
-from ckptcore.containers.pickle.records import Fields
-from ckptcore.errors import IncompleteError, SourceError, concerning, expect, parsing, some
+from ckptcore.containers.pickle.records import Fields, Record
+from ckptcore.errors import IncompleteError, SourceError, concerning, expect, parsing
 from ckptcore.formats.dcp import metadata as dcp_metadata
-from ckptcore.formats.dcp.metadata import is_optimizers
+from ckptcore.formats.dcp.metadata import is_optimizer_slot
+from ckptcore.formats.dcp.mixed_saves import refuse_mixed_saves
 from ckptcore.formats.source import Source, has_file
 from ckptcore.formats.torchtitan.settings import TorchtitanRun, is_torchtitan_run
-from ckptcore.storage import urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder
 from ckptcore.tensors.assembly import assemble
@@ -33,59 +34,48 @@ from ckptcore.util.gc_pause import without_gc
 from ckptcore.util.sizes import MiB
 
 NAME = "dcp"
-MAX_CHUNKS = 64_000_000  # that are used: 16,384 ranks with four thousand tensors each
+MAX_CHUNKS = (
+    64_000_000  # counting only those that are used: 16,384 ranks with four thousand tensors each
+)
 
 _DATA = re.compile(r"__([0-9]{1,6})_[0-9]+\.distcp")
 _RANK_METADATA = re.compile(r"__([0-9]{1,6})\.metadata")
 _ZSTD = "stream.zstd/1"
-_SMALL = 4 * MiB  # of metadata, which is not worth putting off
+_SMALL = 4 * MiB  # metadata up to this size is read in one pass
 
 
 def describe(folder: Folder) -> Checkpoint:
-    """Of much metadata, the optimizer's part is read in a second pass, if it is ever used."""
+    """If the metadata is large, the optimizer's part is read only when a tensor of it is used."""
     entries = [folder.file(name) for name in _metadata_files(folder)]
     lock = threading.Lock()
 
-    def scanned(is_unwanted: Callable[[Any], bool] | None) -> Checkpoint:
+    def scan_without(is_unwanted: Callable[[Any], bool] | None) -> _Scan:
         scan = _Scan(folder, Checkpoint(folder.url, format=NAME), is_unwanted, look_up)
         for entry in entries:
             with parsing(entry.url):
                 scan.add(dcp_metadata.load(entry, is_unwanted))
-        return scan.finish()
+        return scan
 
     @cache
-    def the_rest() -> dict[str, Node]:
+    def optimizer_slots() -> dict[str, Node]:
         with without_gc():
-            return scanned(lambda name: not is_optimizers(name)).tensors
+            return scan_without(lambda name: not is_optimizer_slot(name)).finish().tensors
 
     def look_up(name: str) -> Node:
         with lock:
-            return the_rest()[name]
+            return optimizer_slots()[name]
 
     is_large = sum(entry.size for entry in entries) > _SMALL
-    checkpoint = scanned(is_optimizers if is_large else None)
-    for match in folder.matches(_DATA) if is_large else ():  # some may have only the optimizer
+    scan = scan_without(is_optimizer_slot if is_large else None)
+    checkpoint = scan.finish()
+    for match in folder.matches(_DATA) if is_large else ():  # a file may hold only slots
         checkpoint.ranks[folder.file(match[0]).url] = int(match[1])
-    for warning in _about_newer_files(folder):
-        checkpoint.report.warn(warning)
+    files = [entry for entry in folder.entries.values() if entry.url in checkpoint.ranks]
+    metadata = folder.entries.get(".metadata")
+    refuse_mixed_saves(files, metadata, scan.counters, scan.saved_at, checkpoint.report)
     if is_torchtitan_run(checkpoint):
         checkpoint.settings = TorchtitanRun()
     return checkpoint
-
-
-def _about_newer_files(folder: Folder) -> list[str]:
-    """A save over an older one leaves the old `.metadata` in place until it has finished."""
-    if (metadata := folder.entries.get(".metadata")) is None:
-        return []
-    data = (folder.entries[match[0]] for match in folder.matches(_DATA))
-    used = (entry for entry in data if entry.url in folder.inputs.used)
-    if not (newer := [urls.name(e.url) for e in used if e.modified > metadata.modified + 1]):
-        return []
-    return [
-        f"{some(newer, 3)} in {folder.url} are newer than .metadata, which a save writes last. "
-        "Unless the folder was copied, a later save over it did not finish, and the ranks' files "
-        "may be of different steps."
-    ]
 
 
 def _metadata_files(folder: Folder) -> list[str]:
@@ -95,7 +85,8 @@ def _metadata_files(folder: Folder) -> list[str]:
     if not by_rank:
         raise IncompleteError(
             f"{folder.url} has no .metadata, which is written last: the save has not finished, "
-            "or the copy left hidden files out."
+            "or the copy left hidden files out.",
+            "Let the save finish, or copy the folder again with its hidden files.",
         )
     writers = [int(match[1]) for match in folder.matches(_DATA)]
     folder.require_ranks(by_rank, max(*by_rank, *writers, 0) + 1, "__{}.metadata")
@@ -110,7 +101,12 @@ class _Tensor:
 
 
 class _Scan:
-    """Gathers the metadata of one save, which is one file or one per rank."""
+    """Gathers the metadata of one save, which is one file or one per rank.
+
+    Attributes:
+        counters: The optimizer's step counters, by their file's URL and then by name.
+        saved_at: The path that the trainer saved to, if the metadata records it.
+    """
 
     def __init__(
         self,
@@ -122,6 +118,8 @@ class _Scan:
         self._folder, self._checkpoint, self._look_up = folder, checkpoint, look_up
         self._is_unwanted = is_unwanted or (lambda name: False)
         self._tensors: dict[str, _Tensor] = {}
+        self.counters: dict[str, dict[str, Node]] = {}
+        self.saved_at = ""
         self._chunks = 0
         self._file = cache(self._open)
         self._blob_header = cache(safetensors.load)
@@ -140,9 +138,11 @@ class _Scan:
                     self._add_value(expect(name, str), places)
                 else:
                     self._add_tensor(expect(name, str), item.fields, places)
+        if isinstance(about := metadata.get("storage_meta"), Record):
+            self.saved_at = _path_text(about.fields.get("checkpoint_id"))
         if isinstance(paths := metadata.get("planner_data"), dict):
             for name, path in paths.items():
-                if _is_path(path) and flat_name(path) == name:
+                if _is_key_path(path) and flat_name(path) == name:
                     self._checkpoint.paths[name] = path
 
     def finish(self) -> Checkpoint:
@@ -184,9 +184,11 @@ class _Scan:
             else:
                 piece = self._bare_piece(name, dtype, shape, entry, offset)
             tensor.pieces.append((start, piece))
+            if not tensor.shape and dcp_metadata.is_step_counter(name):
+                self.counters.setdefault(entry.url, {})[name] = piece
 
     def _bare_piece(self, name: str, dtype: DType, shape: Shape, entry: Entry, offset: int) -> Node:
-        """With no room for a zip around it: the safetensors variant, which nothing announces."""
+        """A chunk with no room for a zip around it, which is the only sign of safetensors."""
         stored: Stored | None = self._blob_header(entry, offset).tensors.get(name)
         if stored is None or (stored.dtype, stored.shape) != (dtype, shape):
             raise SourceError(f"{entry.url} does not hold it as the metadata says.")
@@ -202,7 +204,8 @@ class _Scan:
         if offset + length > entry.size:
             raise IncompleteError(
                 f"{entry.url} is cut short: it has {entry.size} bytes of at least "
-                f"{offset + length}. Let the save finish, or copy the file again."
+                f"{offset + length}.",
+                "Let the save finish, or copy the file again.",
             )
         return entry, offset, length, bool(transforms)
 
@@ -220,7 +223,13 @@ def _boxes(chunks: tuple[Fields, ...]) -> list[tuple[Shape, Shape, int]]:
     return [(start, shape, prod(shape)) for start, shape in boxes if 0 not in shape]
 
 
-def _is_path(path: Any) -> bool:
+def _path_text(path: Any) -> str:
+    """A string, or the record of a pickled `pathlib.Path`, as text."""
+    parts = path.args if isinstance(path, Record) else (path,)
+    return posixpath.join("", *(part for part in parts if isinstance(part, str)))
+
+
+def _is_key_path(path: Any) -> bool:
     return isinstance(path, tuple) and bool(path) and all(type(key) in (str, int) for key in path)
 
 

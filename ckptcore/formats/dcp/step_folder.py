@@ -1,4 +1,4 @@
-"""A trainer's step folder as a whole, so that the trainer can resume from its export."""
+"""Reads a trainer's whole step folder, so that the trainer can resume from its export."""
 
 import re
 from collections.abc import Callable
@@ -39,30 +39,31 @@ def read_whole_step(
     files = [name for name in folder.names if _STATE.fullmatch(name)]
     optimizers = list(filter(_OPTIMIZER.fullmatch, folder.entries)) if is_inner else []
     places = (
-        dict.fromkeys(_keys(checkpoint), urls.name(checkpoint.url))
+        dict.fromkeys(_top_level_keys(checkpoint), urls.name(checkpoint.url))
         if step != checkpoint.url
         else {}
     )
     for name in optimizers:
         other = read(urls.join(step, name))
-        if shared := _keys(other) & places.keys():
+        if shared := _top_level_keys(other) & places.keys():
             raise SourceError(
                 f"{other.url} and another folder of that step both hold {some(shared)}.",
                 "Reshard each folder by itself.",
             )
-        places |= dict.fromkeys(_keys(other), name)
-        checkpoint = _joined(checkpoint, other)
+        places |= dict.fromkeys(_top_level_keys(other), name)
+        checkpoint = _join(checkpoint, other)
     if checkpoint.format == target == dcp.NAME and (files or optimizers):
         return replace(checkpoint, step_files={n: folder.file(n) for n in files}, subfolders=places)
     if lost := [name for name in files if name != "adapter_config.json"]:
         cause = (
             f"{some(lost)} in {step} are left out, so its trainer cannot resume from the export."
         )
-        return replace(checkpoint, state_warnings=[*checkpoint.state_warnings, Message(cause)])
+        message = Message(cause, "Only an export from DCP with --to dcp keeps them.")
+        return replace(checkpoint, state_warnings=[*checkpoint.state_warnings, message])
     return checkpoint
 
 
-def _joined(first: Checkpoint, second: Checkpoint) -> Checkpoint:
+def _join(first: Checkpoint, second: Checkpoint) -> Checkpoint:
     return replace(
         first,
         tensors=first.tensors | second.tensors,
@@ -73,5 +74,5 @@ def _joined(first: Checkpoint, second: Checkpoint) -> Checkpoint:
     )
 
 
-def _keys(checkpoint: Checkpoint) -> set[str]:
+def _top_level_keys(checkpoint: Checkpoint) -> set[str]:
     return {name.partition(".")[0] for name in checkpoint.names}

@@ -1,4 +1,4 @@
-"""A PyTorch Distributed Checkpoint for any number of ranks, as `dcp.save` would write it."""
+"""Writes a PyTorch Distributed Checkpoint for any number of ranks, as `dcp.save` would."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -27,17 +27,19 @@ def lay_out(export: Export, options: Options, inputs: Inputs) -> list[FileLayout
     rows = ChunkSpec(dim=0)  # FSDP's cut
     ranks, shards = place(export, options, inputs, natural=lambda name: rows)
     if not export.subfolders:
-        return one_folder(export, ranks, shards)
+        return lay_out_folder(export, ranks, shards)
     layouts = []
     for folder in dict.fromkeys(export.subfolders.values()):
         names = export.names
         own = export.renamed({n: n for n in names if export.subfolder_of(n) == folder})
-        inside = one_folder(own, ranks, shards) if own.tensors or own.values else []
+        inside = lay_out_folder(own, ranks, shards) if own.tensors or own.values else []
         layouts += [replace(file, name=f"{folder}/{file.name}") for file in inside]
     return layouts
 
 
-def one_folder(export: Export, ranks: int, shards: Mapping[str, list[Shard]]) -> list[FileLayout]:
+def lay_out_folder(
+    export: Export, ranks: int, shards: Mapping[str, list[Shard]]
+) -> list[FileLayout]:
     files = _Files(ranks)
     described: dict[str, Record] = {}
     for name, value in export.values.items():
@@ -77,7 +79,7 @@ class _Files:
         self._add(0, index, [TensorBytes.copy(name, value.extent)], **extra)
 
     def add_chunk(self, name: str, node: Node, box: Box, number: int, holders: list[int]) -> None:
-        """Of replicas, DCP stores one: here that of the rank with the least to write so far."""
+        """Store the chunk once, in the file of the holder that has the least to write so far."""
         index = {"fqn": name, "index": number, "offset": torch_size(box.start)}
         sections = torchzip.save(TensorBytes(name, node, Region(box)))
         self._add(min(holders, key=self._sizes.__getitem__), index, sections)
@@ -97,7 +99,7 @@ def _chunks(shards: list[Shard]) -> dict[Box, list[int]]:
     for shard in shards:
         for box in _boxes(shard.region):
             holders.setdefault(box, []).append(shard.rank)
-    # DCP knows a chunk by its offset, so of empty ones with one offset only the first is kept.
+    # DCP identifies a chunk by its offset, so an empty chunk at a taken offset is left out.
     first: dict[Shape, Box] = {}
     for box in sorted(holders, key=lambda box: not box.numel):
         first.setdefault(box.start, box)

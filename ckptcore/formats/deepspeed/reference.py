@@ -1,4 +1,4 @@
-"""A DeepSpeed ZeRO checkpoint's tensors, by `torch.load` and `torch.cat`."""
+"""The reference reader: a ZeRO checkpoint's tensors by `torch.load` and `torch.cat`."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ckptcore.formats.torch_loading import Fetchers, flat, load, numbered, ready
+from ckptcore.formats.torch_loading import Fetchers, as_fetchers, flat, load, numbered
 
 # Names under these prefixes are given in two layouts, of which `source.py` gives one.
 TWO_READINGS = ("optimizer.",)
@@ -22,9 +22,9 @@ def tensors(folder: Path, files: list[Path]) -> Fetchers:
     first = models[0]
     own = {key: value for key, value in first.items() if key not in ("module", "optimizer")}
     own.pop("frozen_param_fragments", None)
-    result = ready(flat(own) | flat(first["module"], "model."))
+    result = as_fetchers(flat(own) | flat(first["module"], "model."))
     if not optims:
-        return result | ready(flat(first.get("optimizer"), "optimizer."))
+        return result | as_fetchers(flat(first.get("optimizer"), "optimizer."))
     stage_3 = "fp32_flat_groups" in optims[0]
     masters = [
         o["fp32_flat_groups" if stage_3 else "single_partition_of_fp32_groups"] for o in optims
@@ -43,11 +43,11 @@ def tensors(folder: Path, files: list[Path]) -> Fetchers:
 
 
 def _optimizer(states: list[Any], masters: list[Any], places: list[Any], stage_3: bool) -> Fetchers:
-    """By parameter, and as each rank holds it. ckptflow's reader gives one of the two."""
+    """The optimizer's state both by parameter and by rank. source.py gives one of the two."""
     result: Fetchers = {}
     for rank, state in enumerate(states):
         for group, slots in state.items():
-            result |= ready(flat(slots, f"optimizer.flat.group_{group}.rank_{rank}."))
+            result |= as_fetchers(flat(slots, f"optimizer.flat.group_{group}.rank_{rank}."))
     starts = list(accumulate(map(len, masters[0]), initial=0))
     for name, shape, group, offset in places:
         if stage_3:

@@ -1,4 +1,10 @@
-"""ZeRO's flat buffers, cut into the parameters that they hold."""
+"""Cuts ZeRO's flat buffers into the parameters that they hold.
+
+- Stages 1 and 2: the ranks' buffers of one group are concatenated to [elements]. The parameters
+  follow one another in it, and each is reshaped to its own shape.
+- Stage 3: each rank holds ceil(elements / ranks) of every parameter. The shares are concatenated,
+  the padding is cut off, and the rest is reshaped.
+"""
 
 from collections.abc import Iterator
 from math import prod
@@ -7,6 +13,7 @@ from typing import Any
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers.pickle.records import Record
 from ckptcore.errors import SourceError, some
+from ckptcore.formats.rank_files import ONE_SAVE
 from ckptcore.report import Message
 from ckptcore.tensors.assembly import concatenate, unflatten
 from ckptcore.tensors.boxes import Box, Shape, as_shape
@@ -20,8 +27,8 @@ Buffers = list[list[Node]]  # per rank, per group
 States = list[dict[int, dict[str, Any]]]  # per rank and group, the optimizer's slots
 
 
-def trimmed(pieces: list[Node], shape: Shape) -> Node:
-    """Stage 3 pads each parameter until every rank has the same share."""
+def join_shares(pieces: list[Node], shape: Shape) -> Node:
+    """A parameter from its ranks' shares, without the padding that makes the shares equal."""
     left, kept = prod(shape), []
     for piece in pieces:
         taken = min(left, piece.numel)
@@ -49,23 +56,40 @@ class Zero:
     def masters(self) -> dict[str, Node]:
         return {name: node for name, _, node in self._cut(self._masters)} if self.optims else {}
 
+    def inner_optimizer(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """The state dict of the optimizer that ZeRO wraps, from one rank's file."""
+        inner = saved.get("optimizer_state_dict" if self.is_stage_3 else "base_optimizer_state")
+        # The older, elastic layout has a list of the groups' states, and no `param_groups`.
+        if inner and isinstance(inner, list):
+            return {"state": dict(enumerate(inner))}
+        return inner or {}
+
+    def parameter_spans(self, group: int) -> dict[str, range]:
+        """Where each parameter lies in a group's concatenated buffers, in stages 1 and 2."""
+        paddings, spans, offset = self.optims[0].get("param_alignment_paddings"), {}, 0
+        for position, (name, shape) in enumerate(self.shapes[group].items()):
+            spans[name] = range(offset, offset + prod(shape))
+            offset += prod(shape) + (paddings[group][position] if paddings else 0)
+        return spans
+
     def add_optimizer(self, checkpoint: Checkpoint) -> None:
-        key = "optimizer_state_dict" if self.is_stage_3 else "base_optimizer_state"
-        inner = [optim.get(key) or {} for optim in self.optims]
+        inner = [self.inner_optimizer(optim) for optim in self.optims]
         if not inner or not inner[0]:
             return
-        elastic = isinstance(inner[0], list)  # an older layout: the states alone
-        states = [dict(enumerate(each)) if elastic else each["state"] for each in inner]
-        named = {group for group in states[0] if self._lies_as_masters(states, group)}
+        states = [each["state"] for each in inner]
+        named = {group for group in states[0] if self._is_cut_like_masters(states, group)}
         self._add_by_parameter(checkpoint, states, named)
         self._add_by_rank(checkpoint, states, named)
-        if not elastic:
+        if "param_groups" in inner[0]:
             groups = zip(inner[0]["param_groups"], self._group_names(inner[0]), strict=False)
             listed = [{**group, "params": names} for group, names in groups]
             checkpoint.put(("optimizer", "param_groups"), listed)
 
-    def _lies_as_masters(self, states: States, group: int) -> bool:
-        """Muon's momentum holds whole matrices, and an 8-bit optimizer's blocks span parameters."""
+    def _is_cut_like_masters(self, states: States, group: int) -> bool:
+        """Whether each slot of the group has one element for each element of the masters.
+
+        Muon's momentum holds whole matrices, and an 8-bit optimizer's blocks span parameters.
+        """
         if group not in range(len(self._masters[0])):
             return False
         for slot, first in states[0][group].items():
@@ -85,7 +109,7 @@ class Zero:
         slots = (slot for own in first.values() for slot, v in own.items() if not _is_scalar(v))
         for slot in dict.fromkeys(slots):
             having = {group for group in groups if slot in first[group]}
-            # Where a group lacks the slot, its masters keep the place.
+            # A group that lacks the slot lends its masters, so that the later offsets hold.
             buffers = [
                 [state[group][slot] if group in having else m for group, m in enumerate(masters)]
                 for state, masters in zip(states, self._masters, strict=True)
@@ -127,11 +151,12 @@ class Zero:
     def _cut_joined(self, buffers: Buffers) -> Iterator[tuple[str, int, Node]]:
         paddings = self.optims[0].get("param_alignment_paddings")
         for group, shapes in enumerate(self.shapes):
-            flat, offset = concatenate([rank[group] for rank in buffers]), 0
-            for position, (name, shape) in enumerate(shapes.items()):
-                yield name, group, reshape(self._range(flat, offset, prod(shape), name), shape)
-                offset += prod(shape) + (paddings[group][position] if paddings else 0)
-            self._refuse_rest(flat.numel - offset, allowed=4 * len(buffers))
+            flat = concatenate([rank[group] for rank in buffers])
+            for name, span in self.parameter_spans(group).items():
+                elements = self._range(flat, span.start, len(span), name)
+                yield name, group, reshape(elements, shapes[name])
+            used = sum(map(prod, shapes.values())) + (sum(paddings[group]) if paddings else 0)
+            self._refuse_rest(flat.numel - used, allowed=4 * len(buffers))
 
     def _cut_shares(self, buffers: Buffers) -> Iterator[tuple[str, int, Node]]:
         """The sub-groups follow one another, and no parameter spans two."""
@@ -141,7 +166,7 @@ class Zero:
             while share and offset == buffers[0][group].numel and group + 1 < len(buffers[0]):
                 group, offset = group + 1, 0
             pieces = [self._range(rank[group], offset, share, name) for rank in buffers]
-            yield name, group, trimmed(pieces, shape)
+            yield name, group, join_shares(pieces, shape)
             offset += share
         rest = max(sum(flat.numel for flat in rank[group:]) for rank in buffers) - offset
         self._refuse_rest(rest, allowed=0)
@@ -155,5 +180,6 @@ class Zero:
         if rest > allowed:
             raise SourceError(
                 f"The flat buffers in {self.url} have {rest} elements that belong to no "
-                "parameter. The files are from different saves."
+                "parameter. The files are from different saves.",
+                ONE_SAVE,
             )

@@ -1,4 +1,4 @@
-"""The ranks' DTensor files, read by `torch.load` and joined with plain torch."""
+"""The reference reader: each rank's file by `torch.load`, joined with plain torch."""
 
 from functools import partial
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ckptcore.formats.torch_loading import Fetchers, flat, join_blocks, load, numbered, ready
+from ckptcore.formats.torch_loading import Fetchers, as_fetchers, flat, join_blocks, load, numbered
 
 
 def tensors(folder: Path, files: list[Path]) -> Fetchers:
@@ -20,11 +20,15 @@ def tensors(folder: Path, files: list[Path]) -> Fetchers:
             values = [rank[name] for rank in ranks if name in rank]
             shapes = {getattr(value, "shape", None) for value in values}
             if len(shapes) > 1 or (is_flat and values[0].ndim == 1):
-                fetchers |= ready({f"{name}.rank_{r}": value for r, value in enumerate(values)})
+                fetchers |= as_fetchers(
+                    {f"{name}.rank_{r}": value for r, value in enumerate(values)}
+                )
             else:
                 fetchers[name] = partial(_join, values)
     for path in numbered(folder, "extra_state_world_size_*.pt"):
-        fetchers |= ready(flat(load(path), f"extra_state.rank_{path.stem.rpartition('_')[2]}."))
+        fetchers |= as_fetchers(
+            flat(load(path), f"extra_state.rank_{path.stem.rpartition('_')[2]}.")
+        )
     return fetchers
 
 
@@ -37,11 +41,11 @@ def _join(values: list[Any]) -> torch.Tensor:
             tuple(s.field("metadata").field("shard_offsets")): s.field("tensor") for s in shards
         }
         return join_blocks({at: tensor for at, tensor in places.items() if tensor.numel()})
-    return _placed(values)
+    return _join_dtensors(values)
 
 
-def _placed(values: list[Any]) -> torch.Tensor:
-    """Cut each dim's indices as the placements cut the tensor, and put each shard at its own."""
+def _join_dtensors(values: list[Any]) -> torch.Tensor:
+    """Join DTensors: cut each dim's indices as the placements do, and put each shard there."""
     specs = [value.field("_spec") for value in values]
     places = [spec.field("mesh").field("_coordinate_on_dim") for spec in specs]
     mesh = [max(axis) + 1 for axis in zip(*(p for p in places if p is not None), strict=True)]

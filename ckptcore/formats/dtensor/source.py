@@ -1,4 +1,4 @@
-"""Per-rank `torch.save` files of DTensors or ShardedTensors, in verl's layout."""
+"""Reads verl's layout: for each rank, `torch.save` files of DTensors or ShardedTensors."""
 
 import re
 from math import prod
@@ -9,6 +9,7 @@ from ckptcore.checkpoint.nesting import KeyPath, flat_name, flatten
 from ckptcore.containers import torchzip
 from ckptcore.containers.pickle.records import Record
 from ckptcore.errors import OptionError, SourceError, concerning, expect, parsing, some
+from ckptcore.formats.rank_files import first_step, read_step, require_one_step
 from ckptcore.formats.source import Source, has_file
 from ckptcore.report import Message
 from ckptcore.storage.folder import Folder
@@ -27,40 +28,59 @@ _FILE = re.compile(r"(model|optim|extra_state)_world_size_([0-9]{1,6})_rank_([0-
 def describe(folder: Folder) -> Checkpoint:
     checkpoint, files = Checkpoint(folder.url, format=NAME), folder.matches(_FILE)
     if len(sizes := {int(match[2]) for match in files}) > 1:
-        raise OptionError(f"{folder.url} mixes the files of world sizes {some(sorted(sizes))}.")
+        raise OptionError(
+            f"{folder.url} mixes the files of world sizes {some(sorted(sizes))}.",
+            "Move the files of the other save away.",
+        )
     (world,) = sizes
     for kind, key in (("model", "model"), ("optim", "optimizer"), ("extra_state", "extra_state")):
         ranks = [int(match[3]) for match in files if match[1] == kind]
         pattern = f"{kind}_world_size_{world}_rank_{{}}.pt"
-        if kind == "extra_state":  # each rank's own, and nothing depends on it
-            for rank in sorted(ranks):
-                saved = torchzip.load_file(folder.file(pattern.format(rank)))
-                checkpoint.ranks[folder.file(pattern.format(rank)).url] = rank
-                checkpoint.put((key, f"rank_{rank}"), saved)
+        if kind == "extra_state":
+            _add_extra_state(checkpoint, folder, {r: pattern.format(r) for r in sorted(ranks)})
         elif ranks or kind == "model":
             folder.require_ranks(ranks, world, pattern)
             _add(checkpoint, folder, key, [pattern.format(rank) for rank in range(world)])
     return checkpoint
 
 
+def _add_extra_state(checkpoint: Checkpoint, folder: Folder, names: dict[int, str]) -> None:
+    """Each rank's scheduler and random state. A rank may lack this file."""
+    steps = {}
+    for rank, name in names.items():
+        entry = folder.file(name)
+        saved = torchzip.load_file(entry)
+        checkpoint.ranks[entry.url] = rank
+        checkpoint.put(("extra_state", f"rank_{rank}"), saved)
+        steps[entry.url] = first_step(
+            value for path, value in flatten(saved, ()) if path == ("lr_scheduler", "last_epoch")
+        )
+    require_one_step(steps)
+
+
 def _add(checkpoint: Checkpoint, folder: Folder, key: str, names: list[str]) -> None:
+    """Join the ranks' values of the model or the optimizer, and put them under `key`."""
     held: dict[KeyPath, list[tuple[str, Any]]] = {}
     for rank, saved in enumerate(folder.each(torchzip.load_file, names)):
         url = folder.file(names[rank]).url
         checkpoint.ranks[url] = rank
         for path, value in flatten(saved, (key,)):
             held.setdefault(path, []).append((url, value))
+    if key == "optimizer":
+        counters = (values for path, values in held.items() if path[-1] == "step")
+        shared = next((values for values in counters if len(values) == len(names)), [])
+        require_one_step({url: read_step(counter) for url, counter in shared})
     is_flat = len(names) > 1 and not any(_is_sharded(values[0][1]) for values in held.values())
     for path, values in held.items():
         shapes = {getattr(value, "shape", ()) for _, value in values}
         if key == "optimizer" and (len(shapes) > 1 or (is_flat and len(min(shapes)) == 1)):
-            # FSDP1's flat shards, which do not say what they are of: each stays its rank's.
+            # FSDP1's flat shards do not name their parameters, so each stays with its rank.
             for url, value in values:
                 checkpoint.put((*path, f"rank_{checkpoint.ranks[url]}"), value)
             checkpoint.state_warnings = [
                 Message(
-                    "The optimizer's state is FSDP1's flat shards, which stay each rank's own, "
-                    "so it resumes only on as many ranks."
+                    "The optimizer's state is FSDP1's flat shards, which name no parameter. "
+                    "They are kept per rank, so the run resumes only on as many ranks."
                 )
             ]
             continue

@@ -1,4 +1,4 @@
-"""A model in one weights file, or in several under an index, as transformers saves it."""
+"""Finds a model's weight files as transformers saves them: one file, or several with an index."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -30,7 +30,7 @@ def has_weights(folder: Folder) -> bool:
 
 
 def is_index(name: str, extension: str) -> bool:
-    """ColossalAI may put a variant before `.json`, and indexes its optimizer the same way."""
+    """Whether the file indexes a model. ColossalAI may put a variant before `.json`."""
     return "optim" not in name and bool(re.search(rf"\.{extension}\.index(\.[^.]+)?\.json$", name))
 
 
@@ -44,7 +44,8 @@ def choose(folder: Folder, candidates: list[str], *usual: str) -> str:
         if single not in _weight_map(folder.file(index)).values():
             raise OptionError(
                 f"{folder.url} has both {single} and {index}, and one is probably left over "
-                "from another save. Give the path of the right one."
+                "from another save.",
+                "Give the path of the right one.",
             )
         return index
     choices = (
@@ -53,12 +54,14 @@ def choose(folder: Folder, candidates: list[str], *usual: str) -> str:
         or one_per_model(candidates)
     )
     if len(choices) > 1:
-        raise OptionError(f"{folder.url} holds several checkpoints. Give one: {some(choices, 20)}.")
+        raise OptionError(
+            f"{folder.url} holds several checkpoints.", f"Give one: {some(choices, 20)}."
+        )
     return choices[0]
 
 
 def one_per_model(names: list[str]) -> list[str]:
-    """Of numbered files that belong together, the first."""
+    """`names` with only the first of each series of numbered files."""
     return sorted({_model_of(name): name for name in sorted(names, reverse=True)}.values())
 
 

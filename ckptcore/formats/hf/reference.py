@@ -1,4 +1,4 @@
-"""Safetensors files, read by the safetensors library."""
+"""The reference reader: safetensors files by the safetensors library."""
 
 import json
 from collections.abc import Callable
@@ -23,7 +23,7 @@ def _names(path: Path) -> list[str]:
 
 
 def read_indexed(files: list[Path], read: Callable[[Path], Fetchers]) -> Fetchers:
-    """If two files have a name, an index decides."""
+    """The tensors of all `files`. If two files have the same tensor, the index decides."""
     indexes = [json.loads(p.read_bytes())["weight_map"] for p in files if p.suffix == ".json"]
     owners = {name: Path(file).name for name, file in (indexes[0] if indexes else {}).items()}
     return {

@@ -1,4 +1,4 @@
-"""Hugging Face safetensors: one file, or shards under an index."""
+"""Reads Hugging Face safetensors: one file, or shards under an index."""
 
 import re
 

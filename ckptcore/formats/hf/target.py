@@ -1,4 +1,4 @@
-"""A folder that `from_pretrained` loads: safetensors, with an index if there are several."""
+"""Writes a folder that `from_pretrained` loads: safetensors, with an index if there are several."""
 
 from typing import Any
 
@@ -23,7 +23,8 @@ def lay_out(export: Export, options: Options, inputs: Inputs) -> list[FileLayout
     tensors = {n: export.tensors[n] for n in sorted(export.tensors, key=natural_key)}
     if export.values:
         export.report.warn(
-            f"safetensors holds only tensors, so these are left out: {some(export.values, 3)}."
+            f"safetensors holds only tensors, so these are left out: {some(export.values, 3)}.",
+            "--to dcp keeps them.",
         )
     if options.file_map:
         files = _by_map(tensors, read_typed(options.file_map, inputs), options.file_map)
@@ -43,7 +44,7 @@ def lay_out(export: Export, options: Options, inputs: Inputs) -> list[FileLayout
 
 
 def _by_size(tensors: Tensors, limit: int) -> list[Tensors]:
-    """A tensor is never cut, so one above the limit has a file of its own."""
+    """Group the tensors into files. A tensor above the limit gets a file of its own."""
     groups: list[Tensors] = [{}]
     size = 0
     for unit in _units(tensors).values():
@@ -57,7 +58,7 @@ def _by_size(tensors: Tensors, limit: int) -> list[Tensors]:
 
 
 def _units(tensors: Tensors) -> dict[str, Tensors]:
-    """Each tensor, with the scales that quantizing it gives: one file makes both in one pass."""
+    """Group each quantized tensor with its scales, so that one pass can write both."""
     units: dict[str, Tensors] = {}
     for name, node in tensors.items():
         owner = name.rpartition("_scale")[0] if isinstance(node, Scales) else name
@@ -72,13 +73,13 @@ def _numbered(groups: list[Tensors]) -> dict[str, Tensors]:
 
 
 def _by_map(tensors: Tensors, document: dict[str, Any], url: str) -> dict[str, Tensors]:
-    """The map's files are numbered in order from 1, leaving out those that get no tensor."""
+    """Group the tensors as `--file-map` says. Files that get a tensor are numbered from 1."""
     places = document.get("weight_map", document)
     if not isinstance(places, dict):
         raise OptionError(f"The weight_map in {url} must map tensor names to files.")
     units = _units(tensors)
     if unplaced := [name for name in units if name not in places]:
-        raise OptionError(f"{url} has no file for {some(unplaced)}. Add them to it.")
+        raise OptionError(f"{url} has no file for {some(unplaced)}.", "Add them to it.")
     groups: dict[str, Tensors] = {}
     for name, unit in units.items():
         if type(places[name]) not in (int, str) or str(places[name]).startswith("-"):

@@ -1,4 +1,4 @@
-"""The ranks' safetensors files, read by the safetensors library and joined with plain torch."""
+"""The reference reader: each rank's file by the safetensors library, joined with plain torch."""
 
 import json
 from functools import partial

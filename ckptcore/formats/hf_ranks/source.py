@@ -1,4 +1,4 @@
-"""The per-rank safetensors files of `HuggingFaceStorageWriter`, before consolidation."""
+"""Reads the per-rank safetensors files of `HuggingFaceStorageWriter`, before consolidation."""
 
 import json
 import re
@@ -6,6 +6,7 @@ import re
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import safetensors
 from ckptcore.errors import IncompleteError, SourceError, concerning, parsing
+from ckptcore.formats.rank_files import ONE_SAVE
 from ckptcore.formats.source import Source, has_file
 from ckptcore.storage.folder import Folder
 from ckptcore.tensors.assembly import assemble
@@ -18,16 +19,15 @@ _FILE = re.compile(r"shard-([0-9]{5})-model-([0-9]{5})-of-([0-9]{5})\.safetensor
 
 
 def describe(folder: Folder) -> Checkpoint:
-    checkpoint, files = (
-        Checkpoint(folder.url, format=NAME, shapes_inferred=True),
-        folder.matches(_FILE),
-    )
+    checkpoint = Checkpoint(folder.url, format=NAME, shapes_inferred=True)
+    files = folder.matches(_FILE)
     if len(counts := {int(match[3]) for match in files}) > 1:
-        raise SourceError(f"{folder.url} mixes the files of two saves.")
+        raise SourceError(f"{folder.url} mixes the files of two saves.", ONE_SAVE)
     (count,), groups = counts, {int(match[2]) for match in files}
     for group in set(range(1, count + 1)) - groups:
         raise IncompleteError(
-            f"{folder.url} lacks shard-*-model-{group:05}-of-{count:05}.safetensors."
+            f"{folder.url} lacks shard-*-model-{group:05}-of-{count:05}.safetensors.",
+            "Let the save finish, or copy the checkpoint again from all nodes.",
         )
     pieces: dict[str, list[Tile]] = {}
     headers = folder.each(safetensors.load, (match[0] for match in files))
@@ -42,7 +42,7 @@ def describe(folder: Folder) -> Checkpoint:
                 if not len(start) == len(stored.shape) == len(pieces[name][0][0]):
                     raise ValueError(f"the offsets of {name} do not fit its dims")
     for name, tiles in pieces.items():
-        # No shape is recorded, so it is that of the furthest piece.
+        # The files record no whole shape, so the tensor ends where its furthest piece ends.
         stops = (Box(start, node.shape).stop for start, node in tiles)
         with concerning(f"Tensor {name}"):
             checkpoint.tensors[name] = assemble(tuple(map(max, zip(*stops, strict=True))), tiles)

@@ -1,3 +1,3 @@
-"""Megatron's arguments: what they say of a model, and how they change its weights' layout."""
+"""Megatron-Core's checkpoints, and the settings of the trainers that are built on it."""
 
 NAMING = "megatron"

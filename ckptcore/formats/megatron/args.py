@@ -1,47 +1,29 @@
-"""A run's settings, typed once from any trainer's spelling: `args`, or a YAML or JSON file."""
+"""The Megatron settings that ckptflow translates, with one name and type for every trainer.
 
-import re
+All other settings are classified in allow_list.toml.
+"""
+
 from typing import Annotated, Any, Self
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from ckptcore.errors import SourceError, some
+from ckptcore.errors import SourceError
 
 Count = Annotated[int, Field(ge=0, le=2**31)]
 
-# Each of these makes another model than any family's, unless it has this value or none.
-_PLAIN = {
-    "normalization": "RMSNorm",
-    "position_embedding_type": "rope",
-    "softmax_type": "vanilla",
-    "swiglu": "True",
-    "gated_linear_unit": "True",
-}
-_OFF = """
-    activation_func_clamp_value apply_residual_connection_post_layernorm attention_output_gate
-    experimental_attention_variant glu_linear_offset heterogeneous_block_specs
-    heterogeneous_layers_config_encoded_json heterogeneous_layers_config_path hybrid_layer_pattern
-    hybrid_override_pattern is_hybrid_model linear_attention_freq moe_apply_probs_on_input
-    moe_latent_size moe_mlp_glu_interleave_size moe_shared_expert_glu_interleave_size mrope_section
-    mtp_hybrid_override_pattern mtp_use_repeated_layer no_rope_freq qk_l2_norm quick_geglu
-    softmax_scale spec use_legacy_models use_mup window_attn_skip_freq
-""".split()  # noqa: SIM905
-_BALANCING = "moe_router_load_balancing_type"  # one or a list; sinkhorn also changes the scores
-_ONLY_LOSSES = {"none", "aux_loss", "seq_aux_loss", "global_aux_loss"}
-_NOTHING = ("none", "false", "0", "0.0", "", "[]")
 
-
-def _also(*names: str) -> Any:
+def _spelled(*names: str) -> Any:
+    """A field that trainers store under any of these names."""
     return Field(None, validation_alias=AliasChoices(*names))
 
 
-def _pattern(value: Any) -> Any:
-    """Some trainers keep the list as text."""
+def _parse_list(value: Any) -> Any:
+    """Some trainers store a list as text, such as `[0, 1, 1]`."""
     return value.strip("[] ").split(",") if isinstance(value, str) and "," in value else value
 
 
 class Args(BaseModel):
-    """None is what the run does not say. The fields that are not listed are in `model_extra`."""
+    """A field is None if the run does not state it. Other settings are in `model_extra`."""
 
     model_config = ConfigDict(extra="allow", defer_build=True, protected_namespaces=())
 
@@ -55,8 +37,10 @@ class Args(BaseModel):
     add_bias_linear: bool | None = None
     add_qkv_bias: bool | None = None
     qk_layernorm: bool | None = None
-    layernorm_epsilon: float | None = _also("layernorm_epsilon", "norm_epsilon")
-    apply_layernorm_1p: bool | None = _also("layernorm_zero_centered_gamma", "apply_layernorm_1p")
+    layernorm_epsilon: float | None = _spelled("layernorm_epsilon", "norm_epsilon")
+    apply_layernorm_1p: bool | None = _spelled(
+        "layernorm_zero_centered_gamma", "apply_layernorm_1p"
+    )
     untie_embeddings_and_output_weights: bool | None = None
     share_embeddings_and_output_weights: bool | None = None
     vocab_size: Count | None = None
@@ -67,18 +51,22 @@ class Args(BaseModel):
 
     rotary_base: float | None = None
     rotary_percent: float | None = None
+    partial_rotary_factor: float | None = None  # ms-swift's name for rotary_percent
     rotary_interleaved: bool | None = None
-    rotary_seq_len_interpolation_factor: float | None = _also(
+    rotary_seq_len_interpolation_factor: float | None = _spelled(
         "rotary_seq_len_interpolation_factor", "seq_len_interpolation_factor"
     )
     use_rope_scaling: bool | None = None
-    rope_scaling: bool | dict[str, Any] | None = None  # ms-swift's is that of config.json
+    rope_scaling: bool | dict[str, Any] | None = None  # ms-swift copies config.json's dict
     rope_scaling_factor: float | None = None
-    scale_factor: float | None = None  # NeMo's and Bridge's Llama 3
+    scale_factor: float | None = None  # this and the next three: NeMo's and Bridge's Llama 3
+    low_freq_factor: float | None = None
+    high_freq_factor: float | None = None
+    old_context_len: Count | None = None
 
-    num_experts: Count | None = _also("num_experts", "num_moe_experts")
+    num_experts: Count | None = _spelled("num_experts", "num_moe_experts")
     moe_ffn_hidden_size: Count | None = None
-    moe_layer_freq: Annotated[Count | list[Count] | None, BeforeValidator(_pattern)] = None
+    moe_layer_freq: Annotated[Count | list[Count] | None, BeforeValidator(_parse_list)] = None
     moe_shared_expert_intermediate_size: Count | None = None
     moe_router_topk: Count | None = None
     moe_router_pre_softmax: bool | None = None
@@ -100,6 +88,7 @@ class Args(BaseModel):
     original_max_position_embeddings: Count | None = None
     beta_fast: float | None = None
     beta_slow: float | None = None
+    attention_latent_norm_epsilon: float | None = None
     mla_down_proj_fusion: bool | None = None
 
     tensor_model_parallel_size: Count | None = None
@@ -119,18 +108,18 @@ class Args(BaseModel):
                 "is not understood."
             ) from None
 
-    def says(self, name: str) -> bool:
-        """Whether the run has this setting at all, even if as None."""
+    def has(self, name: str) -> bool:
+        """Whether the run has this setting at all, even with the value None."""
         return name in self.model_fields_set or name in (self.model_extra or {})
 
     @property
-    def is_megatron_lms(self) -> bool:
-        """Whether these are all of that script's arguments, so that what they lack was off."""
-        return self.says("hybrid_attention_ratio")
+    def is_of_megatron_lm(self) -> bool:
+        """Whether these are all of Megatron-LM's arguments, so that an absent one was off."""
+        return self.has("hybrid_attention_ratio")
 
     @property
     def kv_heads(self) -> int | None:
-        """`args` has a number of groups even where they are not used."""
+        """Megatron-LM stores `num_query_groups` even if grouped-query attention is off."""
         groups = None if self.group_query_attention is False else self.num_query_groups
         return groups or self.num_attention_heads
 
@@ -139,21 +128,16 @@ class Args(BaseModel):
         heads = self.num_attention_heads
         return self.kv_channels or (heads and (self.hidden_size or 0) // heads) or None
 
-    def refuse_unhandled(self, url: str) -> None:
-        extra = {
-            k: str(value) for k, value in (self.model_extra or {}).items() if value is not None
-        }
-        found = [k for k in _OFF if extra.get(k, "").lower() not in _NOTHING]
-        found += [k for k, v in _PLAIN.items() if extra.get(k, v).lower() != v.lower()]
-        if "swiglu" not in extra and "silu" not in extra.get("activation_func", "silu").lower():
-            found.append("activation_func")
-        if not set(re.findall(r"\w+", extra.get(_BALANCING, "").lower())) <= _ONLY_LOSSES:
-            found.append(_BALANCING)
-        stated = [f"{key}={extra[key]}" for key in found]
-        if self.multi_latent_attention and self.rotary_interleaved:
-            stated.append("rotary_interleaved and multi_latent_attention")
-        if stated:
-            raise SourceError(
-                f"{url} was trained with {some(stated)}, which no family here has. --select all "
-                "copies its tensors under their stored names."
-            )
+    @property
+    def rotary_fraction(self) -> float | None:
+        """The share of each head's rows that the rotary embedding turns."""
+        if self.rotary_percent in (None, 1) and self.partial_rotary_factor:
+            return self.partial_rotary_factor
+        return self.rotary_percent
+
+    @classmethod
+    def spellings(cls) -> set[str]:
+        """Every name under which a trainer stores one of the fields."""
+        aliases = (field.validation_alias for field in cls.model_fields.values())
+        choices = (alias.choices for alias in aliases if isinstance(alias, AliasChoices))
+        return {*cls.model_fields, *(str(name) for names in choices for name in names)}

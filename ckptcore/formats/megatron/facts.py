@@ -1,23 +1,19 @@
-"""One model in the words of config.json: as Megatron's arguments describe it, and as a config does.
+"""Translates Megatron's arguments into the terms of config.json.
 
-Sizes go by their names in the family files, and settings by their keys. What a run does not say
-is left out.
+A size has the name that the family files give it, and a setting has its key in config.json.
+Whatever the run does not state is left out.
 """
 
 from math import inf
 from typing import Any
 
 from ckptcore.errors import SourceError
+from ckptcore.formats.megatron.allow_list import COPY_AS_STORED
 from ckptcore.formats.megatron.args import Args
 from ckptcore.models.evidence import tidy_scaling
 
 Facts = dict[str, Any]
 
-LLAMA_3 = {
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8192,
-}
 YARN = {"original_max_position_embeddings": 4096, "beta_fast": 32.0, "beta_slow": 1.0}
 
 
@@ -52,14 +48,13 @@ def settings_of(args: Args) -> Facts:
     stated = {
         "rms_norm_eps": args.layernorm_epsilon,
         "rope_theta": args.rotary_base,
-        "partial_rotary_factor": None if is_whole_rotary else args.rotary_percent,
-        "hidden_act": "silu" if args.says("swiglu") or args.says("activation_func") else None,
+        "partial_rotary_factor": None if is_whole_rotary else args.rotary_fraction,
+        "hidden_act": "silu" if args.has("swiglu") or args.has("activation_func") else None,
         "tie_word_embeddings": tied,
     }
     facts: Facts = {key: value for key, value in stated.items() if value is not None}
-    if (
-        args.says("window_size") or args.is_megatron_lms
-    ):  # it counts the tokens before the current one
+    if args.has("window_size") or args.is_of_megatron_lm:
+        # Megatron counts the tokens before the current one, and transformers includes it.
         window = args.window_size[0] + 1 if args.window_size else 0
         facts |= {"sliding_window": window, "use_sliding_window": False}
     return facts | _scaling_of(args) | (_routing_of(args) if args.num_experts else {})
@@ -74,7 +69,8 @@ def _routing_of(args: Args) -> Facts:
     if is_limited and top // chosen != 2:
         raise SourceError(
             f"With moe_router_topk={top} and moe_router_group_topk={chosen}, Megatron scores a "
-            f"group by its best {top // chosen} experts, and transformers by its best 2."
+            f"group by its best {top // chosen} experts, and transformers by its best 2.",
+            COPY_AS_STORED,
         )
     return {
         "num_experts_per_tok": top,
@@ -92,43 +88,55 @@ def _scaling_of(args: Args) -> Facts:
     if args.multi_latent_attention:
         return {"rope_scaling": _yarn_of(args)} if args.rotary_scaling_factor else {}
     if args.scale_factor or args.use_rope_scaling or args.rope_scaling:
-        factor = args.scale_factor or (_passes_factor_on(args) and args.rope_scaling_factor) or 8.0
-        return {"rope_scaling": {"rope_type": "llama3", "factor": factor, **LLAMA_3}}
+        return {"rope_scaling": _llama3_of(args)}
     if factor := args.rotary_seq_len_interpolation_factor or 0:
         return {"rope_scaling": tidy_scaling({"rope_type": "linear", "factor": factor})}
     return {"rope_scaling": None} if False in (args.use_rope_scaling, args.rope_scaling) else {}
 
 
-def _passes_factor_on(args: Args) -> bool:
-    """Up to 0.16 Megatron-LM's own script builds the model with 8, whatever the argument is."""
-    return not args.is_megatron_lms or any(
-        map(args.says, ("hybrid_layer_pattern", "hf_checkpoint"))  # a later release, or slime
+def _llama3_of(args: Args) -> Facts:
+    passed_on = args.rope_scaling_factor if _uses_scaling_factor(args) else None
+    return {
+        "rope_type": "llama3",
+        "factor": args.scale_factor or passed_on or 8.0,
+        "low_freq_factor": args.low_freq_factor or 1.0,
+        "high_freq_factor": args.high_freq_factor or 4.0,
+        "original_max_position_embeddings": args.old_context_len or 8192,
+    }
+
+
+def _uses_scaling_factor(args: Args) -> bool:
+    """Up to 0.16, Megatron-LM's own script ignores `rope_scaling_factor` and uses 8."""
+    return not args.is_of_megatron_lm or any(
+        map(args.has, ("hybrid_layer_pattern", "hf_checkpoint"))  # a later release, or slime
     )
 
 
 def _yarn_of(args: Args) -> Facts | None:
-    factor, mscale, everywhere = args.rotary_scaling_factor or 1, args.mscale, args.mscale_all_dim
+    factor, mscale, all_dim = args.rotary_scaling_factor or 1, args.mscale, args.mscale_all_dim
     is_yarn = args.rope_type in (None, "yarn")
-    # Before 0.14, which brought this argument, attention is scaled by mscale instead.
-    is_old = args.is_megatron_lms and not args.says("cache_mla_latents")
-    # transformers uses the two only if neither is 0, and otherwise takes mscale for 1.
-    is_ignored = is_yarn and (mscale == 0 if everywhere else mscale not in (None, 1))
-    differs = is_ignored or (is_old and mscale != everywhere) or (everywhere and not is_yarn)
+    # Releases before 0.14, which lack `cache_mla_latents`, scale attention by mscale instead.
+    is_old = args.is_of_megatron_lm and not args.has("cache_mla_latents")
+    # transformers uses the two mscales only if neither is 0. Otherwise it takes mscale to be 1.
+    is_ignored = is_yarn and (mscale == 0 if all_dim else mscale not in (None, 1))
+    differs = is_ignored or (is_old and mscale != all_dim) or (all_dim and not is_yarn)
     if factor > 1 and differs:
         raise SourceError(
-            f"With rope_type={args.rope_type}, mscale={mscale} and mscale_all_dim={everywhere}, "
-            "this Megatron scales attention in a way that transformers does not."
+            f"With rope_type={args.rope_type}, mscale={mscale} and mscale_all_dim={all_dim}, "
+            "this Megatron scales attention in a way that transformers does not.",
+            COPY_AS_STORED,
         )
     scaling = {key: getattr(args, key) or default for key, default in YARN.items()}
-    scaling |= {"factor": factor, "mscale": mscale, "mscale_all_dim": everywhere}
+    scaling |= {"factor": factor, "mscale": mscale, "mscale_all_dim": all_dim}
     return tidy_scaling({"rope_type": "yarn", **scaling}) if is_yarn else None
 
 
 def differences(args: Args, settings: Facts) -> dict[str, Any]:
-    """The run's value for each setting that it has otherwise."""
+    """The run's value for each of `settings` that would make the model compute something else."""
     length = args.seq_length or inf
 
     def effect(key: str, value: Any) -> Any:
+        # A window that is longer than the training sequences had no effect.
         is_window = key == "sliding_window" and isinstance(value, int)
         return min(value or inf, length) if is_window else value
 

@@ -1,4 +1,14 @@
-"""The model among a checkpoint's keys, in the one spelling that the naming file has."""
+"""Extracts the model from a Megatron checkpoint, under the keys that naming.toml has.
+
+The optimizer and `_extra_state` are left out, and a leading `module.` is removed. Then:
+
+1. `linear_fc1.weight_w` and `weight_v`, each [ffn, hidden], become `weight` [2 * ffn, hidden].
+2. `experts.<e>.*`, each [out, in], become `experts.experts.*` [experts, out, in].
+3. `decoder.layers.*` [layers, ...] becomes one `decoder.layers.<i>.*` [...] for each layer.
+4. `mtp.layers.<k>.*` becomes `decoder.layers.<layers + k>.*`.
+5. A sigmoid router without an `expert_bias` gets one of zeros [experts].
+6. layout.py undoes interleaved rotary rows and zero-centred norms.
+"""
 
 import re
 
@@ -25,7 +35,8 @@ def extract_model(stored: Tensors, args: Args) -> ExtractedModel:
     derived = namings()[NAMING].is_derived
     taken = [name for name in stored if not (_OPTIMIZER.fullmatch(name) or derived(name))]
     tensors = {_WRAPPERS.sub("", name, count=1): stored[name] for name in taken}
-    tensors = _with_extra_layers(_per_layer(_with_experts_stacked(_fused(tensors))), args)
+    tensors = _stack_experts(_fuse_gate_and_up(tensors))
+    tensors = _renumber_prediction_layers(_unstack_layers(tensors), args)
     if args.moe_router_score_function == "sigmoid":  # transformers always has this bias
         for name in [name for name in tensors if name.endswith(".router.weight")]:
             zeros = Fill(F32, tensors[name].shape[:1])
@@ -33,8 +44,8 @@ def extract_model(stored: Tensors, args: Args) -> ExtractedModel:
     return ExtractedModel(taken, layout.to_plain(tensors, args))
 
 
-def _fused(tensors: Tensors) -> dict[str, Node]:
-    """With `singleton_local_shards`, gate and up are stored apart."""
+def _fuse_gate_and_up(tensors: Tensors) -> dict[str, Node]:
+    """Join gate and up, which are stored apart under `singleton_local_shards`."""
     result = dict(tensors)
     for name in tensors:
         if name.endswith(("weight_w", "bias_w")) and (up := f"{name[:-1]}v") in tensors:
@@ -43,7 +54,7 @@ def _fused(tensors: Tensors) -> dict[str, Node]:
     return result
 
 
-def _with_experts_stacked(tensors: Tensors) -> dict[str, Node]:
+def _stack_experts(tensors: Tensors) -> dict[str, Node]:
     """Stack per-expert keys into one tensor."""
     result: dict[str, Node] = {}
     experts: dict[str, dict[int, Node]] = {}
@@ -60,7 +71,7 @@ def _with_experts_stacked(tensors: Tensors) -> dict[str, Node]:
     return result
 
 
-def _per_layer(tensors: Tensors) -> dict[str, Node]:
+def _unstack_layers(tensors: Tensors) -> dict[str, Node]:
     result: dict[str, Node] = {}
     for name, node in tensors.items():
         if (found := _STACKED.fullmatch(name)) and node.shape and node.shape[0] <= _MOST_LAYERS:
@@ -70,13 +81,13 @@ def _per_layer(tensors: Tensors) -> dict[str, Node]:
     return result
 
 
-def _with_extra_layers(tensors: Tensors, args: Args) -> dict[str, Node]:
-    """Those for further tokens are numbered on from the decoder's."""
+def _renumber_prediction_layers(tensors: Tensors, args: Args) -> dict[str, Node]:
+    """Give the layers for multi-token prediction the numbers after the decoder's last layer."""
     numbers = (int(found[1]) for found in map(_LAYER.fullmatch, tensors) if found)
     first = args.num_layers or 1 + max(numbers, default=0)
 
-    def renamed(name: str) -> str:
+    def rename(name: str) -> str:
         found = _EXTRA.fullmatch(name)
         return f"decoder.layers.{first + int(found[1])}.{found[2]}" if found else name
 
-    return {renamed(name): node for name, node in tensors.items()}
+    return {rename(name): node for name, node in tensors.items()}

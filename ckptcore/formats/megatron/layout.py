@@ -1,4 +1,9 @@
-"""Two arguments change what the stored numbers mean. Without them, they are transformers'."""
+"""Undoes the two arguments that change what Megatron's stored numbers mean.
+
+- `rotary_interleaved`: in each head of q and k, and in their norms, the rotated rows
+  [0, 1, 2, 3, ...] become [0, 2, ..., 1, 3, ...]. The rows of v stay. Shapes do not change.
+- `layernorm_zero_centered_gamma`: a norm's weight [hidden] gets 1 added, and becomes fp32.
+"""
 
 import re
 from dataclasses import replace
@@ -17,15 +22,16 @@ _HEAD_NORM = re.compile(r".*\.[qk]_layernorm\.weight")
 
 
 def to_plain(tensors: Tensors, args: Args) -> dict[str, Node]:
-    """As a run without `rotary_interleaved` and zero-centred norms would store the same model."""
-    return {name: _converted(name, node, args, is_back=False) for name, node in tensors.items()}
+    """The tensors as a run without those two arguments would store the same model."""
+    return {name: _convert(name, node, args, is_back=False) for name, node in tensors.items()}
 
 
 def from_plain(tensors: Tensors, args: Args) -> dict[str, Node]:
-    return {name: _converted(name, node, args, is_back=True) for name, node in tensors.items()}
+    """The inverse of `to_plain`."""
+    return {name: _convert(name, node, args, is_back=True) for name, node in tensors.items()}
 
 
-def _converted(name: str, node: Node, args: Args, is_back: bool) -> Node:
+def _convert(name: str, node: Node, args: Args, is_back: bool) -> Node:
     is_shifted = args.apply_layernorm_1p and _NORM.fullmatch(name) and can_compute(node)
     if is_shifted and is_back:
         node = _minus_one(node)
@@ -47,13 +53,13 @@ def _minus_one(node: Node) -> Node:
 
 
 def _row_order(name: str, args: Args) -> tuple[int, ...]:
-    """Of one group of heads: in each head of q and k the even rows go first, and v stays."""
+    """The new order of the rows in one group of heads. Empty if the tensor's rows stay."""
     if not (_QKV.fullmatch(name) or _HEAD_NORM.fullmatch(name)):
         return ()
     size, heads, groups = args.head_dim, args.num_attention_heads, args.kv_heads
     if not (size and heads and groups) or size * heads > 2**20:
         raise SourceError("The run has rotary_interleaved, but does not give its heads' sizes.")
-    rotated = int(size * (args.rotary_percent or 1))
+    rotated = int(size * (args.rotary_fraction or 1))
     head = (*range(0, rotated, 2), *range(1, rotated, 2), *range(rotated, size))
     if _HEAD_NORM.fullmatch(name):
         return head

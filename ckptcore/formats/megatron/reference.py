@@ -1,4 +1,4 @@
-"""Megatron's checkpoints by `dcp.load`, or its legacy files by `torch.load` and `torch.cat`."""
+"""The reference reader: `dcp.load` for `torch_dist`, and `torch.load` for legacy files."""
 
 import re
 from functools import partial

@@ -1,63 +1,53 @@
-"""Where each trainer keeps a Megatron run's settings, and its config and tokenizer."""
+"""What a Megatron run's settings tell the pipeline."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from ckptcore.containers.documents import read_json, read_yaml
-from ckptcore.containers.pickle.records import Record
-from ckptcore.storage import urls
-from ckptcore.storage.folder import Folder
-
-# Per file, by its path from the weights: the key that the settings are under.
-_FILES = {
-    "run_config.yaml": "model",  # Megatron-Bridge
-    "../context/model.yaml": "config",  # NeMo 2
-    "../transformer_config.json": "",  # verl
-}
-_SIDE_FOLDERS = ("tokenizer", "hf", "..", "../huggingface", "../context/nemo_tokenizer")
-_PARALLEL = {
-    "tensor_model_parallel_size": "tp",
-    "pipeline_model_parallel_size": "pp",
-    "virtual_pipeline_model_parallel_size": "vpp",
-    "context_parallel_size": "cp",
-    "expert_model_parallel_size": "ep",
-    "expert_tensor_parallel_size": "etp",
-}
+from ckptcore.checkpoint.config import Config
+from ckptcore.checkpoint.settings import ExtractedModel, Statement, TrainerSettings
+from ckptcore.formats.megatron import NAMING, allow_list, keys, to_config
+from ckptcore.formats.megatron.args import Args
+from ckptcore.report import Report
+from ckptcore.tensors.node import Tensors
 
 
-def of_args(common: dict[str, Any]) -> dict[str, Any]:
-    args = common.get("args")
-    return dict(args.fields if isinstance(args, Record) else args if isinstance(args, dict) else {})
+@dataclass(frozen=True)
+class MegatronRun(TrainerSettings):
+    """`fields` are parsed only when the model is wanted, so that any run can be resharded."""
 
+    url: str
+    fields: dict[str, Any]
+    naming = NAMING
+    extracts_model = True
 
-def found(common: dict[str, Any], folder: Folder) -> dict[str, Any]:
-    """The checkpoint's own `args`, or else a file's. Empty if there are none."""
-    if fields := of_args(common):
-        return fields
-    for path, key in _FILES.items():
-        url = _at(folder, path)
-        if folder.inputs.allows(url) and (entry := folder.inputs.stat(url)):
-            read = read_json if path.endswith(".json") else read_yaml
-            document = read(folder.inputs.use(entry))
-            if isinstance(inside := document.get(key) if key else document, dict):
-                return inside
-    return {}
+    @property
+    def is_stored(self) -> bool:
+        return True
 
+    @cached_property
+    def args(self) -> Args:
+        return Args.parse(self.fields, self.url)
 
-def side_folders(folder: Folder) -> list[str]:
-    """Those above it only count if the weights lie in a folder that a trainer has named."""
-    name = urls.name(folder.url)
-    is_inner = name in ("release", "weights", "dist_ckpt") or name.startswith("iter_")
-    return [_at(folder, path) for path in _SIDE_FOLDERS if is_inner or not path.startswith("..")]
+    def extract_model(self, stored: Tensors) -> ExtractedModel:
+        allow_list.require_plain(self.fields, self.args, self.url)
+        return keys.extract_model(stored, self.args)
 
+    def unknown_settings(self) -> list[str]:
+        return allow_list.unknown_settings(self.fields)
 
-def _at(folder: Folder, path: str) -> str:
-    start = urls.parent(folder.url) if path.startswith("..") else folder.url
-    rest = path.removeprefix("..").lstrip("/")
-    return urls.join(start, rest) if rest else start
+    def make_config(self, tensors: Tensors, overrides: Config, report: Report) -> dict[str, Any]:
+        model = to_config.TrainedModel(self.url, tensors, self.args)
+        config = to_config.make_config(model, overrides)
+        report.note("Config: made from Megatron's arguments")
+        return config
 
-
-def details(common: dict[str, Any], fields: dict[str, Any]) -> dict[str, int]:
-    stated = {"iteration": common.get("iteration")} | {
-        short: fields.get(name) for name, short in _PARALLEL.items()
-    }
-    return {key: int(str(value)) for key, value in stated.items() if str(value).isdecimal()}
+    def statements(self, tensors: Tensors, config: Config, report: Report) -> list[Statement]:
+        if not self.args.num_layers:
+            report.warn(
+                f"No file at {self.url} has the run's model settings, so config.json is not "
+                "checked against them. A run with rotary_interleaved or zero-centred norms would "
+                "give a wrong model.",
+                "If the trainer wrote a settings file, keep that file where the trainer put it.",
+            )
+        return to_config.statements(to_config.TrainedModel(self.url, tensors, self.args), config)

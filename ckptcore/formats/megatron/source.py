@@ -1,4 +1,4 @@
-"""Megatron-Core: `torch_dist`, which is a DCP of global tensors, or legacy files per rank."""
+"""Reads Megatron-Core checkpoints: `torch_dist`, which is a DCP, or legacy files per rank."""
 
 import re
 from contextlib import suppress
@@ -9,8 +9,8 @@ from ckptcore.containers import torchzip
 from ckptcore.containers.documents import read_json
 from ckptcore.errors import IncompleteError, SourceError, parsing
 from ckptcore.formats.dcp import source as dcp
-from ckptcore.formats.megatron import legacy, settings
-from ckptcore.formats.megatron.run import MegatronRun
+from ckptcore.formats.megatron import folders, legacy
+from ckptcore.formats.megatron.settings import MegatronRun
 from ckptcore.formats.source import Source
 from ckptcore.storage import read_bytes, urls
 from ckptcore.storage.folder import Folder
@@ -20,18 +20,27 @@ TRACKER, MARKER, COMMON = "latest_checkpointed_iteration.txt", "metadata.json", 
 RELEASE = "release"
 
 _STEP = re.compile(rf"iter_[0-9]{{7,}}|{RELEASE}")
-_COMMON_ITEM = "common_state/shard_0_1"  # from 0.19, in place of the file
+_COMMON_ITEM = "common_state/shard_0_1"  # from 0.19, this item of the DCP replaces common.pt
+_PARALLEL_SIZES = {
+    "tensor_model_parallel_size": "tp",
+    "pipeline_model_parallel_size": "pp",
+    "virtual_pipeline_model_parallel_size": "vpp",
+    "context_parallel_size": "cp",
+    "expert_model_parallel_size": "ep",
+    "expert_tensor_parallel_size": "etp",
+}
 
 
 def detect(folder: Folder) -> bool:
-    """A DCP in a step's folder may be one whose marker is still to come."""
-    if legacy.ranks_in(folder) and not folder.focus:
+    """Whether the folder is Megatron's. A step's folder counts even before its marker is saved."""
+    if legacy.rank_folders(folder) and not folder.focus:
         return True
     is_step = _STEP.fullmatch(urls.name(folder.url)) or COMMON in folder.names
-    return bool(dcp.SOURCE.detect(folder) and (is_step or _marker(folder)))
+    return bool(dcp.SOURCE.detect(folder) and (is_step or _read_marker(folder)))
 
 
-def _marker(folder: Folder) -> dict[str, Any]:
+def _read_marker(folder: Folder) -> dict[str, Any]:
+    """The metadata.json that Megatron writes last. Empty if the folder has none."""
     if MARKER in folder.names and folder.inputs.allows(folder.entries[MARKER].url):
         with suppress(SourceError):  # any DCP may have a file of that name
             marker = read_json(folder.entries[MARKER])
@@ -40,31 +49,37 @@ def _marker(folder: Folder) -> dict[str, Any]:
 
 
 def describe(folder: Folder) -> Checkpoint:
-    if legacy.ranks_in(folder):
+    if legacy.rank_folders(folder):
         checkpoint, common = legacy.describe(Checkpoint(folder.url, format=NAME), folder)
     else:
         checkpoint = dcp.describe(folder)
-        if not _marker(folder):
-            return _unmarked(checkpoint)
+        if not _read_marker(folder):
+            _refuse_unfinished(checkpoint)
+            return checkpoint  # a plain DCP, of Megatron's FSDP trainers or of another program
         checkpoint.format, common = NAME, _common_state(checkpoint, folder)
-    fields = settings.found(common, folder)
-    checkpoint.side_folders = settings.side_folders(folder)
-    checkpoint.details = settings.details(common, fields)
+    fields = folders.find_settings(common, folder)
+    checkpoint.side_folders = folders.side_folders(folder)
+    checkpoint.details = _details(common, fields)
     checkpoint.settings = MegatronRun(folder.url, fields)
     return checkpoint
 
 
-def _unmarked(checkpoint: Checkpoint) -> Checkpoint:
-    if any("/shard_" in name for name in checkpoint.values):
+def _refuse_unfinished(checkpoint: Checkpoint) -> None:
+    if any("/shard_" in name for name in checkpoint.values):  # only Megatron has such keys
         raise IncompleteError(
-            f"{checkpoint.url} has no whole {MARKER}, which Megatron writes last. Let the save "
-            "finish, or copy the checkpoint again."
+            f"{checkpoint.url} has no whole {MARKER}, which Megatron writes last.",
+            "Let the save finish, or copy the checkpoint again.",
         )
-    return checkpoint  # of Megatron's FSDP trainers, or of another program
+
+
+def _details(common: dict[str, Any], fields: dict[str, Any]) -> dict[str, int]:
+    stated = {"iteration": common.get("iteration")}
+    stated |= {short: fields.get(name) for name, short in _PARALLEL_SIZES.items()}
+    return {key: int(str(value)) for key, value in stated.items() if str(value).isdecimal()}
 
 
 def _common_state(checkpoint: Checkpoint, folder: Folder) -> dict[str, Any]:
-    marker = _marker(folder)
+    marker = _read_marker(folder)
     folder.file(MARKER)
     with parsing(folder.url):
         if COMMON in folder.names or (
@@ -75,7 +90,8 @@ def _common_state(checkpoint: Checkpoint, folder: Folder) -> dict[str, Any]:
 
 
 def latest(run: Folder) -> Folder | None:
-    """verl keeps a file of the same name beside folders of its own."""
+    """The step folder that the run's tracker file names."""
+    # verl keeps a tracker too, but beside folders with other names.
     if TRACKER not in run.names or not any(map(_STEP.fullmatch, run.entries)):
         return None
     url = run.entries[TRACKER].url
@@ -85,9 +101,9 @@ def latest(run: Folder) -> Folder | None:
         raise SourceError(f"{url} must hold an iteration or the word release, not {text!r}.")
     name = text if text == RELEASE else f"iter_{int(text):07}"
     if name not in run.entries:
-        raise IncompleteError(f"{url} names {name}, which is missing. Give a step's own folder.")
+        raise IncompleteError(f"{url} names {name}, which is missing.", "Give a step's own folder.")
     step = run.at(urls.join(run.url, name))
-    if not detect(step) and _marker(step).get("sharded_backend") == "zarr":
+    if not detect(step) and _read_marker(step).get("sharded_backend") == "zarr":
         raise SourceError(f"{step.url} is in Megatron's zarr format, which is not supported.")
     if not detect(step):
         raise IncompleteError(f"{url} names {name}, which holds no checkpoint of Megatron's.")
@@ -100,4 +116,5 @@ SOURCE = Source(
     describe,
     inner_folders=re.compile(rf"iter_[0-9]{{7,}}|dist_ckpt|{legacy.FOLDER.pattern}"),
     latest=latest,
+    holds_no_model=folders.holds_random_state,
 )

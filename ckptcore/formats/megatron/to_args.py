@@ -1,4 +1,4 @@
-"""The arguments under which Megatron computes what transformers does under a config."""
+"""Translates a config.json into the arguments under which Megatron computes the same model."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ _LATENT = {
 
 
 def to_args(architecture: Architecture) -> dict[str, Any]:
-    """Refuses a config that Megatron has no arguments for."""
+    """Megatron's arguments for the config. Raises if Megatron cannot express the config."""
     family, sizes, config = architecture.family, architecture.sizes, architecture.config
     assert family
     settings, names = evidence.settings_of(config), list(architecture.shapes or ())
@@ -64,7 +64,8 @@ def to_args(architecture: Architecture) -> dict[str, Any]:
     if lacking:
         raise OptionError(
             f"Megatron has no arguments for config.json's {some(lacking)}, so it would compute "
-            "another model. To train that one, change the config with --set."
+            "another model.",
+            "If you mean to train that other model, change the config with --set.",
         )
     return args
 

@@ -1,4 +1,4 @@
-"""config.json for a Megatron run: made from its arguments, or held against them."""
+"""Makes a config.json from a Megatron run's arguments, or states what a given one must say."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -7,6 +7,7 @@ from ckptcore.checkpoint.config import Config
 from ckptcore.checkpoint.settings import Statement
 from ckptcore.errors import OptionError, SourceError, some
 from ckptcore.formats.megatron import NAMING, facts
+from ckptcore.formats.megatron.allow_list import COPY_AS_STORED
 from ckptcore.formats.megatron.args import Args
 from ckptcore.formats.registry import namings
 from ckptcore.models import catalogue, evidence
@@ -19,10 +20,10 @@ from ckptcore.tensors.node import Tensors
 
 _EMBEDDING = "embedding.word_embeddings.weight"
 _SHOWN_BY_SHAPES = ("ffn", "expert_ffn", "shared_ffn", "shared_experts")
-_USUAL_MULTIPLE, _USUAL_MOST_RANKS = 128, 8  # for the padding of a run that does not say them
+_USUAL_MULTIPLE, _USUAL_MOST_RANKS = 128, 8  # assumed if the run does not state its padding
 
 
-class Trained(NamedTuple):
+class TrainedModel(NamedTuple):
     """A run's model, under Megatron's names."""
 
     url: str
@@ -33,31 +34,31 @@ class Trained(NamedTuple):
         return [int(name.split(".")[2]) for name in self.tensors if name.endswith(module)]
 
 
-def make_config(run: Trained, chosen: Config) -> dict[str, Any]:
-    """`chosen` is what --set says, which has to settle what the arguments leave open."""
+def make_config(run: TrainedModel, overrides: Config) -> dict[str, Any]:
+    """A config for the run. `overrides`, from --set, must settle what the arguments leave open."""
     if not (run.args.num_layers and run.args.num_attention_heads and run.args.rotary_base):
         raise OptionError(
-            f"{run.url} has no config.json, nor the settings to make one from. Pass --assets with "
-            "a folder that has the model's."
+            f"{run.url} has no config.json, nor the settings to make one from.",
+            "Pass --assets with a folder that has the model's config.json.",
         )
-    vocabulary = chosen.get("vocab_size") or run.args.vocab_size
-    if name := chosen.get("model_type"):
+    vocabulary = overrides.get("vocab_size") or run.args.vocab_size
+    if name := overrides.get("model_type"):
         in_naming(identify({"model_type": name}), namings()[NAMING], run.url)
-    fitting = [name] if name else list(_fitting(run))
+    fitting = [name] if name else list(_fitting_families(run))
     if not fitting:
         raise SourceError(
-            f"{run.url} is of none of the families {some(_families(), 20)}. --select all copies "
-            "its tensors under their stored names."
+            f"{run.url} is of none of the families {some(_families(), 20)}.", COPY_AS_STORED
         )
     asked = [f"--set model_type=... ({' or '.join(fitting)})"] if len(fitting) > 1 else []
     if not vocabulary:
-        asked.append(f"--set vocab_size=... (it is padded to {_rows(run)})")
+        asked.append(f"--set vocab_size=... (it is padded to {_embedding_rows(run)})")
     if asked:
         raise OptionError(
-            f"{run.url} has no config.json, and its arguments leave something open. Pass --assets "
-            f"with a folder that has the model's, or else {' and '.join(asked)}."
+            f"{run.url} has no config.json, and its arguments leave something open.",
+            "Pass --assets with a folder that has the model's config.json, or else "
+            f"{' and '.join(asked)}.",
         )
-    return _config(run, fitting[0]) | {"vocab_size": vocabulary}
+    return _config_for(run, fitting[0]) | {"vocab_size": vocabulary}
 
 
 def _families() -> dict[str, Family]:
@@ -65,14 +66,13 @@ def _families() -> dict[str, Family]:
     return {n: f for n, f in found if f and f.model_type == n and NAMING in f.namings}
 
 
-def _fitting(run: Trained) -> Iterator[str]:
+def _fitting_families(run: TrainedModel) -> Iterator[str]:
     """The families that have exactly these tensors, and a key for each of the run's settings."""
     for name, family in _families().items():
-        config = _config(run, name) | {"vocab_size": _rows(run)}
-        has_experts = "experts" in family.sizes
-        if has_experts != bool(run.args.num_experts) or facts.differences(
-            run.args, evidence.settings_of(config)
-        ):
+        config = _config_for(run, name) | {"vocab_size": _embedding_rows(run)}
+        if ("experts" in family.sizes) != bool(run.args.num_experts):
+            continue
+        if facts.differences(run.args, evidence.settings_of(config)):
             continue
         model = Model(run.url, run.tensors, identify(config), namings()[NAMING])
         try:
@@ -83,7 +83,7 @@ def _fitting(run: Trained) -> Iterator[str]:
             yield name
 
 
-def _config(run: Trained, model_type: str) -> dict[str, Any]:
+def _config_for(run: TrainedModel, model_type: str) -> dict[str, Any]:
     family = family_of(model_type)
     assert family
     sizes, args = facts.sizes_of(run.args), run.args
@@ -115,8 +115,8 @@ def _config(run: Trained, model_type: str) -> dict[str, Any]:
     return config | ({"sliding_window": None} if config.get("sliding_window") == 0 else {})
 
 
-def statements(run: Trained, config: Config) -> list[Statement]:
-    """The run's sizes, and those of its settings that `config` gives another effect."""
+def statements(run: TrainedModel, config: Config) -> list[Statement]:
+    """The run's sizes, and each setting that has another effect than its value in `config`."""
     architecture, origin = identify(config), f"the run's arguments in {run.url}"
     in_naming(architecture, namings()[NAMING], run.url)
     assert architecture.family
@@ -128,17 +128,17 @@ def statements(run: Trained, config: Config) -> list[Statement]:
     ]
     differences = facts.differences(run.args, evidence.settings_of(config))
     found += [Statement(key, value, origin) for key, value in differences.items()]
-    return found + _vocabulary(run, architecture.sizes["vocab"])
+    return found + _vocabulary_statements(run, architecture.sizes["vocab"])
 
 
-def _rows(run: Trained) -> int:
+def _embedding_rows(run: TrainedModel) -> int:
     embedding = run.tensors.get(_EMBEDDING)
     return embedding.shape[0] if embedding and embedding.shape else 0
 
 
-def _vocabulary(run: Trained, size: int) -> list[Statement]:
+def _vocabulary_statements(run: TrainedModel, size: int) -> list[Statement]:
     """A statement if cutting the embedding to `size` rows would cut off more than padding."""
-    args, rows = run.args, _rows(run)
+    args, rows = run.args, _embedding_rows(run)
     ranks = args.tensor_model_parallel_size or _USUAL_MOST_RANKS
     multiple = (args.make_vocab_size_divisible_by or _USUAL_MULTIPLE) * ranks
     least = min(args.vocab_size or rows - multiple + 1, rows)

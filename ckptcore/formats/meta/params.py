@@ -1,4 +1,4 @@
-"""Meta's params.json and Hugging Face's config.json, each made from the other."""
+"""Translates Meta's params.json into transformers' config.json, and back."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,6 +24,9 @@ _OTHER_FIELDS = dict.fromkeys(
         *("use_scaled_rope", "rope_scaling", "rope_scaling_factor", "max_batch_size"),
     )
 )
+_REQUIRED_COUNTS = ("dim", "n_layers", "n_heads")
+_OPTIONAL_COUNTS = ("n_kv_heads", "vocab_size", "max_seq_len", "head_dim", "multiple_of")
+_NUMBERS = ("norm_eps", "rope_theta", "rope_scaling", "rope_scaling_factor", "ffn_dim_multiplier")
 _LLAMA3_SCALING = {
     "rope_type": "llama3",
     "low_freq_factor": 1.0,
@@ -34,32 +37,17 @@ _LLAMA_3_2 = {(2048, 16), (3072, 28)}  # dim and layers; these scale by 32, not 
 _LLAMA3_VOCABULARY = 128_000
 
 
-def tidy(document: Mapping[str, Any], url: str) -> dict[str, Any]:
-    """The params of a params.json, or of Accessory's config.json."""
+def parse(document: Mapping[str, Any], url: str) -> dict[str, Any]:
+    """The checked settings of a params.json, or of Accessory's config.json."""
     inner = document.get("model")
     params = {
         k: v for k, v in (inner if isinstance(inner, dict) else document).items() if v is not None
     }
-    for key in (
-        "dim",
-        "n_layers",
-        "n_heads",
-        "n_kv_heads",
-        "vocab_size",
-        "max_seq_len",
-        "head_dim",
-        "multiple_of",
-    ):
-        value = params.get(key, 1 if key not in ("dim", "n_layers", "n_heads") else None)
+    for key in (*_REQUIRED_COUNTS, *_OPTIONAL_COUNTS):
+        value = params.get(key, None if key in _REQUIRED_COUNTS else 1)
         if type(value) is not int or (value < 1 and key != "vocab_size"):
             raise SourceError(f"{url} must give {key} as a whole number, not {value!r}.")
-    for key in (
-        "norm_eps",
-        "rope_theta",
-        "rope_scaling",
-        "rope_scaling_factor",
-        "ffn_dim_multiplier",
-    ):
+    for key in _NUMBERS:
         if type(value := params.get(key, 1)) not in (int, float) or value <= 0:
             raise SourceError(f"{url} must give {key} as a number above 0, not {value!r}.")
     if not isinstance(scaled := params.get("use_scaled_rope", False), bool):
@@ -79,7 +67,7 @@ def is_llama3(params: Mapping[str, Any]) -> bool:
 
 
 def to_config(params: Mapping[str, Any], tensors: Mapping[str, Node]) -> dict[str, Any]:
-    """`tensors`, under Meta's names, give the sizes that params.json leaves open."""
+    """A Llama's config. `tensors`, under Meta's names, give the sizes that `params` lack."""
     tensors = {
         name.removeprefix("llma.").replace(".qkv_linear.", "."): node
         for name, node in tensors.items()
@@ -109,7 +97,7 @@ def to_config(params: Mapping[str, Any], tensors: Mapping[str, Node]) -> dict[st
 
 
 def to_params(config: Mapping[str, Any], sizes: Sizes) -> dict[str, Any]:
-    """`config` must have its rotary settings under the older keys too. `sizes` are its family's."""
+    """The params.json for a config, which must have `rope_theta` and `rope_scaling` as keys."""
     if config.get("model_type") not in ("llama", "mistral") or config.get("sliding_window"):
         raise OptionError(f"--to meta needs a Llama, and this is a {config.get('model_type')}.")
     params = {meta: config[hf] for meta, hf in _FIELDS.items() if config.get(hf) is not None}
@@ -126,7 +114,7 @@ def to_params(config: Mapping[str, Any], sizes: Sizes) -> dict[str, Any]:
         params["head_dim"] = config["head_dim"]
     scaling = config.get("rope_scaling") or {}
     if not isinstance(scaling, dict) or type(scaling.get("factor", 1)) not in (int, float):
-        raise SourceError(f"config.json has a rope_scaling that is none: {scaling!r}.")
+        raise SourceError(f"config.json has an invalid rope_scaling: {scaling!r}.")
     kind = scaling.get("rope_type", scaling.get("type", "default"))
     if kind == "linear" and scaling.get("factor"):
         params["rope_scaling"] = 1 / scaling["factor"]
@@ -153,7 +141,7 @@ def _scaling(params: Mapping[str, Any]) -> dict[str, Any] | None:
 
 
 def _context_length(params: Mapping[str, Any]) -> int:
-    """Meta's files do not say, so the release is told from its other settings."""
+    """The context length of the Llama release that has these settings. No file states it."""
     if params.get("use_scaled_rope"):
         return 131072
     if is_llama3(params):

@@ -1,4 +1,4 @@
-"""Meta's files, read by `torch.load` and joined with `torch.cat`."""
+"""The reference reader: Meta's files by `torch.load`, joined with `torch.cat`."""
 
 from functools import partial
 from pathlib import Path

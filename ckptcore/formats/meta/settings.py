@@ -1,4 +1,4 @@
-"""Meta's params.json as a run's own settings."""
+"""What Meta's params.json tells the pipeline."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ from ckptcore.storage.folder import Folder
 from ckptcore.tensors.node import Tensors
 
 _SIZES = ("num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+_SCALARS = (bool, int, float)
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,20 @@ class MetaSettings(TrainerSettings):
         keys = [*_SIZES, "rope_theta", *(["rms_norm_eps"] if "norm_eps" in self.params else [])]
         if self._decides_scaling(config):
             keys.append("rope_scaling")
-        return [Statement(key, trained[key], self.url, is_size=key in _SIZES) for key in keys]
+        found = [Statement(key, trained[key], self.url, is_size=key in _SIZES) for key in keys]
+        return found + self._judge_other_keys(config, report)
+
+    def _judge_other_keys(self, config: Config, report: Report) -> list[Statement]:
+        """Mistral and others add keys to params.json, some under transformers' own names."""
+        keys, settings = meta_params.unknown_keys(self.params), settings_of(config)
+        shared = [key for key in keys if key in settings and type(self.params[key]) in _SCALARS]
+        if unknown := [key for key in keys if key not in shared]:
+            report.warn(
+                f"{self.url} sets {some(unknown)}, which no Llama release has. config.json is not "
+                "checked against that, nor is its rope_scaling.",
+                "Make sure that config.json is this model's own.",
+            )
+        return [Statement(key, self.params[key], self.url) for key in shared]
 
     def _decides_scaling(self, config: Config) -> bool:
         if meta_params.unknown_keys(self.params):  # one of those keys may be the scaling
@@ -68,6 +82,6 @@ def find_settings(folders: Sequence[Folder]) -> MetaSettings | None:
         if meta_params.FILE in folder.names:
             entry = folder.file(meta_params.FILE)
             return MetaSettings(
-                meta_params.tidy(read_json(entry), entry.url), entry.url, is_own=False
+                meta_params.parse(read_json(entry), entry.url), entry.url, is_own=False
             )
     return None

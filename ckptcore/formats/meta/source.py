@@ -1,6 +1,10 @@
-"""Meta's Llama and LLaMA2-Accessory: one file per tensor-parallel rank.
+"""Reads the checkpoints of Meta's Llama and LLaMA2-Accessory: a file per tensor-parallel rank.
 
-The files do not say along which dim a weight was split, so the naming file does.
+The files do not say along which dim a weight was split. naming.toml does:
+
+- `wq`, `wk`, `wv`, `w1`, `w3` and `output`, each [out / ranks, in], are joined on dim 0.
+- `wo` and `w2`, each [out, in / ranks], are joined on dim 1.
+- `tok_embeddings` is [vocab, dim / ranks] up to Llama 2, and [vocab / ranks, dim] in Llama 3.
 """
 
 import re
@@ -13,6 +17,7 @@ from ckptcore.errors import IncompleteError, OptionError, SourceError, concernin
 from ckptcore.formats.meta import params as meta_params
 from ckptcore.formats.meta import split as meta_split
 from ckptcore.formats.meta.settings import MetaSettings, find_settings
+from ckptcore.formats.rank_files import require_own_names
 from ckptcore.formats.source import Source, has_file
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder
@@ -28,7 +33,8 @@ def describe(folder: Folder) -> Checkpoint:
     files = sorted(folder.matches(_FILE), key=lambda match: int(match[1]))
     if len(endings := {match[2] for match in files}) > 1:
         raise OptionError(
-            f"{folder.url} mixes checkpoints: consolidated.NN{some(sorted(endings))}."
+            f"{folder.url} mixes checkpoints: consolidated.NN{some(sorted(endings))}.",
+            "Keep each checkpoint in a folder of its own.",
         )
     _, ending, count, diff = files[-1].groups()
     ranks = [int(match[1]) for match in files]
@@ -37,6 +43,7 @@ def describe(folder: Folder) -> Checkpoint:
     )
     names = [match[0] for match in files]
     shards = folder.each(_load, names)
+    require_own_names(folder, names)
     settings = _settings(folder)
     checkpoint = Checkpoint(
         folder.url, format=NAME, settings=settings, is_diff=bool(diff), replaces=not diff
@@ -47,7 +54,7 @@ def describe(folder: Folder) -> Checkpoint:
         with concerning(f"Tensor {name}"):
             checkpoint.tensors[name] = _join(name, dict(zip(names, shards, strict=True)), width)
     if not count:
-        _refuse_lost_tail(checkpoint, settings.params, len(files))
+        _refuse_lost_last_rank(checkpoint, settings.params, len(files))
     return checkpoint
 
 
@@ -62,7 +69,7 @@ def _settings(folder: Folder) -> MetaSettings:
         if name in folder.names:
             entry = folder.file(name)
             if "model_type" not in (document := read_json(entry)):
-                return MetaSettings(meta_params.tidy(document, entry.url), entry.url)
+                return MetaSettings(meta_params.parse(document, entry.url), entry.url)
     return MetaSettings({})
 
 
@@ -90,16 +97,28 @@ def _join(name: str, shards: dict[str, dict[str, Node]], width: int | None) -> N
     return concatenate(pieces, 0 if by_rows else split.dim)
 
 
-def _refuse_lost_tail(checkpoint: Checkpoint, params: dict[str, Any], count: int) -> None:
-    """These file names do not count the ranks, so only the shapes show a missing last one."""
-    for name, node in checkpoint.tensors.items():
-        if name.endswith("attention.wq.weight") and len(node.shape) == 2:
-            rows = params["head_dim"] * params["n_heads"] if "head_dim" in params else node.shape[1]
-            if node.shape[0] < rows:
-                raise IncompleteError(
-                    f"Tensor {name} has {node.shape[0]} rows of {rows}, so "
-                    f"consolidated.{count:02}.pth is missing from {checkpoint.url}."
-                )
+def _refuse_lost_last_rank(checkpoint: Checkpoint, params: dict[str, Any], count: int) -> None:
+    """Meta's file names do not count the ranks, so only the shapes show that the last are lost.
+
+    Fewer rows than expected can also mean narrow heads. So a rank is blamed only if a whole number
+    of ranks would have the expected rows, and the vocabulary does not show that all are present.
+    """
+    tensors = checkpoint.tensors
+    name = next((name for name in tensors if name.endswith("attention.wq.weight")), None)
+    if name is None or len(tensors[name].shape) != 2:
+        return
+    rows, width = tensors[name].shape
+    expected = params["head_dim"] * params["n_heads"] if "head_dim" in params else width
+    if not 0 < rows < expected or expected * count % rows:
+        return
+    if (head := tensors.get("output.weight")) and head.shape[:1] == (params.get("vocab_size"),):
+        return
+    raise IncompleteError(
+        f"Tensor {name} has {rows} rows of {expected}, so consolidated.{count:02}.pth is missing "
+        f"from {checkpoint.url}.",
+        "Copy the checkpoint again. If no file is missing because the model has narrow heads, "
+        "give their head_dim in params.json.",
+    )
 
 
 SOURCE = Source(

@@ -1,4 +1,4 @@
-"""Along which dim Meta's tensor parallelism cuts each weight, which its files do not say."""
+"""Says along which dim Meta's tensor parallelism cuts each weight."""
 
 from typing import NamedTuple
 
@@ -13,12 +13,12 @@ _FOLLOWS = {".weight": None, ".bias": 0, ".lora_b.weight": 0, ".lora_a.weight": 
 
 class Split(NamedTuple):
     dim: int | None
-    is_embedding: bool  # which Llama 3 cuts on dim 0 instead
-    is_weight: bool  # of the module itself
+    is_embedding: bool  # Llama 3 cuts the embedding on dim 0, and not on `dim`
+    is_weight: bool  # false for a bias or a LoRA factor
 
 
 def split_of(name: str) -> Split | None:
-    """None for a name that is no Llama's, in Meta's spelling or the published one."""
+    """How the tensor is cut. None if no Llama has that name, in Meta's or transformers' naming."""
     rules, name = namings()[NAMING].any_family, name.removeprefix(_PREFIX)
     found = rules.match(name, native=True) or rules.match(name, native=False)
     if found is None or found.rest not in _FOLLOWS:

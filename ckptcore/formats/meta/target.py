@@ -1,4 +1,4 @@
-"""Meta's Llama layout: `consolidated.NN.pth` per tensor-parallel rank, and params.json."""
+"""Writes Meta's layout: `consolidated.NN.pth` per tensor-parallel rank, and params.json."""
 
 from math import gcd
 from typing import Any
@@ -33,7 +33,8 @@ def lay_out(export: Export, options: Options, inputs: Inputs) -> list[FileLayout
         raise OptionError(
             f"--ranks {ranks} does not divide the {params['n_heads']} heads, the "
             f"{params.get('n_kv_heads', params['n_heads'])} key-value heads and every split "
-            f"weight. These sizes do: {some(sizes, 99)}."
+            "weight.",
+            f"These sizes do: {some(sizes, 99)}.",
         )
     files = []
     for rank in range(ranks):
@@ -48,7 +49,10 @@ def _params(export: Export, options: Options) -> dict[str, Any]:
         # Accessory stores these two, which Meta's loader passes itself.
         return {k: v for k, v in own.items() if k not in ("max_seq_len", "max_batch_size")}
     if not export.config:
-        raise OptionError("--to meta needs the head counts: pass --assets with the config.json.")
+        raise OptionError(
+            "--to meta needs the head counts.",
+            "Pass --assets with a folder that has the model's config.json.",
+        )
     return meta_params.to_params(export.config, identify(export.config).sizes)
 
 
@@ -62,9 +66,8 @@ def _split(name: str, export: Export, params: dict[str, Any]) -> int | None:
         raise SourceError(f"Tensor {name} has no dim {split.dim} to be cut on.")
     if not split.is_embedding:
         return split.dim
-    if (
-        isinstance(export.settings, MetaSettings) and export.settings.is_own
-    ):  # keep the way it was split
+    if isinstance(export.settings, MetaSettings) and export.settings.is_own:
+        # A Meta source keeps the dim on which its embedding was cut.
         for node in export.tensors[name].walk():
             if isinstance(node, Tiled):
                 return node.axis

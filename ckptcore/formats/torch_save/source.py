@@ -1,4 +1,4 @@
-"""Plain `torch.save`: one file with any nesting, or `pytorch_model.bin` shards under an index."""
+"""Reads `torch.save` files: one with any nesting, or `pytorch_model.bin` shards with an index."""
 
 import re
 
@@ -34,8 +34,8 @@ def describe(folder: Folder) -> Checkpoint:
     saved = torchzip.load_file(entry)
     if isinstance(saved, Record) and not saved.entries:
         raise SourceError(
-            f"{entry.url} holds a whole {saved.kind} object, whose code is never run here. "
-            "Save its state_dict() instead."
+            f"{entry.url} holds a whole {saved.kind} object, whose code is never run here.",
+            "Save its state_dict() instead.",
         )
     checkpoint = Checkpoint(folder.url, format=NAME, file=None if chosen in usual else entry.url)
     checkpoint.is_pretrained = chosen in usual[:2]

@@ -14,7 +14,7 @@ class TorchtitanRun(TrainerSettings):
 
 
 def is_torchtitan_run(checkpoint: Checkpoint) -> bool:
-    """Version 0.2 spells a Llama as Meta does, so only the state around the model shows it."""
+    """Whether torchtitan saved this DCP. Version 0.2 uses Meta's names, so they cannot tell."""
     names = checkpoint.names
     # Version 0.1 stored `freqs_cis`, and did not yet scale the rotary embedding.
     if "tok_embeddings.weight" not in checkpoint.tensors or "freqs_cis" in names:
