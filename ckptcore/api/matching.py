@@ -15,9 +15,12 @@ from ckptcore.tensors.node import Fill, Node
 
 
 class Matched(NamedTuple):
-    """`unused` are the model's other tensors, under their published names.
+    """A model's tensors, sorted by whether the caller's state dict has a place for them.
 
-    `dropped` are the trainer's buffers for which the caller has no place.
+    Attributes:
+        tensors: Those that have a place, under the caller's names.
+        unused: The other weights, under their published names.
+        dropped: The trainer's own buffers that have no place.
     """
 
     tensors: dict[str, Node]
@@ -26,6 +29,7 @@ class Matched(NamedTuple):
 
 
 def under_names(model: Model, names: Collection[str]) -> Matched:
+    """Translate `model` to the naming that `names` are in."""
     # The caller's shapes may be those of shards. Without elements, a tensor is only ever renamed,
     # and one that a rule would rearrange is listed as failed.
     blanks = dict.fromkeys(names, Fill(F32, (0,)))

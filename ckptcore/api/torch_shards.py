@@ -30,7 +30,9 @@ def fills_for(
         node = node if specs is None else _own_part(name, node, specs, rank)
         held = [((0,) * tensor.ndim, tensor)]
     if any(local.is_meta for _, local in held):
-        raise OptionError("it is on the meta device, which holds no values. Use to_empty() first.")
+        raise OptionError(
+            "it is on the meta device, which holds no values.", "Use to_empty() first."
+        )
     if tuple(tensor.shape) != node.shape:
         return node.shape, []
     fills = [
@@ -40,7 +42,7 @@ def fills_for(
 
 
 def _is(tensor: Any, module: str, kind: str) -> bool:
-    """If the caller has not imported the class, this is none; importing it would take a second."""
+    """A class that the caller has not imported has no instances, and importing it takes a second."""
     return module in sys.modules and isinstance(tensor, getattr(sys.modules[module], kind))
 
 

@@ -49,9 +49,11 @@ def _load(folder: Path) -> Any:
     try:
         import transformers
     except ImportError as error:
-        raise OptionError("--verify model needs transformers: install the `hf` extra.") from error
+        raise OptionError(
+            "--verify model needs transformers.", "Install the `hf` extra."
+        ) from error
     if not (folder / "config.json").exists():
-        raise OptionError("--verify model needs a config.json: pass --assets.")
+        raise OptionError("--verify model needs a config.json.", "Pass --assets.")
     names = json.loads((folder / "config.json").read_bytes()).get("architectures") or [""]
     kind: Any = getattr(transformers, names[0], None)
     if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):

@@ -10,7 +10,8 @@ from ckptcore.storage.folder import Folder
 
 
 class Provenance(NamedTuple):
-    """
+    """What ckptflow did to a model. Both fields are empty for a checkpoint of another writer.
+
     Attributes:
         naming: The names that ckptflow gave the model.
         adapters: The adapters that are merged into the model, by digest. A manifest that has no

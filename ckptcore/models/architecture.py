@@ -116,7 +116,7 @@ class Architecture:
 
 
 def identify(config: Config | None, names: Collection[str] = ()) -> Architecture:
-    """`names` choose among the model type's classes, if the config names none of them."""
+    """The model of `config`. If the config names no class, the tensors' `names` choose one."""
     config = config or {}
     stated = next(iter(config.get("architectures") or ()), None)
     model_type = config.get("model_type") or (stated and catalogue.model_type_of(stated))
@@ -142,7 +142,7 @@ def identify(config: Config | None, names: Collection[str] = ()) -> Architecture
 
 
 def _of_family(family: Family) -> ClassFacts:
-    """For a family that is newer than the catalogue, or is not in transformers."""
+    """The facts of a family that is newer than the catalogue, or is not in transformers."""
     is_tied = bool(family.defaults.get(_TIE_KEY))
     return ClassFacts(
         base=(family.body or "").removesuffix("."),
@@ -189,7 +189,7 @@ def _likeliest(classes: dict[str, ClassFacts], names: Collection[str]) -> str:
 
 
 def classifier_for(architecture: Architecture, names: Collection[str]) -> str | None:
-    """The one class whose head the tensors have, if the config's own head is not among them."""
+    """The class whose head the tensors have, if that is one class and not the config's own."""
     entry, family = architecture.entry, architecture.family
     if architecture.is_custom or not any(word in name for name in names for word in _CLASSIFIERS):
         return None
@@ -210,9 +210,9 @@ def classifier_for(architecture: Architecture, names: Collection[str]) -> str | 
 
 
 def body_for(architecture: Architecture, names: Collection[str]) -> str | None:
-    """The bare class, if it saved these tensors under the config of an encoder's pretraining.
+    """The bare class, if these tensors are an encoder's body under its pretraining config.
 
-    Embedding models are published so. Any other head that is missing is a loss.
+    Embedding models are published that way. Any other missing head is a lost weight.
     """
     entry, name = architecture.entry, architecture.name or ""
     if architecture.is_custom or not name.endswith(_PRETRAINING):

@@ -27,8 +27,8 @@ class TieGroup(Data):
 
     Attributes:
         copies: Each copy, and the tensor that is stored for it.
-        switch: The config's keys that turn this on or off; the first that is there decides.
-        default: Whether it is on if none is there.
+        switch: The config's keys that turn the tie on or off. The first that is there decides.
+        default: Whether the tie is on if the config has none of those keys.
         unless: Values in the config under which other tensors are tied than these.
         may_differ: Values in the config under which a copy that is stored has a value of its own.
     """
@@ -41,11 +41,11 @@ class TieGroup(Data):
 
 
 class InnerModel(Data):
-    """A model inside this one, whose type is up to the config under `key`."""
+    """A model inside another model. The inner config under `key` chooses its type."""
 
     key: str
     usual: str  # the type that the entry was made with
-    published: str  # its prefix there
+    published: str  # the prefix of its published names
     has_head: bool = False
 
 
@@ -53,7 +53,7 @@ class ClassFacts(Data):
     """A class of transformers. `native` names are the live ones, as in its `state_dict()`.
 
     Attributes:
-        base: The attribute that holds the body, which files may have or lack as a prefix.
+        base: The attribute that holds the body. A file may have or lack it as a prefix.
         roots: The first two words of its tensors' names, in any spelling.
         labels: The tensor that has a row per label.
         body: A class whose renames, rules and old names hold under `base`.
@@ -68,7 +68,7 @@ class ClassFacts(Data):
         ignored: Patterns of the surplus names that `from_pretrained` expects.
         not_ignored: The class's own tensors that those patterns happen to match.
         fp32: Patterns of the live names that stay in fp32; `fp32_in_fp16` only in a fp16 model.
-        is_opaque: Its two namings differ in a way that no rule expresses.
+        is_opaque: The live and published names differ in a way that no rule expresses.
     """
 
     base: str = ""
@@ -100,7 +100,7 @@ def _text() -> bytes:
 
 @cache
 def classes(model_type: str) -> dict[str, ClassFacts]:
-    """A model type's classes: first the one that its config most likely means, last its body."""
+    """A model type's classes. The likeliest class comes first, and the bare body last."""
     text, heading = _text(), f'\n["{model_type}"]\n'.encode(errors="replace")
     start = text.find(heading)
     if start < 0:
@@ -121,7 +121,7 @@ def model_type_of(class_name: str) -> str | None:
 
 
 def for_config(entry: ClassFacts, config: Config, depth: int = 0) -> ClassFacts:
-    """`entry` with the facts of the models that `config` puts inside it in place of the usual."""
+    """`entry`, with the facts of the inner models that `config` chooses in place of the usual."""
     for live, part in entry.parts.items() if depth < _MOST_NESTING else ():
         inner = lookup(config, part.key)
         model_type = inner.get("model_type") if isinstance(inner, dict) else None
@@ -148,7 +148,7 @@ def _with_body(entry: ClassFacts, entries: dict[str, ClassFacts]) -> ClassFacts:
 
 
 def _without(entry: ClassFacts, inner: ClassFacts, live: str, published: str) -> ClassFacts:
-    """Without what `inner` brought to it."""
+    """`entry` without the facts that came from the inner model `inner`."""
     update: dict[str, Any] = {}
     if inner.renames or inner.rules:
         update["renames"] = {n: p for n, p in entry.renames.items() if not _below([n], live)}
@@ -166,7 +166,7 @@ def _below(names: Iterable[str], prefix: str) -> bool:
 def _with(
     entry: ClassFacts, inner: ClassFacts, live: str, published: str, key: str = ""
 ) -> ClassFacts:
-    """With `inner` under the prefixes `live` and `published`, and its config under `key`."""
+    """Add `inner` under the prefixes `live` and `published`, and its config under `key`."""
 
     def in_config(keys: Iterable[str]) -> tuple[str, ...]:
         return tuple(f"{key}.{each}" for each in keys)

@@ -11,10 +11,12 @@ Sizes = Mapping[str, int]
 
 
 class Size(Data):
-    """The first of the config's keys `key` that is there. If none is, or it is null, the formula.
+    """How one size is read from a config.
 
-    A formula is a `product`, a `sum` or a `quotient` of other sizes and numbers; without one the
-    size is 0. A `switch` is true or false in the config, and 1 or 0 here.
+    The first of the keys `key` that the config has gives the size. If the config has none of them,
+    or has null, a formula gives it. A formula is a `product`, a `sum` or a `quotient` of other sizes
+    and numbers. Without a formula the size is 0. A `switch` is true or false in the config, and
+    1 or 0 here.
     """
 
     key: Several = ()

@@ -29,7 +29,7 @@ class Ties:
         self._shared = entry.shared
 
     def untied_copies(self, tensors: Tensors) -> list[str]:
-        """The copies that have a value of their own, although the config ties them."""
+        """The copies in `tensors` that have a value of their own, although the config ties them."""
         own = self._own & tensors.keys()
         return [copy for copy in own if tensors[copy] != tensors.get(self.copies[copy])]
 
@@ -56,7 +56,7 @@ class Ties:
         return {name: node for name, node in tensors.items() if name not in dropped}, ties
 
     def _same_bytes(self, tensors: Tensors) -> set[str]:
-        """Where ties depend on the number of layers, only a shared storage shows them."""
+        """The copies that only a shared storage shows, where ties depend on the number of layers."""
         if not self._shared:
             return set()
         may_be_copy = Matcher((template, None) for template in self._shared)

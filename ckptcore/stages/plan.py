@@ -134,8 +134,8 @@ def _write_down(layout: ExportLayout, run: Run, workspace: Workspace) -> Workspa
     staging, place = run.staging, run.staging.store
     if waiting := staging.only_copy():
         raise StorageError(
-            f"{waiting} is the only copy of a model, whose publishing broke off. Free "
-            f"{staging.dest} and run `ckptflow clean {staging.dest} --remove`, or delete it."
+            f"{waiting} is the only copy of a model, whose publishing broke off.",
+            f"Free {staging.dest} and run `ckptflow clean {staging.dest} --remove`, or delete it.",
         )
     staging.clear(keep=workspace.folder)
     place.remove(workspace.drafts)

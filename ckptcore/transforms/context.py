@@ -16,7 +16,8 @@ from ckptcore.storage.folder import Folder, Inputs
 
 @dataclass
 class Context:
-    """
+    """A job's options, its open checkpoints, and its report.
+
     Attributes:
         inputs: Records every file that the job reads.
         read: Reads the checkpoint at a URL. `--verify source` puts torch's own loaders here.

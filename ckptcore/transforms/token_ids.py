@@ -1,7 +1,7 @@
 """Makes the export stop and pad where the trainer's model does.
 
-Trainer takes the `eos`, `bos` and `pad` ids from its tokenizer, and changes both configs only in
-memory. A checkpoint that has the tokenizer but not the configs must have that change made again.
+A trainer takes the `eos`, `bos` and `pad` ids from its tokenizer, and may change the two configs only
+in memory. If a checkpoint has the tokenizer but not the configs, that change is made again here.
 """
 
 from dataclasses import replace

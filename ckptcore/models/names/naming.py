@@ -19,7 +19,8 @@ _LEAVES = ("", ".weight", ".bias")  # what may follow the name in a rule
 
 
 class Naming(Data):
-    """
+    """The content of a naming.toml.
+
     Attributes:
         title: For messages, as in "Meta's names".
         marks: A pattern of the names that show this naming even without a config. A naming
@@ -60,7 +61,7 @@ class Naming(Data):
 
 
 class FamilyNaming:
-    """A naming for one family and config. Unplaced buffers pass through under their own names."""
+    """A naming's rules for one family and config. Unplaced buffers keep their own names."""
 
     def __init__(self, naming: Naming, family: Family, config: Config) -> None:
         self.naming, sizes = naming, family.sizes_in(config)

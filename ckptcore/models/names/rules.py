@@ -1,4 +1,4 @@
-"""One declaration of how some tensors are named and laid out on two sides, for both directions."""
+"""A rule says how some tensors are named and laid out in two namings. It works both ways."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -75,7 +75,7 @@ class Rule(Data):
         return self.side(not self.whole_is_native)
 
     def take_apart(self, whole: Node, sizes: Sizes, lengths: Sequence[int] = ()) -> Grid:
-        """`lengths` are those of the parts, if known, and take the place of `shares`."""
+        """Cut `whole` into its parts. Known `lengths` of the parts take the place of `shares`."""
         dims = [self.dim, self.interleave or 0, *(self.transpose or ()), int(bool(self.index))]
         if not whole.numel or max(dims) >= len(whole.shape):
             raise Unfit(f"it is {list(whole.shape)}")

@@ -42,7 +42,7 @@ class Match(NamedTuple, Generic[T]):
 
 
 class Matcher(Generic[T]):
-    """Finds the template that covers the most of a name. Of equal ones, the most literal wins."""
+    """Finds the template that covers the most of a name. In a tie, the fewest holes win."""
 
     def __init__(self, entries: Iterable[tuple[str, T]]) -> None:
         self._by_skeleton: dict[str, list[tuple[str, T]]] = {}

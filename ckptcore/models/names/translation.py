@@ -1,4 +1,4 @@
-"""Applies rules to a model's tensors, and remembers how to go back to their very names."""
+"""Applies rules to a model's tensors, and remembers the way back to the original names."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -10,11 +10,11 @@ from ckptcore.models.names.templates import Match, Matcher, fill
 from ckptcore.models.sizes import Sizes
 from ckptcore.tensors.node import Node, Tensors
 
-Place = tuple[Rule, int]  # and which of its names on that side
+Place = tuple[Rule, int]  # a rule, and the position of one of its names
 
 
 class Link(NamedTuple):
-    """Tensors `before` became `after`. `undo` makes the former from other values of the latter."""
+    """One use of a rule: `before` became `after`. `undo` turns a changed `after` back again."""
 
     before: Tensors
     after: Tensors
@@ -23,7 +23,7 @@ class Link(NamedTuple):
 
 @dataclass(frozen=True)
 class Translation:
-    """`tensors` under their new names. Those in `failed` matched a rule, but stay as they were."""
+    """Tensors under their new names. The `failed` tensors did not fit their rule."""
 
     tensors: dict[str, Node]
     steps: tuple[list[Link], ...] = ()
@@ -34,7 +34,7 @@ class Translation:
         return Translation(later.tensors, self.steps + later.steps, self.failed | later.failed)
 
     def back(self, tensors: Tensors) -> dict[str, Node]:
-        """Any tensors that have the new names, under the old ones. Others keep their names."""
+        """Translate `tensors` from the new names to the old names. Unknown names are kept."""
         for links in reversed(self.steps):
             tensors = _undone(links, tensors)
         return dict(tensors)
@@ -77,7 +77,7 @@ class RuleSet:
         return fill(rule.side(native=True)[position], found.numbers) + found.rest
 
     def likely_side(self, name: str) -> int:
-        """1 if a name is spelled as the native side does, -1 if as the published, 0 if as both."""
+        """1 for a native name, -1 for a published name, and 0 if the name could be either."""
         ours, theirs = (self.match(name, native) for native in (True, False))
         native, published = (len(found.rest if found else name) for found in (ours, theirs))
         return (native < published) - (native > published)
@@ -160,7 +160,7 @@ def _by_name(names: Iterable[list[str]], grid: Iterable[list[Node]]) -> dict[str
 
 
 def _replaced(tensors: Tensors, links: list[Link]) -> dict[str, Node]:
-    """`tensors` in their order, with the links' results in the place of what they were made of."""
+    """`tensors` in their order, with each link's results in place of that link's inputs."""
     if not links:
         return dict(tensors)
     first = {next(iter(link.before)): link.after for link in links}
@@ -179,7 +179,7 @@ def _replaced(tensors: Tensors, links: list[Link]) -> dict[str, Node]:
 
 
 def _undone(links: list[Link], tensors: Tensors) -> Tensors:
-    """A link is undone if all of its tensors are there, and takes its names from any others."""
+    """Undo each link whose results are all there. Its old names displace any other tensors'."""
     whole = [link for link in links if link.after.keys() <= tensors.keys()]
     backward = []
     for link in whole:

@@ -10,7 +10,7 @@ _DEEPEST = 6  # words of a wrapper's prefix
 
 
 class Prefix(NamedTuple):
-    """What goes from the front of a checkpoint's names, and what takes its place."""
+    """The prefix to `strip` from a checkpoint's names, and the prefix to `add` in its place."""
 
     strip: str = ""
     add: str = ""
@@ -31,7 +31,7 @@ def root(name: str) -> str:
 
 
 def find_prefix(names: Iterable[str], roots: Collection[str], base: str) -> Prefix:
-    """The change that makes the most names begin as the model's do; none unless it is clear."""
+    """The change that makes the most names begin with the model's `roots`, if one is clear."""
     roots, kinds = frozenset(roots), {skeleton(name): name for name in names}
     adds = ("", f"{base}.") if base else ("",)
     fitting: Counter[tuple[str, str]] = Counter()

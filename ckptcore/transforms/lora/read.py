@@ -27,7 +27,8 @@ _COMPONENTS = ("unet", "transformer", "text_encoder", "text_encoder_2", "text_en
 
 @dataclass(frozen=True)
 class TrainedAdapter:
-    """
+    """An adapter with all that its checkpoint says about it.
+
     Attributes:
         tensors: Everything that the checkpoint has of the PEFT model, under PEFT's keys.
         document: The settings as adapter_config.json has them.
