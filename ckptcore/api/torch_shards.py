@@ -42,7 +42,7 @@ def fills_for(
 
 
 def _is(tensor: Any, module: str, kind: str) -> bool:
-    """A class that the caller has not imported has no instances, and importing it takes a second."""
+    """A class that is not imported has no instances, and importing it would take a second."""
     return module in sys.modules and isinstance(tensor, getattr(sys.modules[module], kind))
 
 

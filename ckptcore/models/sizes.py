@@ -14,9 +14,8 @@ class Size(Data):
     """How one size is read from a config.
 
     The first of the keys `key` that the config has gives the size. If the config has none of them,
-    or has null, a formula gives it. A formula is a `product`, a `sum` or a `quotient` of other sizes
-    and numbers. Without a formula the size is 0. A `switch` is true or false in the config, and
-    1 or 0 here.
+    or has null, the size is a `product`, a `sum` or a `quotient` of other sizes and numbers, or
+    else 0. A `switch` is true or false in the config, and 1 or 0 here.
     """
 
     key: Several = ()

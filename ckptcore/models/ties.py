@@ -56,7 +56,7 @@ class Ties:
         return {name: node for name, node in tensors.items() if name not in dropped}, ties
 
     def _same_bytes(self, tensors: Tensors) -> set[str]:
-        """The copies that only a shared storage shows, where ties depend on the number of layers."""
+        """Copies that only a shared storage shows, as where ties depend on the layer count."""
         if not self._shared:
             return set()
         may_be_copy = Matcher((template, None) for template in self._shared)

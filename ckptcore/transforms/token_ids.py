@@ -1,7 +1,7 @@
 """Makes the export stop and pad where the trainer's model does.
 
-A trainer takes the `eos`, `bos` and `pad` ids from its tokenizer, and may change the two configs only
-in memory. If a checkpoint has the tokenizer but not the configs, that change is made again here.
+A trainer takes the `eos`, `bos` and `pad` ids from its tokenizer, and may change the configs
+only in memory. If a checkpoint has the tokenizer but not the configs, that change is made here.
 """
 
 from dataclasses import replace
