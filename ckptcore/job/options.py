@@ -12,6 +12,7 @@ from ckptcore.job import overrides
 from ckptcore.job.formats import TARGETS, TargetName, TargetOptions
 from ckptcore.job.paths import MAY_BE_HUB, ONE_PATH, SEVERAL_PATHS, split_weight
 from ckptcore.job.schema import Schema
+from ckptcore.job.schemes import RecipeName
 from ckptcore.job.sharding import MAX_RANKS
 from ckptcore.storage import urls
 from ckptcore.util.sizes import parse_size
@@ -111,6 +112,7 @@ _NEWER = (
     "quantize",
     "source_names",
     "prefer_assets",
+    "ignore_setting",
 )
 
 Level = Literal["reload", "source", "model"]
@@ -156,7 +158,7 @@ class Options(Schema):
     dequantize: bool = Field(
         False, description="Turn fp8, int4 and MXFP4 weights into bf16, or into dtype."
     )
-    quantize: Annotated[Literal["fp8-block", "fp8-channel"] | None, BeforeValidator(_word)] = Field(
+    quantize: Annotated[RecipeName | None, BeforeValidator(_word)] = Field(
         None, description="Write linear layers in fp8, with a scale per 128 x 128 block or per row."
     )
     split_experts: bool = Field(
@@ -184,6 +186,9 @@ class Options(Schema):
         (),
         description="KEY=VALUE for config.json, such as vocab_size=32001, or "
         "generation_config.KEY=VALUE. +KEY adds an unknown key.",
+    )
+    ignore_setting: Texts = Field(
+        (), description="Unknown settings of the trainer that leave the model's function as it is."
     )
     diff: Urls = Field((), description="Weight diffs to add to the source, in order.")
     lora: Urls = Field((), description="LoRA adapters to fold into the weights, in order.")

@@ -9,14 +9,15 @@ from ckptcore.formats.assets import left_behind, refuse_stale_layers
 from ckptcore.formats.export import Export
 from ckptcore.formats.tokenizer import check_tokenizer
 from ckptcore.job.options import Options
+from ckptcore.models import diffusers
 from ckptcore.models.check.by_family import compare_with_family
 from ckptcore.models.check.judge import judge
 from ckptcore.models.check.request import CheckRequest, CheckResult, Shapes
-from ckptcore.models.config.restate import is_of_diffusers
 from ckptcore.models.config.validity import check_values
 from ckptcore.models.model import Model
 from ckptcore.models.names.wrappers import Prefix
 from ckptcore.quantization import detect
+from ckptcore.quantization.check import check_quantization, measure, plain_shapes
 from ckptcore.report import Message, Report
 from ckptcore.tensors.node import Tensors
 from ckptcore.tensors.stored import files_of
@@ -68,24 +69,23 @@ def _check_model(export: Export, model: Model, source: Input, options: Options) 
     is_resharded = is_whole_state and export.naming == "stored"
     if is_resharded and not (options.target.is_pretrained or source.checkpoint.shapes_inferred):
         return Check()
-    if not (model.architecture.name or model.architecture.family):
-        return Check(_without_class(model, options))
     is_lenient = is_resharded or options.select == "all"
     is_lenient |= (
         is_only_resharded(model, export.naming, options) and not model.settings.extracts_model
     )
+    if model.config and not is_lenient:
+        check_quantization(model.config, export.side_files, model.stored, model.url)
+    if diffusers.class_of(model.config):
+        return _check_shapes(export, model, source, options, is_lenient)
+    if not (model.architecture.name or model.architecture.family):
+        return Check(_without_class(model, options))
     if not is_lenient:
         check_values(model.architecture)
-        has_file = any(name in export.side_files for name in detect.FILES)
-        detect.check(model.config, has_file, model.stored, model.url)
         check_tokenizer(export.side_files, model)
     return _check_shapes(export, model, source, options, is_lenient)
 
 
 def _without_class(model: Model, options: Options) -> CheckResult:
-    if is_of_diffusers(model.config):
-        cause = "This is a model of diffusers, whose names and shapes are not checked."
-        return CheckResult(warnings=[Message(cause)])
     if model.config:
         cause = "config.json names no class that is known, so names and shapes are unchecked."
         return CheckResult(warnings=[Message(cause)])
@@ -108,12 +108,16 @@ def _check_shapes(
         model.published.failed, model.stored
     )
     before = _weight_shapes(model, by_family)
-    after = _weight_shapes(written, by_family) if by_family else _shapes(written.stored)
+    after = _weight_shapes(written, by_family) if by_family else _shapes(written.stored, model)
     is_filtered = options.include or options.exclude
+    unscaled = detect.parted_from_scales(model.stored, written.stored) if is_filtered else []
+    unscaled += measure(written.stored, model.config).misfits if is_lenient else []
     request = CheckRequest(
         url=model.url,
         config=dict(architecture.config),
-        class_name=architecture.name or str(architecture.model_type),
+        class_name=diffusers.class_of(model.config)
+        or architecture.name
+        or str(architecture.model_type),
         whole=before,
         written=None if after == before else after,
         is_lenient=is_lenient,
@@ -123,7 +127,7 @@ def _check_shapes(
         is_renamed=bool(options.rename),
         loader_fits=_loader_fits(written, export.naming, options),
         needs_all=export.naming == "live",
-        unscaled=detect.parted_from_scales(model.stored, written.stored) if is_filtered else [],
+        unscaled=unscaled,
     )
     if not by_family:
         return Check(request=request)
@@ -147,18 +151,22 @@ def _as_its_loader_sees(export: Export, model: Model) -> Model:
 
 def _weight_shapes(model: Model, by_family: bool) -> Shapes:
     tensors = (model.published if by_family else model.as_saved).tensors
-    return _shapes({n: node for n, node in tensors.items() if not model.is_trainers_own(n)})
+    return _shapes({n: node for n, node in tensors.items() if not model.is_trainers_own(n)}, model)
 
 
-def _shapes(tensors: Tensors) -> Shapes:
-    shapes, packed = detect.plain_shapes(tensors)
+def _shapes(tensors: Tensors, model: Model) -> Shapes:
+    shapes, packed = plain_shapes(tensors, model.config)
     integers = {name for name, node in tensors.items() if not node.dtype.floating}
-    untrained = sorted(integers.intersection(shapes).difference(packed))
+    untrained = sorted(integers.intersection(shapes).difference(detect.quantized(tensors)))
     return Shapes.model_construct(shapes=shapes, packed=packed, untrained=untrained)
 
 
 def _loader_fits(written: Model, naming: str, options: Options) -> bool | None:
     """Whether the target's usual loaders take these names, given that they are the model's."""
+    if diffusers.class_of(written.config) and diffusers.has_old_names(written.stored):
+        size = sum(node.nbytes for node in written.stored.values())
+        is_one_file = size <= options.max_shard_size and not options.file_map
+        return options.target.is_pretrained and is_one_file
     if options.target.is_pretrained:
         # `from_pretrained` would rearrange these once more.
         twice = set(written.as_saved.rearranged) & written.as_saved.tensors.keys()

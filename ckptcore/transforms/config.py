@@ -16,8 +16,10 @@ from ckptcore.quantization import detect
 from ckptcore.report import Report
 from ckptcore.transforms.context import Context
 from ckptcore.transforms.load import Input
+from ckptcore.transforms.named_code import add_model_code, add_side_code
 from ckptcore.transforms.names import export_naming
 from ckptcore.transforms.token_ids import settle_token_ids
+from ckptcore.transforms.value_head import add_value_head
 
 _TIE_KEY = "tie_word_embeddings"
 
@@ -29,7 +31,8 @@ def configure(model: Model, source: Input, context: Context) -> Model:
     )
     model = replace(model, side_files={**side_files, **model.side_files})
     if model.adapter_config is not None:
-        return model
+        return add_side_code(model, source, context)
+    model = add_model_code(add_value_head(model, source, context), source, context)
     fixed = set_keys(options.set)
     is_resharded = source.selection.state and export_naming(model, source, options) == "stored"
     if model.config and not is_resharded:
@@ -41,7 +44,7 @@ def configure(model: Model, source: Input, context: Context) -> Model:
         model = match_config_to_weights(model, fixed, report)
     elif options.dequantize:
         model = _drop_quantization(model, fixed, report)
-    model = settle_token_ids(model, source, context)
+    model = add_side_code(settle_token_ids(model, source, context), source, context)
     if options.set:
         report.note(f"Config: set {some(options.set)}")
     return model.with_config(apply_overrides(model.config, options.set))
@@ -68,6 +71,7 @@ def match_config_to_weights(model: Model, fixed: set[str], report: Report) -> Mo
         _untie_head: (_TIE_KEY,),
         _name_class: ("architectures",),
         _count_labels: ("num_labels", "id2label"),
+        _add_engine_keys: (),
         _count_extra_layers: model.architecture.extra_layer_keys,
     }
     for edit, keys in edits.items():
@@ -144,12 +148,20 @@ def _count_labels(model: Model) -> Edit:
     return restate.with_labels(model.config, head.shape[0]), note
 
 
+def _add_engine_keys(model: Model) -> Edit:
+    """transformers does not write these keys, and engines compute another model without them."""
+    wanted = model.architecture.family.engine_keys if model.architecture.family else {}
+    if not (missing := {key: value for key, value in wanted.items() if key not in model.config}):
+        return None
+    return {**model.config, **missing}, f"added {some(missing)}, which serving engines read"
+
+
 def _count_extra_layers(model: Model) -> Edit:
     """An engine that drafts refuses a config that declares layers which are not there."""
     architecture = model.architecture
     if not architecture.is_known or (architecture.is_custom and not architecture.family):
         return None
-    keys, count = architecture.extra_layer_keys, extra_layer_count(model)
+    keys, count = architecture.extra_layer_keys, _extra_layers_in(model)
     if count and not keys and architecture.family and architecture.family.extra_layers:
         keys = list(architecture.family.sizes[architecture.family.extra_layers].key[:1])
     if all(lookup(model.config, key) == count for key in keys) or (
@@ -162,7 +174,7 @@ def _count_extra_layers(model: Model) -> Edit:
     return config, f"{keys[0]} is {count}, as the weights show"
 
 
-def extra_layer_count(model: Model) -> int:
+def _extra_layers_in(model: Model) -> int:
     """Each layer for multi-token prediction has one `eh_proj`, or lies under `mtp`."""
     projections = sum(name.endswith(".eh_proj.weight") for name in model.stored)
     return projections or int(any(map(model.architecture.is_extra_layer, model.stored)))
