@@ -115,3 +115,33 @@ def test_an_export_that_does_not_load_fails_until_its_config_arrives(server, sit
         config.rename(site.runs / "bare/config.json")
         server.wait_for_end(server.start("sweep"))
     assert_same(exported(site.models / "named"), want)
+
+
+def test_a_start_resumes_what_an_older_serve_paused_and_not_what_an_operator_turned_off(
+    server, site
+):
+    flows = ("convert", "on-training-finished", "sweep", "audit")
+
+    def trigger():
+        (found,) = [
+            a for a in server.post("/automations/filter", {}) if "__automation" in a["name"]
+        ]
+        return found
+
+    def turn(is_on):
+        sweep = server.deployment("sweep")
+        schedule = f"/deployments/{sweep['id']}/schedules/{sweep['schedules'][0]['id']}"
+        server.post(schedule, {"active": is_on}, "PATCH")
+        server.post(f"/automations/{trigger()['id']}", {"enabled": is_on}, "PATCH")
+
+    with site.serve():
+        turn(False)
+    for flow in flows:
+        stopped = {"paused": True, "version": "a hash of the flow"}
+        server.post(f"/deployments/{server.deployment(flow)['id']}", stopped, "PATCH")
+    with site.serve():
+        are_on = [server.deployment(f)["schedules"][0]["active"] for f in ("sweep", "audit")]
+        are_on.append(trigger()["enabled"])
+        turn(True)
+    assert are_on == [False, True, False]
+    assert not any(server.deployment(flow)["paused"] for flow in flows)
