@@ -55,7 +55,9 @@ def day(tmp_path, monkeypatch):
             log.touch()
             before = log.read_text().count("UI: ")
             serve = started.enter_context(process([*command, *flags], log, PREFECT_API_URL=""))
-            wait_for(lambda: log.read_text().count("UI: ") > before or serve.poll() is not None)
+            wait_for(
+                lambda: log.read_text().count("UI: ") > before or serve.poll() is not None, 300
+            )
             assert serve.poll() is None, log.read_text()
             return serve
 

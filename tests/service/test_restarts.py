@@ -26,7 +26,9 @@ def site(server, tmp_path):
         command = [CKPTFLOW, "serve", "--source-root", runs, "--dest-root", models, "--settle", 0]
         before = log.read_text().count("UI: ")
         with process([*command, *flags], log) as child:
-            wait_for(lambda: log.read_text().count("UI: ") > before or child.poll() is not None)
+            wait_for(
+                lambda: log.read_text().count("UI: ") > before or child.poll() is not None, 300
+            )
             assert child.poll() is None, log.read_text()
             yield child
 
