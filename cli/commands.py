@@ -1,4 +1,4 @@
-"""One function per command. Each imports what it needs, so that none pays for another."""
+"""One function per command. Each imports what it needs, so that the others start fast."""
 
 from argparse import Namespace
 from collections.abc import Callable, Iterable

@@ -12,12 +12,12 @@ from ckptflow.cli.output import say
 
 _LOG_EVERY = 10  # seconds
 
-Drawing = tuple[Callable[[str, int, int], None], float]  # how, and how often
+Drawing = tuple[Callable[[str, int, int], None], float]  # a function that draws, and its pause
 
 
 @contextmanager
 def progress(dest: str) -> Iterator[None]:
-    """Follow the run that this process makes on `dest`."""
+    """Show the progress of the export that this process writes to `dest`."""
     with _bar() if sys.stderr.isatty() else _lines() as (draw, pause):
 
         def follow() -> None:

@@ -136,6 +136,8 @@ def _decide_run(
 
 
 def _decide_save(site: Site, save: Save) -> tuple[Outcome, Action | None]:
+    if save.error and save.attempts and save.attempts.are_used_up:
+        return Outcome(Status.GIVEN_UP, save.error.cause, save.error.remedy), None
     if save.error:
         return Outcome(Status.DUE), ReportError(save, save.error)
     if save.is_being_exported or (save.event and save.event.ended_at is None):

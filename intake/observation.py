@@ -158,6 +158,8 @@ class Observer:
                 stale = frozenset(d for d in dests if self.staleness(headings[d]).is_stale())
                 return self._with_records(replace(save, event=event, stale=stale))
         except CkptError as error:
+            with suppress(OSError):
+                save = replace(save, attempts=self._attempts_on(source))
             return replace(save, error=error)
 
     def _export_from_old_root(self, found: Found, headings: Mapping[str, Heading]) -> Export | None:

@@ -1,4 +1,4 @@
-"""The process of one run under `serve`. It is forked from one that has imported this module."""
+"""The process of one run under `serve`. It is forked from a process that has the imports done."""
 
 import os
 import signal

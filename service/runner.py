@@ -1,6 +1,6 @@
 """Starts the deployments' runs as they fall due, each in a process of its own.
 
-Prefect's own runner starts a new interpreter for each, cancels them when it stops, and polls for
+Prefect's own runner starts a new interpreter for each run, cancels its runs when it stops, and polls for
 ever when its server is gone.
 """
 
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 POLL_SECONDS = 10  # the server's events wake it sooner
 _CHORES_SECONDS = 60
 _OUTAGE_SECONDS = 30
-_SCHEDULED = ("ckptflow.flows.sweep:sweep", "ckptflow.flows.audit:audit")  # another will come
+_SCHEDULED = ("ckptflow.flows.sweep:sweep", "ckptflow.flows.audit:audit")  # these are not resumed
 
 
 class Runner:

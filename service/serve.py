@@ -20,7 +20,7 @@ READY = "Listening for training.finished"
 
 
 def serve(site: Site, schedules: dict[str, str | None], port: int, limit: int) -> None:
-    """Runs until Ctrl-C, SIGTERM or the end of its server, and then stops all that it started."""
+    """Serve until Ctrl-C, SIGTERM or the server's end, and then stop every child process."""
     site = site.absolute()
     if urls.is_local(site.sources) and not os.path.isdir(site.sources):
         raise OptionError(f"The source root {site.sources} does not exist, or is not a folder.")

@@ -14,7 +14,7 @@ _GRACE_SECONDS = 3
 
 
 def _end_with_parent() -> None:
-    """The parent holds the other end of standard input, and even `kill -9` closes that."""
+    """End the server when standard input closes, as it does even if the parent gets `kill -9`."""
     os.read(sys.stdin.fileno(), 1)
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(_GRACE_SECONDS)

@@ -1,4 +1,4 @@
-"""A run whose process has died must not stay Running, and an event's run is run again."""
+"""Ends the flow runs whose process has died, and schedules an event's run again."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -54,7 +54,7 @@ def run_crashed_again(deployments: list[UUID], alive: list[UUID]) -> None:
     recent = {"expected_start_time": {"after_": datetime.now(UTC) - _REMEMBERED}}
     for run in runs_in("CRASHED", deployment_id={"any_": deployments}, **recent):
         if run.id in alive:
-            continue  # it has only missed its heartbeats
+            continue  # the run has only missed its heartbeats
         crashes = int(run.labels.get(labels.CRASHES) or 0) + 1
         if crashes < MAX_CRASHES:
             label(run.id, {labels.CRASHES: crashes})

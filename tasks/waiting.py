@@ -25,7 +25,7 @@ _ABSENT_SECONDS = 30  # what is not there at all is a typo, or NFS being late
 
 @task(task_run_name="wait for the checkpoint", cache_policy=NO_CACHE, persist_result=False)
 def wait_for_job(payload: str, site: Site) -> Job | None:
-    """The event's job, once it can start. None if this run should make room and come again."""
+    """Return the event's job once it can start, or None if other flow runs should go first."""
     run, told = _this_run(), None
     since = float(run.labels.get(labels.WAITING_SINCE) or time.time())
     with storage_faults():

@@ -1,7 +1,7 @@
 """Sends `checkpoint.published` at least once, whatever dies and whenever.
 
-The event is written down before its export is published. It is sent once the export is there, by
-its own run or a later one, and always with the same id.
+The event is written down before its export is published. The export's own run, or a later run,
+sends the event once the export is there, and always with the same id.
 """
 
 import logging

@@ -13,7 +13,7 @@ _COLOURS = ("#4e79a7", "#f28e2b", "#59a14f", "#e15759", "#76b7b2", "#b07aa1", "#
 
 
 def ranks_to_files(summary: Summary) -> str:
-    """Bands are as wide as their bytes. Many ranks or files are drawn in groups."""
+    """Draw a band from each rank to each file, as wide as its bytes. Many are drawn in groups."""
     files = [file for file in summary.files if file.tensors]
     step = max(1, -(-len(files) // _MAX_FILES))
     groups = [files[at : at + step] for at in range(0, len(files), step)]
@@ -50,7 +50,7 @@ def ranks_to_files(summary: Summary) -> str:
 def _column(
     labels: list[str], sizes: list[int], scale: float, x: int
 ) -> tuple[list[float], list[str]]:
-    """Where each bar begins and the last one ends, and the bars with their labels."""
+    """Draw one column of bars. Returns the top of each bar and the end, and the shapes."""
     tops, shapes = [float(_GAP)], []
     anchor, text_x = ("end", x - 6) if x == _LEFT else ("start", x + _BAR + 6)
     for label, size in zip(labels, sizes, strict=True):

@@ -124,6 +124,19 @@ def test_an_average_is_not_its_last_checkpoint(team):
     assert team.sweep() == {"run/step-1": "published", "run/step-2": "published"}
 
 
+def test_an_export_whose_job_is_not_understood_fails_once_and_stays(team):
+    save_hf(weights(), team.runs / "run/step-1")
+    team.sweep()
+    manifest = team.models / "run/step-1/ckptflow.json"
+    manifest.write_text(
+        manifest.read_text().replace('"job": {', '"job": {"of_a_later_version": 1,')
+    )
+    shutil.rmtree(team.models / ".ckptflow-cache")
+    assert team.sweep() == {"run/step-1": "failed"}
+    assert team.sweep() == {"run/step-1": "given up until its files change"}
+    assert_same(exported(manifest.parent), weights())
+
+
 def test_a_link_to_a_checkpoint_is_no_second_one(team):
     (team.runs / "run").mkdir(parents=True)
     torch.save({"state_dict": weights()}, team.runs / "run/epoch=1.ckpt")
