@@ -1,7 +1,7 @@
 """Starts the deployments' runs as they fall due, each in a process of its own.
 
-Prefect's own runner starts a new interpreter for each run, cancels its runs when it stops, and polls for
-ever when its server is gone.
+Prefect's own runner starts a new interpreter for each run, cancels its runs when it stops, and
+polls for ever when its server is gone.
 """
 
 import asyncio
