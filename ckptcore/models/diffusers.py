@@ -48,7 +48,8 @@ def find_prefixes(names: Collection[str], config: Config) -> list[str]:
     best = max(points.values(), default=0)
     found = sorted(prefix for prefix, count in points.items() if count == best > 0)
     # One root at the top may be a wrapper's attribute by chance, but two roots are the model's own.
-    return [""] if points.get("", 0) > 1 or "" in found else found
+    is_bare = len(words_below.get("", set()) & roots) > 1
+    return [""] if is_bare or "" in found else found
 
 
 def has_old_names(names: Collection[str]) -> bool:

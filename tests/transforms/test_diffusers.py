@@ -92,10 +92,7 @@ def test_without_diffusers_the_names_are_the_same_and_unchecked(
 def test_every_class_passes_its_check_and_is_found_in_a_wrapper():
     built = 0
     for name, kind in diffusers_roots.model_classes().items():
-        try:
-            with torch.device("meta"):
-                model = kind()
-        except Exception:  # it has no default config
+        if (model := diffusers_roots.build_default(kind)) is None:
             continue
         built += 1
         config = {**model.config, "_class_name": name, "_diffusers_version": "0"}

@@ -1,6 +1,6 @@
 """Writes down the words that the names of each model class of diffusers can begin with.
 
-A config decides which modules a model has. So the classes' source is read, which shows them all.
+A config decides which modules a model has. So the classes' source is read too, which shows more.
 """
 
 import ast
@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Iterator
 
 import diffusers
+import torch
 
 from ckptcore.models.diffusers import PATH
 
@@ -25,7 +26,19 @@ def model_classes() -> dict[str, type]:
 
 def roots(kind: type) -> set[str]:
     own = (each for each in kind.__mro__ if diffusers.ModelMixin in each.__mro__[1:])
-    return {name for each in own for name in _attributes(ast.parse(inspect.getsource(each)))}
+    named = {name for each in own for name in _attributes(ast.parse(inspect.getsource(each)))}
+    model = build_default(kind)  # which shows the names that the source computes
+    return named | {name.partition(".")[0] for name in (model.state_dict() if model else ())}
+
+
+def build_default(kind: type) -> torch.nn.Module | None:
+    """The model of the class's default config, without weights. None if there is no such config."""
+    try:
+        with torch.device("meta"):
+            model: torch.nn.Module = kind()
+    except Exception:
+        return None
+    return model
 
 
 def _attributes(tree: ast.AST) -> Iterator[str]:
