@@ -112,3 +112,18 @@ def test_merging_and_redistributing_gives_the_writers_own_pieces(convert, tmp_pa
     assert load(out / "other.bin") == facts["others"]
     groups = [load(folder / "optim-rank0-shard0.bin")["param_groups"] for folder in (out, source)]
     assert groups[0] == groups[1]
+
+
+def test_a_file_in_another_ranks_place(convert, tmp_path):
+    source = shutil.copytree(FIXTURES / "colossal-tp2-zero2" / "checkpoint", tmp_path / "in")
+    shutil.copyfile(source / "model-rank0-shard0.bin", source / "model-rank2-shard0.bin")
+    assert "was saved as model-rank0-shard0.bin" in convert(source, code=3).err
+
+
+def test_a_rank_of_another_step(convert, tmp_path):
+    source = shutil.copytree(FIXTURES / "colossal-tp2-zero2" / "checkpoint", tmp_path / "in")
+    saved = load(path := source / "optim-rank1-shard0.bin")
+    for slots in saved["state"].values():
+        slots["step"] = torch.tensor(500.0)
+    torch.save(saved, path)
+    assert "optim-rank1-shard0.bin of step 500" in convert(source, code=3).err

@@ -108,7 +108,8 @@ def test_odd_tensors(convert, tmp_path, out, options):
         "complex": torch.tensor([1 + 2j]),
         "large": torch.arange(1500 * 1001.0).reshape(1500, 1001).T,
     }
-    convert(save_dcp(state, tmp_path / "in", **options), "--verify", "source", "--memory", "8MB")
+    source = save_dcp(state, tmp_path / "in", **options)
+    convert(source, "--verify", "source", "--memory", "8MB", "--no-check-finite")  # fp8 has NaNs
     assert_same(exported(out), state)
 
 

@@ -57,12 +57,22 @@ def train(rank, folder, stages, plain):
         want.setdefault("model.lm_head.weight", want["model.model.embed_tokens.weight"])
         if rank == 0:
             torch.save(want, folder / f"{stage}.pt")
+        engine.backward(engine(training.IDS, labels=training.IDS).loss)
+        engine.step()
+        engine.save_checkpoint(folder / f"{stage}-later")
+
+
+def train_all(rank, folder):
+    """One set of ranks makes all small checkpoints, since importing DeepSpeed takes seconds."""
+    train(rank, folder, (1, 2, 3), False)
+    train(rank, folder / "plain", (2, 3), True)
+    train_otherwise(rank, folder / "others")
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     folder = tmp_path_factory.mktemp("zero")
-    ranks.run(train, 3, folder, (1, 2, 3), False)
+    ranks.run(train_all, 3, folder)
     return folder
 
 
@@ -86,6 +96,7 @@ def test_masters_frozen_tied_buffers_and_moments(convert, saved, out, stage):
     assert len(values["optimizer.param_groups.0.params"]) == 14
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [2, 3])
 def test_more_than_ten_ranks(convert, many, out, stage):
     convert(many / str(stage), "--select", "all", "--verify", "source")
@@ -106,9 +117,39 @@ def resume_under_fsdp(rank, checkpoint, expected):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_it_starts_an_fsdp2_run_with_its_moments(convert, many, out, stage):
-    convert(many / str(stage), "--to", "dcp", "--ranks", 2)
-    ranks.run(resume_under_fsdp, 2, out, many / f"{stage}.pt")
+def test_it_starts_an_fsdp2_run_with_its_moments(convert, saved, out, stage):
+    convert(saved / "plain" / str(stage), "--to", "dcp", "--ranks", 2)
+    ranks.run(resume_under_fsdp, 2, out, saved / "plain" / f"{stage}.pt")
+
+
+@pytest.mark.parametrize(
+    ("stage", "glob"),
+    [
+        (1, "*rank_1_*optim*"),
+        (2, "*rank_0_*optim*"),
+        (3, "*rank_2_*optim*"),
+        (3, "*rank_1_*model*"),
+    ],
+)
+def test_a_rank_of_another_step(convert, saved, tmp_path, stage, glob):
+    source = shutil.copytree(saved / str(stage) / "global_step2", tmp_path / "in")
+    (later,) = (saved / f"{stage}-later" / "global_step3").glob(glob)
+    shutil.copy(later, source)
+    error = convert(source, code=3).err
+    assert f"{later.name} of step 3" in error and "is of step 2" in error
+
+
+@pytest.mark.parametrize(("stage", "is_renamed_inside"), [(2, False), (3, False), (2, True)])
+def test_exchanged_ranks(convert, saved, tmp_path, stage, is_renamed_inside):
+    """A file that was saved through a buffer does not have its own name in it."""
+    source = shutil.copytree(saved / str(stage) / "global_step2", tmp_path / "in")
+    first, second = sorted(source.glob("*optim*"))[:2]
+    for path, data in ((first, second.read_bytes()), (second, first.read_bytes())):
+        path.write_bytes(
+            data.replace(b"bf16_zero_pp", b"archive_____") if is_renamed_inside else data
+        )
+    error = convert(source, code=3).err
+    assert first.name in error and "another rank" in error
 
 
 @pytest.mark.parametrize(
@@ -167,12 +208,12 @@ def train_otherwise(rank, folder):
             torch.save(want, folder / f"{name}.pt")
 
 
-def test_other_optimizers_and_stage_0(convert, tmp_path, out):
-    ranks.run(train_otherwise, 2, tmp_path)
+def test_other_optimizers_and_stage_0(convert, saved, out):
+    folder = saved / "others"
     for name in ("muon", "8-bit", "plain"):
-        assert "optimizer" not in convert(tmp_path / name, "--overwrite").err
-        assert_same(exported(out), torch.load(tmp_path / f"{name}.pt"))
+        assert "optimizer" not in convert(folder / name, "--overwrite").err
+        assert_same(exported(out), torch.load(folder / f"{name}.pt"))
     for name, slot in ("muon", "momentum_buffer"), ("8-bit", "state1"):
         options = ("--to", "dcp", "--verify", "source", "--overwrite")
-        assert "kept per rank" in convert(tmp_path / name, *options).err
-        assert sum(key.endswith(slot) for key in load_dcp(out)) == 2
+        assert "kept per rank" in convert(folder / name, *options).err
+        assert sum(key.endswith(slot) for key in load_dcp(out)) == 3

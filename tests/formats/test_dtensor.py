@@ -94,3 +94,24 @@ def test_missing_ranks_are_listed(convert, saved, tmp_path):
 
 def test_partial_sums_are_refused(convert, saved):
     assert "Partial" in convert(saved / "partial", code=3).err
+
+
+@pytest.mark.parametrize("kind", ["optim", "extra_state"])
+def test_ranks_of_different_steps(convert, saved, tmp_path, out, kind):
+    source = shutil.copytree(saved / "good", tmp_path / "in")
+    for steps, code in (([5, 5, 6, 5], 3), ([5, 5, 5, 5], 0)):
+        for rank, step in enumerate(steps):
+            state = {"state": {0: {"step": torch.tensor(float(step))}}}
+            state = state if kind == "optim" else {"lr_scheduler": {"last_epoch": step}}
+            torch.save(state, source / f"{kind}_world_size_4_rank_{rank}.pt")
+        assert ("rank_2.pt of step 6" in convert(source, code=code).err) == bool(code)
+    assert_same(exported(out), WHOLE)
+
+
+def test_exchanged_files_say_where_they_belong(convert, saved, tmp_path, out):
+    (source := tmp_path / "in").mkdir()
+    for rank, other in enumerate((1, 0, 3, 2)):
+        name = "model_world_size_4_rank_{}.pt"
+        shutil.copy(saved / "good" / name.format(rank), source / name.format(other))
+    convert(source)
+    assert_same(exported(out), WHOLE)

@@ -1,6 +1,5 @@
 """Checkpoints of Megatron-LM's own training script, in its folders and in other trainers'."""
 
-import argparse
 import json
 import pickle
 import shutil
@@ -17,6 +16,7 @@ from ckptcore.formats.dcp import source as dcp_source
 from ckptcore.models.family import family_of, model_types
 from ckptcore.tensors.deferred import Deferred
 from tests.support import models
+from tests.support.megatron import with_args
 from tests.support.tensors import FIXTURES, assert_same, exported, load_dcp, save_dcp
 
 ALL = sorted(FIXTURES.glob("megatron-*"))
@@ -38,16 +38,6 @@ def assert_gives_megatrons_logits(model, fixture):
 
 def loaded(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-
-
-def with_args(fixture, step, **changes):
-    """A copy of the fixture's step, with these arguments changed. Returns them all."""
-    shutil.copytree(fixture / STEP, step)
-    common = torch.load(step / "common.pt", weights_only=False)
-    plain = (bool, int, float, str, list, type(None))
-    args = {k: v for k, v in vars(common["args"]).items() if type(v) in plain} | changes
-    torch.save({"args": argparse.Namespace(**args)}, step / "common.pt")
-    return args
 
 
 @each_fixture
@@ -113,31 +103,13 @@ def test_a_config_that_contradicts_the_run(convert, tmp_path, change):
 def test_a_release_without_windows_had_none(convert):
     config = ["--assets", LLAMA, "--set", "model_type=mistral", "--set", "sliding_window=3"]
     config += ["--set", 'architectures=["MistralForCausalLM"]']
-    assert "sliding_window, which was 0" in convert(LLAMA / "checkpoint", *config).err
+    assert "sliding_window, which is null" in convert(LLAMA / "checkpoint", *config).err
 
 
 def test_other_names_need_the_model_alone(convert):
     options = ("--assets", MOE, "--to", "dcp", "--names", "live")
     assert "--select model" in convert(MOE / "checkpoint", *options, code=2).err
     assert convert(MOE / "checkpoint", *options, "--select", "model", "--json").json["loads"]
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"attention_output_gate": True},
-        {"moe_mlp_glu_interleave_size": 32},
-        {"spec": ["my_module", "my_spec"]},
-        {"swiglu": False},
-        {"moe_router_load_balancing_type": "sinkhorn"},
-        {"normalization": "LayerNorm"},
-    ],
-)
-def test_a_setting_that_is_not_handled_is_named(convert, tmp_path, out, change):
-    with_args(MOE, tmp_path / "in", **change)
-    assert next(iter(change)) in convert(tmp_path / "in", "--assets", MOE, code=3).err
-    convert(tmp_path / "in", "--select", "all")
-    assert "decoder.layers.mlp.router.weight" in exported(out)
 
 
 @pytest.mark.parametrize(
@@ -179,7 +151,7 @@ def test_the_tracker_is_followed_and_an_unfinished_save_refused(convert, tmp_pat
 def test_the_defaults_are_those_of_transformers(model_type):
     config = AutoConfig.for_model(family_of(model_type).model_type).to_dict()
     config |= config["rope_parameters"]
-    for key, default in family_of(model_type).namings["megatron"].config.items():
+    for key, default in family_of(model_type).settings.items():
         assert (config[key] or 0) == default, key
 
 

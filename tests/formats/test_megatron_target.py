@@ -45,6 +45,7 @@ CASES = {
     "deepseek, lone mscale": ("deepseek_v3", DEEPSEEK | {"rope_parameters": LONE_MSCALE}, {}),
     "deepseek mtp": ("deepseek_v3", DEEPSEEK, {TP: 2, EP: 2}),
 }
+CORE = ("llama stages", "qwen3 interleaved", "qwen3 moe", "deepseek")  # the others are slow
 
 
 def with_extra_layer(folder):
@@ -56,10 +57,10 @@ def with_extra_layer(folder):
     save_file(tensors | extra, folder / "model.safetensors")
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    root, jobs = tmp_path_factory.mktemp("megatron"), []
-    for case, (model_type, settings, changes) in CASES.items():
+def run_megatron(root, cases):
+    jobs = []
+    for case in cases:
+        model_type, settings, changes = CASES[case]
         settings = {"moe_intermediate_size": 12} | settings  # a multiple of 4, for grouped_mm
         models.tiny(model_type, **settings).save_pretrained(folder := root / case / "hf")
         if "mtp" in case:
@@ -71,13 +72,32 @@ def runs(tmp_path_factory):
     return root
 
 
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    return run_megatron(tmp_path_factory.mktemp("megatron"), CORE)
+
+
+@pytest.fixture(scope="module")
+def more_runs(tmp_path_factory):
+    return run_megatron(tmp_path_factory.mktemp("megatron"), [c for c in CASES if c not in CORE])
+
+
+@pytest.fixture
+def folder(request, case):
+    return request.getfixturevalue("runs" if case in CORE else "more_runs") / case
+
+
+def slow_unless_core(case, *more):
+    return pytest.param(case, *more, marks=() if case in CORE else pytest.mark.slow)
+
+
 def logits(folder):
     return models.logits(AutoModelForCausalLM.from_pretrained(folder))
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_there_and_back(convert, runs, tmp_path, out, case):
-    folder, is_other_model = runs / case, "interleaved" in case
+@pytest.mark.parametrize("case", [slow_unless_core(case) for case in CASES])
+def test_there_and_back(convert, folder, tmp_path, out, case):
+    is_other_model = "interleaved" in case
     theirs = torch.load(folder / "logits.pt") if (folder / "logits.pt").exists() else None
     assert (theirs is None) == (PP in CASES[case][2] or "mtp" in case)
     if theirs is not None:
@@ -102,13 +122,13 @@ def test_there_and_back(convert, runs, tmp_path, out, case):
 @pytest.mark.parametrize(
     ("case", "lost", "words"),
     [
-        ("llama stages", "mp_rank_01_*", "tensor rank 1 of 2"),
-        ("qwen3 moe stages", "mp_rank_00_001_*", "pipeline stage 1 of 2"),
-        ("mixtral", "mp_rank_00_003", "expert rank 3 of 4"),
+        slow_unless_core("llama stages", "mp_rank_01_*", "tensor rank 1 of 2"),
+        slow_unless_core("qwen3 moe stages", "mp_rank_00_001_*", "pipeline stage 1 of 2"),
+        slow_unless_core("mixtral", "mp_rank_00_003", "expert rank 3 of 4"),
     ],
 )
-def test_a_lost_legacy_rank_is_named(convert, runs, tmp_path, case, lost, words):
-    step = runs / case / "legacy/iter_0000007"
+def test_a_lost_legacy_rank_is_named(convert, folder, tmp_path, case, lost, words):
+    step = folder / "legacy/iter_0000007"
     for rank in set(step.iterdir()) - set(step.glob(lost)):
         (tmp_path / rank.name).symlink_to(rank)
     assert words in convert(tmp_path, code=3).err

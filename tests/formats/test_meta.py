@@ -14,6 +14,8 @@ from tests.support.tensors import FIXTURES, assert_same, digests, exported, save
 
 META, DIFFS = FIXTURES / "llama-meta-tp2", FIXTURES / "accessory-diff-tp4"
 SIZES = {"vocab_size": 40, "hidden_size": 64, "num_attention_heads": 8, "num_key_value_heads": 4}
+TITAN_ROPE = {"rope_type": "llama3", "rope_theta": 5e5, "original_max_position_embeddings": 8192}
+TITAN_ROPE |= {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 NAMES = {
     "model.embed_tokens": "tok_embeddings",
     "self_attn.q_proj": "attention.wq",
@@ -49,9 +51,9 @@ def cut(state, ranks, embedding_dim):
     return [{name: piece(name, t, rank) for name, t in state.items()} for rank in range(ranks)]
 
 
-def neighbour_paired_logits(w, ids):
+def neighbour_paired_logits(w, ids, frequencies):
     """Meta's forward pass, in which rows 2i and 2i + 1 of a head rotate together."""
-    angles = torch.outer(torch.arange(ids.shape[1]).float(), 1e4 ** -(torch.arange(0, 8, 2) / 8))
+    angles = torch.outer(torch.arange(ids.shape[1]).float(), frequencies)
 
     def norm(x, name):
         return torch.nn.functional.rms_norm(x, (64,), w[f"{name}.weight"], 1e-6)
@@ -79,10 +81,10 @@ def neighbour_paired_logits(w, ids):
 
 @pytest.mark.parametrize("newer", [False, True])
 def test_torchtitan_gives_the_logits_of_a_neighbour_paired_forward(convert, tmp_path, out, newer):
-    model = training.llama(**SIZES)
+    model = training.llama(**SIZES, rope_parameters=dict(TITAN_ROPE), max_position_embeddings=2**17)
     model.config.save_pretrained(tmp_path / "assets")
     state = meta_names(model.state_dict(), reorder=False)
-    want = neighbour_paired_logits(state, training.IDS)
+    want = neighbour_paired_logits(state, training.IDS, model.model.rotary_emb.inv_freq)
     if newer:
         state = {n.replace("output", "lm_head"): t for n, t in state.items()}
         state = {
@@ -96,8 +98,8 @@ def test_torchtitan_gives_the_logits_of_a_neighbour_paired_forward(convert, tmp_
     assert (got - want).abs().max() < 1e-4
     # The control: these are the same weights, renamed but not reordered.
     assert (model(training.IDS).logits - want).abs().max() > 0.5
-    convert(source, "--select", "all", "--overwrite")
-    assert_same(exported(out), {**state, "train_state.step": torch.tensor(1)})
+    convert(source, "--select", "all", dest=tmp_path / "all")
+    assert_same(exported(tmp_path / "all"), {**state, "train_state.step": torch.tensor(1)})
 
 
 def test_a_key_that_the_mapping_lacks_is_an_error(convert, tmp_path):
@@ -129,7 +131,7 @@ def test_a_diff_applies_to_a_hugging_face_base_and_under_stored_names(convert, t
     convert(base, dest=tmp_path / "hf")
     convert(tmp_path / "hf", *diff)
     assert_same(exported(out), load_file(DIFFS / "expected-hf.safetensors"))
-    convert(base, *diff, "--select", "all", "--overwrite")
+    convert(base, *diff, "--select", "all", dest=(out := tmp_path / "all"))
     want = load_file(DIFFS / "expected.safetensors")
     assert_same(exported(out), {name.removeprefix("llma."): t for name, t in want.items()})
 
@@ -204,3 +206,41 @@ def test_a_size_that_does_not_divide_the_heads(convert):
         "These sizes do: 1, 2, 4."
         in convert(META / "checkpoint", "--to", "meta", "--ranks", 3, code=2).err
     )
+
+
+def test_exchanged_shards(convert, tmp_path):
+    source = shutil.copytree(META / "checkpoint", tmp_path / "in")
+    for old, new in (("00", "01"), ("01", "00")):
+        shutil.copyfile(
+            META / f"checkpoint/consolidated.{old}.pth", source / f"consolidated.{new}.pth"
+        )
+    assert "was saved as consolidated.01.pth" in convert(source, code=3).err
+
+
+def test_narrow_heads_are_not_taken_for_a_lost_shard(convert, tmp_path, out):
+    model = training.llama(**SIZES | {"hidden_size": 80, "head_dim": 8})
+    model.config.save_pretrained(source := tmp_path / "in")
+    state = {
+        name: tensor.view(-1, 2, 4, 80).transpose(1, 2).reshape(tensor.shape)
+        if ".wq." in name or ".wk." in name
+        else tensor
+        for name, tensor in meta_names(model.state_dict(), reorder=False).items()
+    }
+    torch.save(state, source / "consolidated.00.pth")
+    convert(source)
+    assert_same(exported(out), model.state_dict())
+
+
+def test_a_window_in_params_json_is_held_against_the_config(convert, tmp_path, out):
+    source = shutil.copytree(META / "checkpoint", tmp_path / "in")
+    convert(source, dest=(assets := tmp_path / "assets"))
+    params = json.loads((source / "params.json").read_text())
+    (source / "params.json").write_text(json.dumps(params | {"sliding_window": 4}))
+    config = json.loads((assets / "config.json").read_text())
+    config |= {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+    for window, code in ((9, 3), (4, 0)):
+        (assets / "config.json").write_text(json.dumps(config | {"sliding_window": window}))
+        assert ("sliding_window" in convert(source, "--assets", assets, code=code).err) == bool(
+            code
+        )
+    assert_same(exported(out), load_file(META / "expected-hf.safetensors"))

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 import ckptcore
 from tests.support import ranks, training
-from tests.support.tensors import assert_same, exported, load_dcp, save_dcp, save_hf, weights
+from tests.support.tensors import assert_same, exported, load_dcp, save_hf, weights
 
 
 @pytest.mark.parametrize("protocol", [1, 2, 4])
@@ -82,13 +82,6 @@ def test_what_is_intact_is_not_called_damaged(convert, tmp_path):
         assert "not supported" in message and "damaged" not in message
 
 
-def test_data_files_newer_than_the_metadata_are_warned_of(convert, tmp_path):
-    source = save_dcp(weights(), tmp_path / "in")
-    assert "newer" not in convert(source).err
-    os.utime(source / ".metadata", (1e9, 1e9))
-    assert "newer than .metadata" in convert(source, "--overwrite").err
-
-
 def save_float8(rank, folder):
     import torch.distributed.checkpoint as dcp
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
@@ -98,6 +91,7 @@ def save_float8(rank, folder):
     dcp.save({"model": model.state_dict()}, checkpoint_id=folder)
 
 
+@pytest.mark.slow
 def test_torchaos_float8_training(convert, tmp_path, out):
     ranks.run(save_float8, 2, tmp_path / "in")
     assert b"Float8CastTensor" in (tmp_path / "in" / "__1_0.distcp").read_bytes()

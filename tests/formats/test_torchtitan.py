@@ -67,6 +67,7 @@ def test_back_to_what_torchtitan_saved(convert, tmp_path, out, name):
         assert_same(state, names)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["titan-qwen3-moe", "titan-gpt-oss", "titan-deepseek-v3"])
 def test_any_mix_of_the_two_spellings(convert, tmp_path, out, name):
     fixture = FIXTURES / name

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import shutil
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,6 +11,19 @@ from types import SimpleNamespace
 import torch
 
 from tests.support.models import IDS
+
+
+def stored_args(step):
+    return vars(torch.load(step / "common.pt", weights_only=False)["args"])
+
+
+def with_args(fixture, step, **changes):
+    """Copy the fixture's step to `step` with these arguments changed, and return all arguments."""
+    shutil.copytree(fixture / "checkpoint/iter_0000010", step)
+    plain = (bool, int, float, str, list, type(None))
+    args = {k: v for k, v in stored_args(step).items() if type(v) in plain} | changes
+    torch.save({"args": argparse.Namespace(**args)}, step / "common.pt")
+    return args
 
 
 def _on_cpu():
@@ -45,7 +59,7 @@ def _on_cpu():
     torch.distributed.all_to_all_single = with_lists
 
 
-def _built(args, padded):
+def _build_chunks(args, padded):
     """One chunk per virtual stage, as the training script builds them."""
     from megatron.core import parallel_state
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
@@ -85,10 +99,10 @@ def run(rank, jobs):
     """Each job loads an export under other arguments, and leaves logits and both formats."""
     _on_cpu()
     for export, folder, changes in jobs:
-        _one(rank, Path(export), Path(folder), changes)
+        _run_job(rank, Path(export), Path(folder), changes)
 
 
-def _one(rank, export, folder, changes):
+def _run_job(rank, export, folder, changes):
     from megatron.core import dist_checkpointing, parallel_state
 
     args = vars(torch.load(export / "release/common.pt")["args"]) | changes
@@ -96,7 +110,7 @@ def _one(rank, export, folder, changes):
     parallel_state.initialize_model_parallel(**sizes)
     multiple = 8 * args["tensor_model_parallel_size"]
     args["make_vocab_size_divisible_by"] = 8
-    chunks = list(_built(args, -(-args["vocab_size"] // multiple) * multiple))
+    chunks = list(_build_chunks(args, -(-args["vocab_size"] // multiple) * multiple))
     keys = ["model"] if len(chunks) == 1 else [f"model{n}" for n in range(len(chunks))]
 
     def sharded():

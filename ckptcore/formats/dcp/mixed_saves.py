@@ -7,7 +7,7 @@ mark of the save into its data files. Two things can still show the mixture:
 2. The files' times. A save writes `.metadata` right after its last data file, so a later save
    shows as a long pause before the newer files. A copy goes on at its own pace instead.
 
-Times count only where the counters say nothing.
+Equal counters do not clear a folder, because a restarted run saves the same step again.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ckptcore.errors import IncompleteError, some
-from ckptcore.formats.rank_files import ONE_SAVE, read_step, require_one_step
+from ckptcore.formats.rank_files import read_step, require_one_step
 from ckptcore.report import Report
 from ckptcore.storage import background, urls
 from ckptcore.storage.base import Entry
@@ -61,13 +61,10 @@ def refuse_mixed_saves(
     written = metadata.modified if metadata else float("inf")
     older = [entry for entry in files if entry.modified <= written + _CLOCK_SKEW]
     times = _Times(written, older, [e for e in files if e.modified > written + _CLOCK_SKEW])
-    sampled = _sample_steps(
-        [*_spread(times.older, counters), *_spread(times.newer, counters)], counters
-    )
-    if len(set(sampled.values())) > 1:
+    sampled = [*_spread(times.older, counters), *_spread(times.newer, counters)]
+    first_counters = [next(iter(counters[url].values())) for url in sampled]
+    if len(sampled) > 1 and len(set(_read_steps(first_counters, sampled))) > 1:
         _judge_counters(counters, times)
-    elif all(any(entry.url in sampled for entry in side) for side in (times.older, times.newer)):
-        return  # older and newer files are of one step, so the times are those of a copy
     if times.has_pause:
         _judge_pause(times, saved_at, report)
 
@@ -76,11 +73,6 @@ def _spread(files: list[Entry], counters: Counters) -> list[str]:
     """The URLs of a few of the files that have a counter, evenly spaced."""
     having = [entry.url for entry in files if entry.url in counters]
     return having[:: 1 + len(having) // _MOST_FILES_SAMPLED]
-
-
-def _sample_steps(files: list[str], counters: Counters) -> dict[str, int | None]:
-    first = [next(iter(counters[url].values())) for url in files] if len(files) > 1 else []
-    return dict(zip(files, _read_steps(first, files), strict=False))
 
 
 def _read_steps(counters: list[Node], files: list[str]) -> list[int | None]:
@@ -123,14 +115,14 @@ def _judge_pause(times: _Times, saved_at: str, report: Report) -> None:
     if could_be_copy and not _is_same_place(folder, saved_at):
         report.warn(
             f"{cause} Unless the folder was copied slowly, a later save over it did not finish, "
-            "and the files are of different steps."
+            "and the files are of different saves."
         )
         return
     raise IncompleteError(
         f"{cause} So a later save over this folder has not finished, and the files are of "
-        "different steps.",
-        f"Let the save finish. If it has died: {ONE_SAVE} If you know that the times are those of "
-        "an interrupted copy, copy .metadata once more, as the last file.",
+        "different saves.",
+        "Let the save finish, or export an earlier step. If you know that the times are only those "
+        "of an interrupted copy, copy .metadata once more.",
     )
 
 

@@ -50,26 +50,21 @@ class MetaSettings(TrainerSettings):
             return []
         trained = meta_params.to_config(self.params, tensors)
         keys = [*_SIZES, "rope_theta", *(["rms_norm_eps"] if "norm_eps" in self.params else [])]
-        if self._decides_scaling(config):
-            keys.append("rope_scaling")
-        found = [Statement(key, trained[key], self.url, is_size=key in _SIZES) for key in keys]
-        return found + self._judge_other_keys(config, report)
-
-    def _judge_other_keys(self, config: Config, report: Report) -> list[Statement]:
-        """Mistral and others add keys to params.json, some under transformers' own names."""
-        keys, settings = meta_params.unknown_keys(self.params), settings_of(config)
-        shared = [key for key in keys if key in settings and type(self.params[key]) in _SCALARS]
-        if unknown := [key for key in keys if key not in shared]:
+        # Mistral and others add keys to params.json, some of them under transformers' own names.
+        added, settings = meta_params.unknown_keys(self.params), settings_of(config)
+        shared = [key for key in added if key in settings and type(self.params[key]) in _SCALARS]
+        if unknown := [key for key in added if key not in shared]:
             report.warn(
-                f"{self.url} sets {some(unknown)}, which no Llama release has. config.json is not "
-                "checked against that, nor is its rope_scaling.",
+                f"{self.url} sets {some(unknown)}, which no Llama release has. config.json cannot "
+                "be checked against those keys, and they may also decide its rope_scaling.",
                 "Make sure that config.json is this model's own.",
             )
-        return [Statement(key, self.params[key], self.url) for key in shared]
+        elif self._decides_scaling(config):
+            keys.append("rope_scaling")
+        stated = {key: trained[key] for key in keys} | {key: self.params[key] for key in shared}
+        return [Statement(k, value, self.url, is_size=k in _SIZES) for k, value in stated.items()]
 
     def _decides_scaling(self, config: Config) -> bool:
-        if meta_params.unknown_keys(self.params):  # one of those keys may be the scaling
-            return False
         # `use_scaled_rope` alone does not say the factor, which differs between releases.
         is_open = self.params.get("use_scaled_rope") and "rope_scaling_factor" not in self.params
         scaling = settings_of(config).get("rope_scaling") or {}
