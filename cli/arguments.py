@@ -5,6 +5,7 @@ from typing import Any, NoReturn, get_args, get_origin
 
 from ckptcore.errors import OptionError, suggestion
 from ckptcore.job.options import Options
+from ckptcore.job.schemes import RECIPES
 from ckptcore.version import VERSION
 from ckptflow.cli.output import say
 
@@ -17,7 +18,7 @@ _PLACEHOLDERS = {
     "exclude": "GLOB",
     "rename": "REGEX=NEW",
     "dtype": "bf16|fp16|fp32",
-    "quantize": "fp8-block|fp8-channel",
+    "quantize": "|".join(RECIPES),
     "layer_keys": "stacked|per-layer",
     "layer_spec": "te|local",
     "max_shard_size": "SIZE",
@@ -25,6 +26,8 @@ _PLACEHOLDERS = {
     "average": "PATH[:WEIGHT]",
     "average_last": "N",
     "lora_alpha": "ALPHA",
+    "assets": "DIR",
+    "source_names": "FILE",
     "step": "latest|best|N",
     "ranks": "N",
     "workers": "N",
@@ -100,6 +103,8 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     diff.add_argument(
         "--select", default="model", metavar="model|all|PREFIX", help="As in convert."
     )
+    diff.add_argument("--assets", metavar="DIR", help="The config, for a side that has none.")
+    diff.add_argument("--source-names", metavar="FILE", help="A naming file for the names of A.")
     diff.add_argument(
         "--dequantize",
         action="store_true",
