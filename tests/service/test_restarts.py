@@ -26,7 +26,9 @@ def site(server, tmp_path):
         command = [CKPTFLOW, "serve", "--source-root", runs, "--dest-root", models, "--settle", 0]
         before = log.read_text().count("UI: ")
         with process([*command, *flags], log) as child:
-            wait_for(lambda: log.read_text().count("UI: ") > before or child.poll() is not None)
+            wait_for(
+                lambda: log.read_text().count("UI: ") > before or child.poll() is not None, 300
+            )
             assert child.poll() is None, log.read_text()
             yield child
 
@@ -70,7 +72,7 @@ def test_a_run_from_before_a_restart_takes_the_new_settings(server, site, gate, 
     with site.serve("--sweep", "off", "--gate", "sh -c 'echo the new gate; exit 1'"):
         ended = [wait_for(lambda n=n: server.runs(n, "COMPLETED", "FAILED"))[0] for n in names]
     assert all("the new gate" in (run["state"]["message"] or "") for run in ended)
-    assert not list(site.models.rglob("ckptflow.json"))
+    assert not list(site.models.glob("*/step-*"))
 
 
 def test_a_cancelled_save_stays_unpublished_until_it_is_asked_for(server, site, gate):
@@ -95,7 +97,7 @@ def test_a_cancelled_save_stays_unpublished_until_it_is_asked_for(server, site, 
         wait_for(lambda: server.runs("announced/step-1", "CANCELLED"))
         gate.hold.unlink()
         assert "2 cancelled" in server.wait_for_end(server.start("sweep"))["state"]["message"]
-        assert not list(site.models.rglob("ckptflow.json"))
+        assert not list(site.models.glob("*/step-*"))
 
         assert_same(exported(notify(site.runs / "announced/step-1", wait=True)), want)
         want = site.save("swept/step-1", seed=1)
@@ -115,3 +117,33 @@ def test_an_export_that_does_not_load_fails_until_its_config_arrives(server, sit
         config.rename(site.runs / "bare/config.json")
         server.wait_for_end(server.start("sweep"))
     assert_same(exported(site.models / "named"), want)
+
+
+def test_a_start_resumes_what_an_older_serve_paused_and_not_what_an_operator_turned_off(
+    server, site
+):
+    flows = ("convert", "on-training-finished", "sweep", "audit")
+
+    def trigger():
+        (found,) = [
+            a for a in server.post("/automations/filter", {}) if "__automation" in a["name"]
+        ]
+        return found
+
+    def turn(is_on):
+        sweep = server.deployment("sweep")
+        schedule = f"/deployments/{sweep['id']}/schedules/{sweep['schedules'][0]['id']}"
+        server.post(schedule, {"active": is_on}, "PATCH")
+        server.post(f"/automations/{trigger()['id']}", {"enabled": is_on}, "PATCH")
+
+    with site.serve():
+        turn(False)
+    for flow in flows:
+        stopped = {"paused": True, "version": "a hash of the flow"}
+        server.post(f"/deployments/{server.deployment(flow)['id']}", stopped, "PATCH")
+    with site.serve():
+        are_on = [server.deployment(f)["schedules"][0]["active"] for f in ("sweep", "audit")]
+        are_on.append(trigger()["enabled"])
+        turn(True)
+    assert are_on == [False, True, False]
+    assert not any(server.deployment(flow)["paused"] for flow in flows)
