@@ -101,7 +101,7 @@ def _tensors_to_compare(
     a, b = (load_source(url, context) for url, context in sides)
     if a.selection.state and b.selection.state:
         return dict(a.checkpoint.tensors), dict(b.checkpoint.tensors)
-    if is_lora(a.model.stored) == is_lora(b.model.stored):
+    if is_lora(a.model.stored) and is_lora(b.model.stored):
         return _aligned(a.model, b.model)
     return _aligned(_as_exported(a, sides[0][1]), _as_exported(b, sides[1][1]))
 
@@ -135,11 +135,11 @@ def _recognized(model: Model, known: Architecture | Config) -> Model:
 
 
 def _is_optional(model: Model, name: str) -> bool:
-    return model.is_no_weight(name) or name in model.architecture.entry.unsaved
+    return model.is_no_weight(name) or name in model.architecture.facts.unsaved
 
 
 def _largest_gaps(pairs: dict[str, tuple[Node, Node]], pool: WorkerPool) -> dict[str, float]:
-    """Only for the tensors whose values or bits differ."""
+    """The largest difference of each tensor whose values or bits differ."""
     reader, lock = pool.reader(), threading.Lock()
     gaps: dict[str, float] = {}
 

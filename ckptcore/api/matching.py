@@ -72,5 +72,5 @@ def may_be_passed_over(model: Model, name: str) -> bool:
     if model.is_no_weight(name):
         return True
     others = catalogue.classes(architecture.model_type or "").values()
-    is_own = root(name) in architecture.entry.roots
+    is_own = root(name) in architecture.facts.roots
     return not is_own and any(root(name) in other.roots for other in others)

@@ -34,7 +34,7 @@ class Architecture:
     Attributes:
         config: Empty if there is none.
         name: The class, as the config names it or else as the tensors suggest.
-        entry: What the catalogue knows of the class, which may be nothing.
+        facts: What the catalogue knows of the class, which may be nothing.
         is_custom: Whether the model's code may be other than transformers'.
     """
 
@@ -42,27 +42,27 @@ class Architecture:
     model_type: str | None
     family: Family | None
     name: str | None
-    entry: ClassFacts
+    facts: ClassFacts
     is_custom: bool
 
     @property
     def is_known(self) -> bool:
-        return bool(self.entry.roots)
+        return bool(self.facts.roots)
 
     @cached_property
     def pretrained(self) -> Pretrained:
-        return Pretrained(self.entry, self.config)
+        return Pretrained(self.facts, self.config)
 
     @cached_property
     def ties(self) -> Ties:
-        return Ties(self.entry, self.config)
+        return Ties(self.facts, self.config)
 
     @cached_property
     def sizes(self) -> Sizes:
         return self.family.sizes_in(self.config) if self.family else {}
 
     def prefix_in(self, names: Iterable[str]) -> Prefix:
-        return find_prefix(names, self.entry.roots, self.entry.base) if self.is_known else Prefix()
+        return find_prefix(names, self.facts.roots, self.facts.base) if self.is_known else Prefix()
 
     def is_extra_layer(self, name: str) -> bool:
         """Whether a tensor belongs to the layers for multi-token prediction.
@@ -127,17 +127,17 @@ def identify(config: Config | None, names: Collection[str] = ()) -> Architecture
     is_foreign, has_code = bool(stated) and stated not in classes, "auto_map" in config
     name = stated
     if stated in classes:
-        entry = classes[stated]
+        facts = classes[stated]
     elif family and not classes:
-        entry = _of_family(family)
+        facts = _of_family(family)
     elif classes and (family or not (is_foreign and has_code)):
         likeliest = _likeliest(classes, names)
-        name, entry = (stated if family and stated else likeliest), classes[likeliest]
+        name, facts = (stated if family and stated else likeliest), classes[likeliest]
     else:
-        entry = _of_unknown_class(names) if config else ClassFacts()
+        facts = _of_unknown_class(names) if config else ClassFacts()
     is_custom = is_foreign or (has_code and not family)
     return Architecture(
-        config, model_type, family, name, catalogue.for_config(entry, config), is_custom
+        config, model_type, family, name, catalogue.for_config(facts, config), is_custom
     )
 
 
@@ -165,38 +165,38 @@ def is_embedding(name: str) -> bool:
     return bool(_EMBEDDING.fullmatch(name))
 
 
-def _roots(entry: ClassFacts, names: Collection[str]) -> tuple[Prefix, list[str]]:
+def _roots(facts: ClassFacts, names: Collection[str]) -> tuple[Prefix, list[str]]:
     """The root of each kind of name, as this class would have it."""
     kinds = {skeleton(name): name for name in names}.values()
-    prefix = find_prefix(kinds, entry.roots, entry.base)
+    prefix = find_prefix(kinds, facts.roots, facts.base)
     return prefix, [root(prefix.apply(name)) for name in kinds]
 
 
-def _head(entry: ClassFacts) -> set[str]:
+def _head(facts: ClassFacts) -> set[str]:
     """The roots outside the body. A class that is a body has none."""
-    outside = {each for each in entry.roots if not each.startswith(skeleton(f"{entry.base}."))}
-    return outside if len(outside) < len(entry.roots) else set()
+    outside = {each for each in facts.roots if not each.startswith(skeleton(f"{facts.base}."))}
+    return outside if len(outside) < len(facts.roots) else set()
 
 
 def _likeliest(classes: dict[str, ClassFacts], names: Collection[str]) -> str:
     def fit(name: str) -> tuple[int, ...]:
-        prefix, found = _roots(entry := classes[name], names)
-        copies = {root(copy) for group in entry.ties for copy in group.copies}
-        absent = _head(entry) - set(found) - copies
-        return sum(each in entry.roots for each in found), -len(absent), prefix == Prefix()
+        prefix, found = _roots(facts := classes[name], names)
+        copies = {root(copy) for group in facts.ties for copy in group.copies}
+        absent = _head(facts) - set(found) - copies
+        return sum(each in facts.roots for each in found), -len(absent), prefix == Prefix()
 
     return max(classes, key=fit) if names else next(iter(classes))
 
 
 def classifier_for(architecture: Architecture, names: Collection[str]) -> str | None:
     """The class whose head the tensors have, if that is one class and not the config's own."""
-    entry, family = architecture.entry, architecture.family
+    facts, family = architecture.facts, architecture.family
     if architecture.is_custom or not any(word in name for name in names for word in _CLASSIFIERS):
         return None
-    found = set(_roots(entry, names)[1])
+    found = set(_roots(facts, names)[1])
     is_stated = bool(architecture.config.get("architectures"))
-    fits = all(each in entry.roots for each in found if each.startswith(_CLASSIFIERS))
-    has_own = any(not each.startswith(_CLASSIFIERS) for each in _head(entry) & found)
+    fits = all(each in facts.roots for each in found if each.startswith(_CLASSIFIERS))
+    has_own = any(not each.startswith(_CLASSIFIERS) for each in _head(facts) & found)
     if is_stated and (fits or has_own):
         return None
     classes = catalogue.classes(family.model_type if family else architecture.model_type or "")
@@ -214,10 +214,10 @@ def body_for(architecture: Architecture, names: Collection[str]) -> str | None:
 
     Embedding models are published that way. Any other missing head is a lost weight.
     """
-    entry, name = architecture.entry, architecture.name or ""
+    facts, name = architecture.facts, architecture.name or ""
     if architecture.is_custom or not name.endswith(_PRETRAINING):
         return None
-    prefix, found = _roots(entry, names)
-    if not prefix.add or _head(entry) & set(found):
+    prefix, found = _roots(facts, names)
+    if not prefix.add or _head(facts) & set(found):
         return None
     return next(reversed(catalogue.classes(architecture.model_type or "")), None)

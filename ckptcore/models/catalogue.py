@@ -44,7 +44,7 @@ class InnerModel(Data):
     """A model inside another model. The inner config under `key` chooses its type."""
 
     key: str
-    usual: str  # the type that the entry was made with
+    usual: str  # the type that the catalogue was made with
     published: str  # the prefix of its published names
     has_head: bool = False
 
@@ -109,8 +109,8 @@ def classes(model_type: str) -> dict[str, ClassFacts]:
     (fields,) = tomllib.loads(section.decode()).values()
     named = {name: own for name, own in fields.items() if name[0].isupper()}
     common = {key: value for key, value in fields.items() if key not in named}
-    entries = {name: ClassFacts.model_validate(common | own) for name, own in named.items()}
-    return {name: _with_body(entry, entries) for name, entry in entries.items()}
+    by_class = {name: ClassFacts.model_validate(common | own) for name, own in named.items()}
+    return {name: _with_body(facts, by_class) for name, facts in by_class.items()}
 
 
 def model_type_of(class_name: str) -> str | None:
@@ -120,43 +120,43 @@ def model_type_of(class_name: str) -> str | None:
     return found[1].decode() if found else None
 
 
-def for_config(entry: ClassFacts, config: Config, depth: int = 0) -> ClassFacts:
-    """`entry`, with the facts of the inner models that `config` chooses in place of the usual."""
-    for live, part in entry.parts.items() if depth < _MOST_NESTING else ():
+def for_config(facts: ClassFacts, config: Config, depth: int = 0) -> ClassFacts:
+    """`facts`, with the facts of the inner models that `config` chooses in place of the usual."""
+    for live, part in facts.parts.items() if depth < _MOST_NESTING else ():
         inner = lookup(config, part.key)
         model_type = inner.get("model_type") if isinstance(inner, dict) else None
         if isinstance(model_type, str) and model_type != part.usual:
             usual, actual = (_class_for(part, name) for name in (part.usual, model_type))
-            entry = _without(entry, usual, live, part.published)
-            entry = _with(
-                entry, for_config(actual, inner, depth + 1), live, part.published, part.key
+            facts = _without(facts, usual, live, part.published)
+            facts = _with(
+                facts, for_config(actual, inner, depth + 1), live, part.published, part.key
             )
-    return entry
+    return facts
 
 
 def _class_for(part: InnerModel, model_type: str) -> ClassFacts:
-    entries = list(classes(model_type).values()) or [ClassFacts()]
-    return entries[0 if part.has_head else -1]
+    by_class = list(classes(model_type).values()) or [ClassFacts()]
+    return by_class[0 if part.has_head else -1]
 
 
-def _with_body(entry: ClassFacts, entries: dict[str, ClassFacts]) -> ClassFacts:
-    if entry.body is None:
-        return entry
-    body = entries[entry.body]
+def _with_body(facts: ClassFacts, by_class: dict[str, ClassFacts]) -> ClassFacts:
+    if facts.body is None:
+        return facts
+    body = by_class[facts.body]
     naming = ClassFacts(renames=body.renames, rules=body.rules, old=body.old)
-    return _with(entry, naming, entry.base, entry.base)
+    return _with(facts, naming, facts.base, facts.base)
 
 
-def _without(entry: ClassFacts, inner: ClassFacts, live: str, published: str) -> ClassFacts:
-    """`entry` without the facts that came from the inner model `inner`."""
+def _without(facts: ClassFacts, inner: ClassFacts, live: str, published: str) -> ClassFacts:
+    """`facts` without the facts that came from the inner model `inner`."""
     update: dict[str, Any] = {}
     if inner.renames or inner.rules:
-        update["renames"] = {n: p for n, p in entry.renames.items() if not _below([n], live)}
-        update["rules"] = tuple(r for r in entry.rules if not _below(r.side(native=True), live))
+        update["renames"] = {n: p for n, p in facts.renames.items() if not _below([n], live)}
+        update["rules"] = tuple(r for r in facts.rules if not _below(r.side(native=True), live))
     if inner.old:
-        update["old"] = {old: now for old, now in entry.old.items() if not _below([old], published)}
-    update["ties"] = tuple(tie for tie in entry.ties if not _below(tie.copies, published))
-    return entry.model_copy(update=update)
+        update["old"] = {old: now for old, now in facts.old.items() if not _below([old], published)}
+    update["ties"] = tuple(tie for tie in facts.ties if not _below(tie.copies, published))
+    return facts.model_copy(update=update)
 
 
 def _below(names: Iterable[str], prefix: str) -> bool:
@@ -164,7 +164,7 @@ def _below(names: Iterable[str], prefix: str) -> bool:
 
 
 def _with(
-    entry: ClassFacts, inner: ClassFacts, live: str, published: str, key: str = ""
+    facts: ClassFacts, inner: ClassFacts, live: str, published: str, key: str = ""
 ) -> ClassFacts:
     """Add `inner` under the prefixes `live` and `published`, and its config under `key`."""
 
@@ -183,18 +183,18 @@ def _with(
     sizes = {
         n: size.model_copy(update={"key": in_config(size.key)}) for n, size in inner.sizes.items()
     }
-    return entry.model_copy(
+    return facts.model_copy(
         update={
-            "roots": (*entry.roots, *(root(f"{live}.{name}") for name in inner.roots)),
-            "renames": moved(inner.renames, live, published) | entry.renames,
-            "rules": (*entry.rules, *(moved_rule(rule, live, published) for rule in inner.rules)),
-            "sizes": sizes | entry.sizes,
-            "defaults": {f"{key}.{k}": v for k, v in inner.defaults.items()} | entry.defaults,
-            "old": moved(inner.old, published, published) | entry.old,
-            "ties": (*entry.ties, *map(ties, inner.ties)),
-            "fp32": entry.fp32 + inner.fp32,
-            "fp32_in_fp16": entry.fp32_in_fp16 + inner.fp32_in_fp16,
-            "is_opaque": entry.is_opaque or inner.is_opaque,
+            "roots": (*facts.roots, *(root(f"{live}.{name}") for name in inner.roots)),
+            "renames": moved(inner.renames, live, published) | facts.renames,
+            "rules": (*facts.rules, *(moved_rule(rule, live, published) for rule in inner.rules)),
+            "sizes": sizes | facts.sizes,
+            "defaults": {f"{key}.{k}": v for k, v in inner.defaults.items()} | facts.defaults,
+            "old": moved(inner.old, published, published) | facts.old,
+            "ties": (*facts.ties, *map(ties, inner.ties)),
+            "fp32": facts.fp32 + inner.fp32,
+            "fp32_in_fp16": facts.fp32_in_fp16 + inner.fp32_in_fp16,
+            "is_opaque": facts.is_opaque or inner.is_opaque,
         }
     )
 

@@ -83,7 +83,8 @@ def untranslated_names(model: Model, namings: Namings) -> list[str]:
             "other weights could be put in the wrong order.",
             OTHER_CONFIG,
         )
-    for name, reason in model.as_saved.failed.items():
+    if model.as_saved.failed:
+        name, reason = next(iter(model.as_saved.failed.items()))
         raise SourceError(
             f"Tensor {name} in {model.url} does not fit {whose}: {reason}.", OTHER_CONFIG
         )

@@ -31,7 +31,7 @@ def text_config_of(model: Model) -> dict[str, Any]:
 
 def as_text_model(model: Model) -> Model | None:
     """`model` as the text class, if that class saved it and the config is the whole model's."""
-    is_composite = LANGUAGE_MODEL in model.architecture.entry.roots and not model.naming
+    is_composite = LANGUAGE_MODEL in model.architecture.facts.roots and not model.naming
     if not is_composite or any("language_model." in name for name in model.stored):
         return None
     architecture = identify(text_config_of(model), model.stored)
@@ -39,7 +39,7 @@ def as_text_model(model: Model) -> Model | None:
         return None
     text = model.with_config({**architecture.config, "architectures": [architecture.name]})
     is_text = all(
-        root(text.prefix.apply(name)) in text.architecture.entry.roots for name in text.stored
+        root(text.prefix.apply(name)) in text.architecture.facts.roots for name in text.stored
     )
     return text if is_text and text.stored else None
 

@@ -21,12 +21,12 @@ class Tie(NamedTuple):
 class Ties:
     """The ties that a config turns on, under the published names."""
 
-    def __init__(self, entry: ClassFacts, config: Config) -> None:
-        groups = [group for group in entry.ties if _is_on(group, config)]
+    def __init__(self, facts: ClassFacts, config: Config) -> None:
+        groups = [group for group in facts.ties if _is_on(group, config)]
         self.copies = {copy: kept for group in groups for copy, kept in group.copies.items()}
         self._own = {c for g in groups if _says(config, g.may_differ) for c in g.copies}
         self._switched = {copy for group in groups if group.switch for copy in group.copies}
-        self._shared = entry.shared
+        self._shared = facts.shared
 
     def untied_copies(self, tensors: Tensors) -> list[str]:
         """The copies in `tensors` that have a value of their own, although the config ties them."""

@@ -5,7 +5,6 @@ have is never taken from the base, so a hole in a checkpoint stays an error.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 
@@ -46,12 +45,14 @@ def _find_base(model: Model, source: Input, context: Context) -> Model | None:
         "run_folder": None,
     }
     quiet = replace(context, options=options.model_copy(update=update), report=Report())
-    with suppress(OptionError, SourceError):  # users often download a base's small files alone
+    try:
         base = load(url, quiet, source)
-        found = base.found_config
-        if found and found.config.get("model_type") == model.config.get("model_type"):
-            return base.model
-    return None
+    except (OptionError, SourceError) as error:  # as after a download of the small files alone
+        cause = f"The export gets no part from its base, which cannot be read: {error.cause}"
+        context.report.warn(cause, error.remedy)
+        return None
+    own_type = base.found_config.config.get("model_type") if base.found_config else None
+    return base.model if own_type == model.config.get("model_type") else None
 
 
 def _add_vision_tower(model: Model, find_base: FindBase, report: Report) -> Model:
@@ -94,7 +95,7 @@ def _add_extra_layers(model: Model, find_base: FindBase, report: Report) -> Mode
 def _spell_as_released(model: Model, find_base: FindBase, context: Context) -> Model:
     """transformers 5 drops a level from some towers' names, and no other loader reads that."""
     pretrained = model.architecture.pretrained
-    if not model.architecture.entry.old or model.naming:
+    if not model.architecture.facts.old or model.naming:
         return model
     if base := find_base():
         spellings = pretrained.older_spellings(base.as_saved.tensors)

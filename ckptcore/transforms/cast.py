@@ -23,7 +23,7 @@ _COUNTER = re.compile(r"(^|[._])(steps?|iter(ation)?s?|epochs?|updates|count|see
 
 
 def cast(export: Export, model: Model, options: Options) -> Export:
-    """The config then states the dtype that the export has, whether or not anything was cast."""
+    """Apply `--dtype`, and write the export's dtype into the config."""
     if options.dtype:
         dtype = BY_OPTION[options.dtype]
         export = _cast_tensors(export, _choose(export, model, dtype, options), dtype)
@@ -48,8 +48,8 @@ def _cast_tensors(export: Export, names: set[str], dtype: DType) -> Export:
 
 
 def _choose(export: Export, model: Model, dtype: DType, options: Options) -> set[str]:
-    entry = model.architecture.entry
-    fp32_patterns = (*entry.fp32, *(entry.fp32_in_fp16 if dtype is F16 else ()))
+    facts = model.architecture.facts
+    fp32_patterns = (*facts.fp32, *(facts.fp32_in_fp16 if dtype is F16 else ()))
     aliases = aliases_of(export, model) if fp32_patterns or options.keep_dtype else {}
     chosen = {
         name
@@ -74,7 +74,7 @@ def _choose(export: Export, model: Model, dtype: DType, options: Options) -> set
 
 
 def _kept_in_fp32(export: Export, patterns: tuple[str, ...], aliases: Aliases) -> set[str]:
-    """Such as a routing bias, where rounding would send tokens to other experts."""
+    """The tensors that the model keeps in fp32, such as a routing bias."""
     pattern = re.compile("|".join(each.replace("*", ".*") for each in patterns) or "(?!)")
     buffers = Matcher((t, None) for each in registry.namings().values() for t in each.unplaced)
     return {

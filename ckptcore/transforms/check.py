@@ -36,8 +36,8 @@ def check(export: Export, model: Model, source: Input, options: Options) -> Chec
     if not export.tensors:
         error = OptionError if options.include or options.exclude else SourceError
         raise error(f"No tensor of {export.url} is left to export.")
-    for refusal in export.refusals.values():
-        raise refusal
+    if export.refusals:
+        raise next(iter(export.refusals.values()))
     _check_side_files(export, source, options)
     outcome = _check_model(export, model, source, options)
     export.report.extend(Report(warnings=outcome.result.warnings))
@@ -59,30 +59,43 @@ def _check_side_files(export: Export, source: Input, options: Options) -> None:
 
 
 def _check_model(export: Export, model: Model, source: Input, options: Options) -> Check:
-    if export.adapter_config is not None:
-        return Check()
-    is_whole_state = source.selection.state is not None
+    is_whole_state, is_pretrained = source.selection.state is not None, options.target.is_pretrained
     keeps_names = export.prefix or not model.stored or (model.naming and export.naming == "stored")
-    if is_whole_state and keeps_names and options.target.is_pretrained and export.config:
+    if is_whole_state and keeps_names and is_pretrained and export.config:
         cause = "--select all keeps the trainer's names, so from_pretrained does not load it."
         return Check(CheckResult(loads=False, warnings=[Message(cause)]))
-    is_resharded = is_whole_state and export.naming == "stored"
-    if is_resharded and not (options.target.is_pretrained or source.checkpoint.shapes_inferred):
+    is_resharded = is_whole_state and export.naming == "stored" and not is_pretrained
+    if export.adapter_config is not None or (
+        is_resharded and not source.checkpoint.shapes_inferred
+    ):
         return Check()
-    is_lenient = is_resharded or options.select == "all"
-    is_lenient |= (
-        is_only_resharded(model, export.naming, options) and not model.settings.extracts_model
-    )
-    if model.config and not is_lenient:
-        check_quantization(model.config, export.side_files, model.stored, model.url)
-    if diffusers.class_of(model.config):
-        return _check_shapes(export, model, source, options, is_lenient)
-    if not (model.architecture.name or model.architecture.family):
+    is_lenient = is_resharded or _copies_anything(export, model, options)
+    try:
+        _check_config(export, model)
+    except SourceError as error:
+        if not is_lenient:
+            raise
+        if is_pretrained:
+            return Check(CheckResult(loads=False, warnings=[Message(error.cause, error.remedy)]))
+    if not (
+        model.architecture.name or model.architecture.family or diffusers.class_of(model.config)
+    ):
         return Check(_without_class(model, options))
-    if not is_lenient:
+    return _check_shapes(export, model, source, options, is_lenient)
+
+
+def _copies_anything(export: Export, model: Model, options: Options) -> bool:
+    """Whether the job asks for the tensors whatever they are, so that a mismatch only warns."""
+    is_cut_anew = is_only_resharded(model, export.naming, options)
+    return options.select == "all" or (is_cut_anew and not model.settings.extracts_model)
+
+
+def _check_config(export: Export, model: Model) -> None:
+    if model.config:
+        check_quantization(model.config, export.side_files, model.stored, model.url)
+    if model.architecture.name or model.architecture.family:
         check_values(model.architecture)
         check_tokenizer(export.side_files, model)
-    return _check_shapes(export, model, source, options, is_lenient)
 
 
 def _without_class(model: Model, options: Options) -> CheckResult:
@@ -144,7 +157,7 @@ def _as_its_loader_sees(export: Export, model: Model) -> Model:
     architecture, written = model.architecture, export.model_tensors
     if naming := registry.namings().get(export.naming):
         return replace(model, stored=written, naming=naming, prefix=Prefix())
-    prefix, base = architecture.prefix_in(written), f"{architecture.entry.base}."
+    prefix, base = architecture.prefix_in(written), f"{architecture.facts.base}."
     is_the_bodys = (prefix.strip, prefix.add) in (("", base), (base, ""))
     return replace(model, stored=written, naming=None, prefix=prefix if is_the_bodys else Prefix())
 

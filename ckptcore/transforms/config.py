@@ -18,7 +18,7 @@ from ckptcore.transforms.context import Context
 from ckptcore.transforms.load import Input
 from ckptcore.transforms.named_code import add_model_code, add_side_code
 from ckptcore.transforms.names import export_naming
-from ckptcore.transforms.token_ids import settle_token_ids
+from ckptcore.transforms.token_ids import align_token_ids
 from ckptcore.transforms.value_head import add_value_head
 
 _TIE_KEY = "tie_word_embeddings"
@@ -44,7 +44,7 @@ def configure(model: Model, source: Input, context: Context) -> Model:
         model = match_config_to_weights(model, fixed, report)
     elif options.dequantize:
         model = _drop_quantization(model, fixed, report)
-    model = add_side_code(settle_token_ids(model, source, context), source, context)
+    model = add_side_code(align_token_ids(model, source, context), source, context)
     if options.set:
         report.note(f"Config: set {some(options.set)}")
     return model.with_config(apply_overrides(model.config, options.set))
@@ -114,7 +114,7 @@ def _untie_head(model: Model) -> Edit:
 
 def _keys_beside_ties(config: Config) -> set[str]:
     """Keys whose default follows from whether the head is tied."""
-    return {key for tie in identify(config).entry.ties for key in tie.may_differ if "." not in key}
+    return {key for tie in identify(config).facts.ties for key in tie.may_differ if "." not in key}
 
 
 def _refuse_open_untying(before: Config, after: Config) -> None:
@@ -140,7 +140,7 @@ def _name_class(model: Model) -> Edit:
 
 
 def _count_labels(model: Model) -> Edit:
-    name, stated = model.architecture.entry.labels, restate.label_count(model.config)
+    name, stated = model.architecture.facts.labels, restate.label_count(model.config)
     head = model.published.tensors.get(name) if name else None
     if head is None or not (head.shape and head.numel) or head.shape[0] == stated:
         return None

@@ -1,7 +1,8 @@
 """The pipeline: nine steps from a job to the export that it describes.
 
-A step with nothing to do returns its input. Only `filter_names` reads `--include` and `--exclude`,
-and only `rename` reads `--rename`, so those options cannot change what another step does.
+A step with nothing to do returns its input. No earlier step reads `--include`, `--exclude` or
+`--rename`, so those options cannot turn a merge off or drop a tied head. The check reads them only
+to tell a part that was asked for from a weight that is lost.
 """
 
 from typing import NamedTuple
@@ -31,7 +32,7 @@ def build_export(url: str, context: Context) -> Conversion:
     model = merge(source, context)
     model = configure(model, source, context)
     export = name(model, source, context)
-    export = filter_names(export, options)
+    export = filter_names(export, model, options)
     export = cast(export, model, options)
     export = rename(export, options)
     export = quantize(export, model, options)

@@ -10,10 +10,13 @@ from ckptcore.errors import OptionError, some
 from ckptcore.formats.export import Export
 from ckptcore.job.options import Options, split_rename
 from ckptcore.job.sharding import matches
+from ckptcore.models.config.overrides import set_keys
+from ckptcore.models.config.restate import with_value
+from ckptcore.models.model import Model
 from ckptcore.quantization import detect
 
 
-def filter_names(export: Export, options: Options) -> Export:
+def filter_names(export: Export, model: Model, options: Options) -> Export:
     include, exclude, names = options.include, options.exclude, export.names
     if not (include or exclude):
         return export
@@ -31,7 +34,18 @@ def filter_names(export: Export, options: Options) -> Export:
         export.report.note(f"Filtered out: {some(dropped, 3)}")
     # A tie matters as long as the loader would make the copy out of the weight that is kept.
     ties = [tie for tie in export.ties if passes(export.prefix + tie.kept)]
-    return replace(export.renamed(kept), ties=ties)
+    return _undeclare_extra_layers(replace(export.renamed(kept), ties=ties), model, options)
+
+
+def _undeclare_extra_layers(export: Export, model: Model, options: Options) -> Export:
+    """The config must not declare layers for multi-token prediction that a filter has dropped."""
+    architecture, config = model.architecture, export.config
+    is_extra = architecture.is_extra_layer
+    if not any(map(is_extra, model.stored)) or any(map(is_extra, export.model_names.values())):
+        return export
+    for key in set(architecture.extra_layer_keys) - set_keys(options.set):
+        config = with_value(config, key, 0)
+    return replace(export, config=config)
 
 
 def _require_match(flag: str, glob: str, names: Collection[str], export: Export) -> None:

@@ -12,9 +12,9 @@ from ckptcore.checkpoint.config import Config
 from ckptcore.checkpoint.settings import TrainerSettings
 from ckptcore.errors import OptionError
 from ckptcore.formats import assets, registry
-from ckptcore.formats.dcp.step_folder import read_whole_step
 from ckptcore.formats.placeholders import refuse_empty_adapter
 from ckptcore.formats.provenance import Provenance, provenance_of
+from ckptcore.formats.step_folder import read_whole_step
 from ckptcore.models.config.overrides import apply_overrides, set_keys, values_of
 from ckptcore.models.evidence import settle
 from ckptcore.models.model import Model
@@ -36,6 +36,7 @@ class Input:
     Attributes:
         selection: Where the model lay in the checkpoint, and the training state around it.
         folders: Where the model's side files are looked for, in order.
+        run_folders: The folder of the training run, if that is among `folders`.
         own_folders: The checkpoint's own folders among `folders`.
         found_config: The first config.json in `folders`, as that file has it.
     """
@@ -45,6 +46,7 @@ class Input:
     selection: Selection
     folders: list[Folder]
     own_folders: list[Folder]
+    run_folders: list[Folder]
     found_config: assets.FoundConfig | None
     provenance: Provenance
 
@@ -101,9 +103,10 @@ def _load(
     tensors = apply_source_names(selection, config, like.selection if like else None, context)
     model = recognize(checkpoint.url, tensors, config, registry.namings(), settings.naming)
     _hold_against_settings(model, settings, context, report)
+    run = [folder for folder in folders if folder.url == context.options.run_folder]
     provenance = provenance_of(own[0])
     model = replace(model, settings=settings, adapters=provenance.adapters)
-    return Input(checkpoint, model, selection, folders, own, found, provenance)
+    return Input(checkpoint, model, selection, folders, own, run, found, provenance)
 
 
 def _read(url: str, is_whole_state: bool, context: Context) -> Checkpoint:

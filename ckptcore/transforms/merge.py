@@ -25,25 +25,25 @@ from ckptcore.transforms.names import export_naming
 
 def merge(source: Input, context: Context) -> Model:
     options = context.options
-    is_untouched = _is_untouched(source, options)
-    model = source.model if is_untouched else apply_own_adapter(source, context)
+    is_as_stored = _keeps_adapter_unmerged(source, options)
+    model = source.model if is_as_stored else apply_own_adapter(source, context)
     if model.adapter_config is not None:
         _refuse_options_that_need_a_model(model, options)
         return model
     if options.diff or options.lora or options.average:
         source.selection.require_model()
-    if not (is_untouched and source.selection.state):
+    if not (is_as_stored and source.selection.state):
         check_placeholders(source.checkpoint, model.stored, bool(model.config), context.report)
     for url in options.diff:
         model = _apply_diff(model, load(url, context, source), source, context)
     for url in options.lora:
         model = apply_lora(model, url, source, context)
     if options.average:
-        model = _average(model, source, is_untouched, context)
-    return model if is_untouched else add_base_parts(model, source, context)
+        model = _average(model, source, is_as_stored, context)
+    return model if is_as_stored else add_base_parts(model, source, context)
 
 
-def _is_untouched(source: Input, options: Options) -> bool:
+def _keeps_adapter_unmerged(source: Input, options: Options) -> bool:
     """Whether the job asks for the checkpoint's tensors as they are, with its adapter unmerged."""
     if options.naming != "stored" or options.base or options.to == "peft":
         return False
@@ -97,12 +97,12 @@ def _apply_diff(model: Model, diff: Input, source: Input, context: Context) -> M
     context.report.note(
         f"{url}: {verb} {len(shared)} tensors, and brought {len(brought) - len(shared)} new ones"
     )
-    return _with_stored(model, sums.with_results(base, results, brought))
+    return _restore_naming(model, sums.with_results(base, results, brought))
 
 
-def _average(model: Model, source: Input, is_untouched: bool, context: Context) -> Model:
+def _average(model: Model, source: Input, is_as_stored: bool, context: Context) -> Model:
     weighted = [
-        (weight, *_pair(model, _load_averaged(url, source, is_untouched, context)))
+        (weight, *_pair(model, _load_averaged(url, source, is_as_stored, context)))
         for url, weight in map(split_weight, context.options.average)
     ]
     base, others = weighted[0][1], [other for *_, other in weighted]
@@ -116,19 +116,19 @@ def _average(model: Model, source: Input, is_untouched: bool, context: Context) 
     mean = sums.average(weights(base), [(o.url, weight, weights(o)) for weight, _, o in weighted])
     context.report.note(f"Averaged with {some(context.options.average)}")
     brought = {name for other in others for name in other.published.tensors}
-    return _with_stored(model, sums.with_results(base, base.with_tied_copies | mean, brought))
+    return _restore_naming(model, sums.with_results(base, base.with_tied_copies | mean, brought))
 
 
-def _load_averaged(url: str, source: Input, is_untouched: bool, context: Context) -> Model:
+def _load_averaged(url: str, source: Input, is_as_stored: bool, context: Context) -> Model:
     other = load(url, context, source, context.options.selection)
     other.selection.require_model()
     _hold_against_own_config(other, source, context)
-    model = other.model if is_untouched else apply_own_adapter(other, context)
+    model = other.model if is_as_stored else apply_own_adapter(other, context)
     if model.adapter_config is not None:
         raise OptionError(f"{url} is an adapter alone.", "Pass --base to merge it first.")
     return model
 
 
-def _with_stored(model: Model, merged: Model) -> Model:
-    """`_pair` may have set the model's naming aside, which the later steps still need."""
+def _restore_naming(model: Model, merged: Model) -> Model:
+    """Give `merged` back the naming that `_pair` may have removed."""
     return replace(merged, naming=model.naming) if merged.naming is not model.naming else merged

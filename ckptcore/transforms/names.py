@@ -84,13 +84,13 @@ def export_naming(model: Model, source: Input, options: Options) -> str:
     )
     if not is_model_alone or not architecture.is_known or is_lora(model.stored):
         return "stored"
-    if model.naming or architecture.entry.is_opaque or _is_wrapped(model):
+    if model.naming or architecture.facts.is_opaque or _is_wrapped(model):
         return "stored"
     return "stored" if _quantized_and_rearranged(model, model.published.tensors) else "live"
 
 
 def _is_wrapped(model: Model) -> bool:
-    return model.prefix.strip not in ("", f"{model.architecture.entry.base}.")
+    return model.prefix.strip not in ("", f"{model.architecture.facts.base}.")
 
 
 def live_names_differ(model: Model) -> bool:
@@ -144,7 +144,7 @@ def _to_published(model: Model) -> _Named:
     saved = (model.published if model.naming else model.as_saved).tensors
     if architecture.family:  # a source may have kept the head's name, and not the embedding's
         saved = architecture.ties.add_copies(saved)
-    left_out = [n for n in saved if n in architecture.entry.unsaved or model.is_trainers_own(n)]
+    left_out = [n for n in saved if n in architecture.facts.unsaved or model.is_trainers_own(n)]
     tensors, ties = architecture.ties.drop_copies(_without(saved, left_out))
     return _Named(tensors, ties, left_out)
 
@@ -153,7 +153,7 @@ def _to_live(model: Model) -> _Named:
     architecture, published = model.architecture, model.with_tied_copies
     if not architecture.config:
         raise OptionError("--names live needs the model's config.json.", "Pass --assets.")
-    if architecture.entry.is_opaque:
+    if architecture.facts.is_opaque:
         raise SourceError(f"No rule gives the live names of {architecture.name}.")
     left_out = [n for n in published if model.is_no_weight(n) or architecture.is_extra_layer(n)]
     weights = _without(published, left_out)
@@ -212,7 +212,8 @@ def _without(tensors: Tensors, names: list[str]) -> dict[str, Node]:
 def _complete(translation: Translation, before: Tensors, url: str) -> dict[str, Node]:
     """The translated tensors. Raises if any tensor could not be translated."""
     _refuse_quantized(detect.among(translation.rearranged, before), url)
-    for name, reason in translation.failed.items():
+    if translation.failed:
+        name, reason = next(iter(translation.failed.items()))
         raise SourceError(f"Tensor {name} in {url} cannot take these names: {reason}.")
     return translation.tensors
 
@@ -272,7 +273,7 @@ def _note_new_names(model: Model, naming: str, tensors: Tensors, report: Report)
         return
     if model.prefix.strip:
         report.note(f"Took the prefix {model.prefix.strip} off the names")
-    if model.architecture.entry.is_opaque:
+    if model.architecture.facts.is_opaque:
         report.note(f"The names are as stored: no rule gives those of {model.architecture.name}")
     if new := [name for name in tensors if name not in model.stored]:
         report.note(f"{len(new)} tensors got their {naming} names, such as {new[0]}")

@@ -70,7 +70,7 @@ def split_state(checkpoint: Checkpoint, config: Config) -> Selection:
 
 
 def _find(checkpoint: Checkpoint, wanted: str, config: Config) -> Selection:
-    unwrap = "model.model" not in identify(config).entry.roots
+    unwrap = "model.model" not in identify(config).facts.roots
     prefix, names = model_names(checkpoint, wanted, unwrap)
     # Such settings describe the extracted model, and not the tensors as they are stored.
     settings = TrainerSettings() if checkpoint.settings.extracts_model else checkpoint.settings

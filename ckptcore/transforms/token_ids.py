@@ -24,7 +24,7 @@ _FILE = "generation_config.json"
 _END = "eos_token_id"
 
 
-def settle_token_ids(model: Model, source: Input, context: Context) -> Model:
+def align_token_ids(model: Model, source: Input, context: Context) -> Model:
     """Of the tokenizer and the two configs, the file nearest to the run has the last word."""
     fixed, config = set_keys(context.options.set), model.config
     config_file = source.found_config.entry if source.found_config else None

@@ -1,4 +1,4 @@
-"""LLaMA-Factory's value head beside a whole model, which is carried as a file."""
+"""Carries a value head that lies in a file of its own beside a whole model."""
 
 from dataclasses import replace
 

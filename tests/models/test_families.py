@@ -91,7 +91,7 @@ def test_shapes_of_each_class_that_the_file_covers(model_type):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", BREADTH)
 def test_each_naming_goes_there_and_back(convert, cli, tmp_path, out, model_type, tied):
     model = models.tiny(model_type, tie_word_embeddings=tied)
     source, want = models.step(tmp_path / "in", model), models.saved(tmp_path / "saved", model)
@@ -110,7 +110,7 @@ def test_each_naming_goes_there_and_back(convert, cli, tmp_path, out, model_type
         assert_same(exported(out), want)
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", BREADTH)
 def test_dropping_any_one_tensor_is_refused(tmp_path, out, model_type):
     model = models.tiny(model_type, tie_word_embeddings=False)
     source, job = tmp_path / "in", ckptcore.Job(source=tmp_path / "in", dest=out)

@@ -1,6 +1,7 @@
 """--set, and the validity of a config."""
 
 import json
+import shutil
 
 import pytest
 from transformers import AutoConfig, GenerationConfig
@@ -98,5 +99,8 @@ def test_the_generation_config_is_edited_and_keeps_the_end_token(convert, source
     ],
 )
 def test_a_config_that_cannot_run_is_refused(convert, tmp_path, model_type, stated, words):
-    source = models.step(tmp_path / "in", models.tiny(model_type), **stated)
+    source = models.step(tmp_path / "in", model := models.tiny(model_type), **stated)
     assert words in convert(source, code=3).err
+    model.save_pretrained(tmp_path / "flat")
+    shutil.copy(source / "config.json", tmp_path / "flat")
+    assert convert(tmp_path / "flat", "--select", "all", "--json").json["loads"] is False

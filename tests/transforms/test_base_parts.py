@@ -44,8 +44,12 @@ def test_layers_for_drafting(convert, tmp_path, out):
     convert(source, "--assets", base, "--verify", "source")
     assert_same(exported(out), own | drafts)
     assert transformers.AutoConfig.from_pretrained(out).num_nextn_predict_layers == 1
+    convert(base, "--exclude", "*.layers.2.*", dest=tmp_path / "without")
+    assert models.config_in(tmp_path / "without")["num_nextn_predict_layers"] == 0
+    (base / "model.safetensors").write_bytes(b"cut short")
+    assert "cannot be read" in convert(source, "--assets", base, "--overwrite").err
     (base / "model.safetensors").unlink()
-    convert(source, "--assets", base, "--overwrite")
+    assert not convert(source, "--assets", base, "--overwrite").warnings
     assert_same(exported(out), own)
     assert transformers.AutoConfig.from_pretrained(out).num_nextn_predict_layers == 0
 

@@ -155,3 +155,26 @@ def test_diffusers_lora_files(convert, tmp_path, out, has_header):
     torch.testing.assert_close(
         UNet2DConditionModel.from_pretrained(out).state_dict(), unet.state_dict()
     )
+
+
+def test_each_adapter_has_its_own_settings(convert, base, tuned, adapter, tmp_path, out):
+    settings = LoraConfig(r=2, lora_alpha=64, target_modules=["o_proj"], init_lora_weights=False)
+    second = get_peft_model(tuned.merge_and_unload(), settings)
+    second.save_pretrained(tmp_path / "second")
+    copied = shutil.copytree(base, tmp_path / "copy")
+    convert(adapter, "--base", copied, "--lora", tmp_path / "second")
+    models.assert_same_logits(out, second)
+
+
+def test_a_base_with_an_adapter_of_its_own_is_not_taken_for_plain(convert, cli, base, adapter, out):
+    tune(models.class_of("llama").from_pretrained(base), seed=1).save_pretrained(base)
+    assert "holds an adapter itself" in convert(adapter, "--base", base, code=2).err
+    convert(base)
+    assert cli("diff", base, out, "--json").json["equal"]
+
+
+def test_assets_do_not_overrule_the_bases_config(convert, base, adapter, tmp_path):
+    rotary = {"rope_type": "default", "rope_theta": 5e5}
+    models.config_of("llama", rope_parameters=rotary).save_pretrained(tmp_path / "assets")
+    error = convert(adapter, "--base", base, "--assets", tmp_path / "assets", code=3).err
+    assert "rope_theta" in error

@@ -21,14 +21,14 @@ def is_harmless(architecture: Architecture, name: str) -> bool:
     """Whether the model gives the trainer's logits although the loader passes over this tensor."""
     if _BUFFER.fullmatch(name) or architecture.is_extra_layer(name):
         return True
-    module, own = name.partition(".")[0], architecture.entry.roots
+    module, own = name.partition(".")[0], architecture.facts.roots
     if root(name) in own:
         return False
     is_own_module = any(each.partition(".")[0] == module for each in own)
-    if is_own_module and module != architecture.entry.base and root(name).endswith(".bias"):
+    if is_own_module and module != architecture.facts.base and root(name).endswith(".bias"):
         return False
     others = catalogue.classes(architecture.model_type or "").values()
-    spellings = {root(name), root(f"{architecture.entry.base}.{name}")}
+    spellings = {root(name), root(f"{architecture.facts.base}.{name}")}
     if any(spellings.intersection(other.roots) - set(own) for other in others):
         return True  # a head of another class of this model type
     return not is_own_module and bool(_SEPARATE.fullmatch(module))

@@ -26,16 +26,16 @@ OLD_BUFFERS = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
 
 
 class Pretrained:
-    """The catalogue's entry of one class, bound to a config."""
+    """The catalogue's facts about one class, bound to a config."""
 
-    def __init__(self, entry: ClassFacts, config: Config) -> None:
-        self.entry = entry
-        self._sizes = resolve(entry.sizes, config, entry.defaults)
+    def __init__(self, facts: ClassFacts, config: Config) -> None:
+        self.facts = facts
+        self._sizes = resolve(facts.sizes, config, facts.defaults)
 
     @cached_property
     def _rules(self) -> RuleSet:
-        renames = [Rule(native=live, published=saved) for live, saved in self.entry.renames.items()]
-        return RuleSet([*self.entry.rules, *renames], self._sizes)
+        renames = [Rule(native=live, published=saved) for live, saved in self.facts.renames.items()]
+        return RuleSet([*self.facts.rules, *renames], self._sizes)
 
     def to_published(self, tensors: Tensors) -> Translation:
         """Live names are translated, and published ones stay, in any mix.
@@ -77,7 +77,7 @@ class Pretrained:
 
     def modernize(self, published: Tensors) -> Translation:
         """Give today's spelling and layout to tensors that an older release published."""
-        if not self.entry.roots:  # no class is known
+        if not self.facts.roots:  # no class is known
             return Translation(dict(published))
         return rename(published, self._modern_name).then(self._unflipped)
 
@@ -87,32 +87,32 @@ class Pretrained:
 
     def version_4_spellings(self, published: Iterable[str]) -> dict[str, str]:
         """For today's names, those with the level that transformers 4 has in CLIP-like towers."""
-        levels = Matcher((now, old) for old, now in self.entry.old.items() if _TOWER.search(old))
+        levels = Matcher((now, old) for old, now in self.facts.old.items() if _TOWER.search(old))
         found = ((name, levels.match(name)) for name in published if not self._old.match(name))
         return {name: match.value + match.rest for name, match in found if match}
 
     def _modern_prefix(self, name: str) -> str:
-        if self.entry.old and (found := self._old.match(name)):
+        if self.facts.old and (found := self._old.match(name)):
             return (found.value.format_map(found.numbers) + found.rest).removeprefix(".")
         return name
 
     def _modern_name(self, name: str) -> str:
         name = self._modern_prefix(name)
-        for old, now in () if self.entry.has_old_endings else OLD_ENDINGS.items():
+        for old, now in () if self.facts.has_old_endings else OLD_ENDINGS.items():
             if name.endswith(old):
                 return name.removesuffix(old) + now
         return name
 
     @cached_property
     def _old(self) -> Matcher[str]:
-        return Matcher(self.entry.old.items())
+        return Matcher(self.facts.old.items())
 
     def _unflipped(self, tensors: Tensors) -> Translation:
         def flip(some: Tensors) -> Tensors:
             return {name: transpose(node, 1, 2) for name, node in some.items()}
 
-        flipped, links = Matcher(self.entry.flipped.items()), []
-        for name, node in tensors.items() if self.entry.flipped else ():
+        flipped, links = Matcher(self.facts.flipped.items()), []
+        for name, node in tensors.items() if self.facts.flipped else ():
             if (found := flipped.match(name)) and len(node.shape) == 3:
                 dim, size = found.value
                 if node.shape[dim] != self._sizes[size] == node.shape[3 - dim]:
@@ -130,8 +130,8 @@ class Pretrained:
 
     @cached_property
     def _own(self) -> Matcher[None]:
-        return Matcher((template, None) for template in self.entry.not_ignored)
+        return Matcher((template, None) for template in self.facts.not_ignored)
 
     @cached_property
     def _ignored(self) -> re.Pattern[str]:
-        return re.compile("|".join((*self.entry.ignored, *OLD_BUFFERS)))
+        return re.compile("|".join((*self.facts.ignored, *OLD_BUFFERS)))

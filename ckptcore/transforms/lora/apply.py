@@ -8,14 +8,17 @@ from ckptcore.formats import registry
 from ckptcore.formats.peft import files, keys
 from ckptcore.formats.peft.settings import LoraSettings, stored_settings
 from ckptcore.models.architecture import identify
+from ckptcore.models.config.overrides import set_keys
+from ckptcore.models.evidence import hold_against_config
 from ckptcore.models.model import Model
 from ckptcore.models.recognition import recognize
 from ckptcore.storage import urls
 from ckptcore.tensors.node import Node, Tensors
 from ckptcore.transforms.context import Context
 from ckptcore.transforms.load import Input, load
-from ckptcore.transforms.lora.base import digest_of, refuse_wrong_base, take_own_weights
+from ckptcore.transforms.lora.base import digest_of, refuse_wrong_base
 from ckptcore.transforms.lora.merge import merge_adapter
+from ckptcore.transforms.lora.own_weights import take_own_weights
 from ckptcore.transforms.lora.read import TrainedAdapter, read_adapter
 
 
@@ -25,7 +28,7 @@ def apply_own_adapter(loaded: Input, context: Context) -> Model:
     names = keys.with_peft_spelling(model.stored) if options.base else model.stored
     if not keys.is_lora(names):
         return _without_factors(loaded, context)
-    trained = read_adapter(loaded, context)
+    trained = read_adapter(loaded, [*loaded.own_folders, *loaded.run_folders], context)
     is_whole = trained.adapter.has_base()
     if options.to == "peft" or not (is_whole or options.base):
         if is_whole:
@@ -39,19 +42,32 @@ def apply_own_adapter(loaded: Input, context: Context) -> Model:
 
 def apply_lora(model: Model, url: str, source: Input, context: Context) -> Model:
     """`model` with the adapter at `url` merged."""
-    return _merge_into(model, read_adapter(load(url, context, source), context), context)
+    loaded = load(url, context, source)
+    return _merge_into(model, read_adapter(loaded, loaded.own_folders, context), context)
 
 
 def _load_base(url: str, source: Input, context: Context) -> Model:
     if context.open(url).is_diff:
         raise OptionError(f"--base {url} is a weight diff, and no model.")
     base = load(url, context, source)
-    if keys.is_lora(base.model.stored):
+    beside = _adapter_beside(base, context)
+    is_another = beside and urls.parent(beside) != source.checkpoint.url
+    if keys.is_lora(base.model.stored) or is_another:
         raise OptionError(
             f"--base {url} holds an adapter itself.",
-            "Merge that one first, or give both with --lora.",
+            "To merge both adapters, give the base as the source and this adapter with --lora.",
         )
-    return replace(base.model, side_files={})
+    _hold_assets_against_base(source, base, context)
+    return base.model
+
+
+def _hold_assets_against_base(source: Input, base: Input, context: Context) -> None:
+    """Without a config of its own, the run had the base's. That of `--assets` must agree."""
+    options, used, own = context.options, source.found_config, base.found_config
+    is_from_assets = used and urls.parent(used.url) in (folder.url for folder in context.assets)
+    if own and is_from_assets and not options.prefer_assets:
+        fixed = set_keys(options.set)
+        hold_against_config(source.model.config, own.config, own.url, fixed, context.report)
 
 
 def _merge_into(base: Model, trained: TrainedAdapter, context: Context) -> Model:
@@ -92,7 +108,7 @@ def _without_factors(loaded: Input, context: Context) -> Model:
     """For a plain model, which may have an adapter beside it, or another kind of PEFT adapter."""
     options, model = context.options, loaded.model
     is_peft = all(name.startswith((keys.PREFIX, "prompt_")) for name in model.stored)
-    if is_peft and (found := stored_settings(loaded.folders)):  # it can only be copied
+    if is_peft and (found := stored_settings(loaded.own_folders)):  # it can only be copied
         if options.base or any(".base_layer." in n or "embed_tokens" in n for n in model.stored):
             LoraSettings.parse(*found).refuse_variants(model.url, has_own_base=False)
         return _alone(model, model.stored, found[0], context)

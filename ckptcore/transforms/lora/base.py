@@ -12,14 +12,12 @@ from ckptcore.formats import detection, registry
 from ckptcore.formats.peft.keys import Adapter
 from ckptcore.models.model import Model
 from ckptcore.models.recognition import recognize
-from ckptcore.models.text_only import as_language_model
-from ckptcore.quantization import detect
 from ckptcore.storage.folder import Inputs
 from ckptcore.tensors.compute import can_compute, cast
-from ckptcore.tensors.dequantized import is_dequantized
 from ckptcore.tensors.dtypes import BF16
 from ckptcore.tensors.node import Node, Tensors
 from ckptcore.transforms.context import Context
+from ckptcore.transforms.lora.own_weights import is_plain, own_model
 from ckptcore.transforms.lora.read import TrainedAdapter
 from ckptcore.transforms.samples import differ, sample, spread_over
 
@@ -38,6 +36,7 @@ def digest_of(adapter: Adapter) -> str:
 
 def refuse_wrong_base(base: Model, trained: TrainedAdapter, context: Context) -> None:
     adapter = trained.adapter
+    # The manifests of version 0.2 name a merged adapter only by its URL.
     if {digest_of(adapter), redact(adapter.url)} & set(base.adapters):
         raise SourceError(
             f"The adapter {adapter.url} is merged into {base.url} already, and would count twice.",
@@ -51,7 +50,7 @@ def refuse_wrong_base(base: Model, trained: TrainedAdapter, context: Context) ->
 
 def _holds_frozen_weights(base: Model, adapter: Adapter) -> bool:
     """Whether the checkpoint's frozen weights could be compared. Raises if they differ."""
-    own = _own_model(base, adapter)
+    own = own_model(base, adapter)
     frozen = set(map(id, (adapter.others[name] for name in adapter.wrapped)))
     tensors = {n: node for n, node in own.published.tensors.items() if id(node) in frozen}
     if difference := _first_difference(base, tensors):
@@ -66,7 +65,8 @@ def _holds_frozen_weights(base: Model, adapter: Adapter) -> bool:
 def _hold_against_name(base: Model, name: str, adapter_url: str, context: Context) -> None:
     if os.path.realpath(name) == os.path.realpath(base.url):
         return
-    if difference := _first_difference(base, _weights_at(name, base, context)):
+    difference = _first_difference(base, _weights_at(name, base, context))
+    if difference and not base.adapters:  # an earlier adapter explains a difference
         raise SourceError(
             f"{adapter_url} was trained on {name}, and {base.url} is another model: {difference} "
             "differs.",
@@ -111,32 +111,4 @@ def _first_difference(base: Model, others: Tensors) -> str | None:
 
 
 def _are_plain_alike(a: Node, b: Node) -> bool:
-    return a.shape == b.shape and all(can_compute(n) and not is_dequantized(n) for n in (a, b))
-
-
-def _own_model(base: Model, adapter: Adapter) -> Model:
-    own = recognize(adapter.url, adapter.others, base.config, registry.namings())
-    return as_language_model(own) or own
-
-
-def take_own_weights(base: Model, adapter: Adapter) -> Model:
-    """`base` with the checkpoint's own weights, in the base's dtypes.
-
-    Any weight beside the adapter may have been trained, and only the checkpoint has it so. The base
-    still gives the weights that the checkpoint has only quantized, or not at all.
-    """
-    own_model, like = _own_model(base, adapter), base.with_tied_copies
-    own, result = own_model.published.tensors, dict(base.published.tensors)
-    is_quantized = bool(detect.marks(own))
-    replaced = {id(adapter.others[name]) for name in adapter.copies if name in adapter.others}
-    for name, node in own.items():
-        if name not in like:
-            if not (is_quantized or id(node) in replaced):
-                result[name] = node
-        elif (
-            node.shape == like[name].shape
-            and can_compute(like[name])
-            and _are_plain_alike(node, node)
-        ):
-            result[name] = cast(node, like[name].dtype)
-    return base.with_published(result)
+    return a.shape == b.shape and is_plain(a) and is_plain(b)

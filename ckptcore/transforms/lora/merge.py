@@ -80,11 +80,11 @@ def _with_adapters_class(
     ending = _CLASS_OF_TASK.get(settings.task_type or "")
     name = next((name for name in classes if ending and name.endswith(ending)), None)
     if name is None and trained:
-        body = [each for each in published if each.startswith(f"{architecture.entry.base}.")]
+        body = [each for each in published if each.startswith(f"{architecture.facts.base}.")]
         name = classifier_for(architecture, [*body, *trained])
     if name is None or name == architecture.name or not base.config:
         return base
-    gone = set(architecture.entry.roots) - set(classes[name].roots)
+    gone = set(architecture.facts.roots) - set(classes[name].roots)
     kept = {n: node for n, node in published.items() if root(n) not in gone}
     report.note(f"Config: architectures is {name}, as the adapter's head shows")
     return base.with_published(kept).with_config({**base.config, "architectures": [name]})
@@ -95,15 +95,15 @@ def _fold(base: Model, adapter: Adapter, settings: LoraSettings) -> dict[str, No
 
     The adapter may have the base's stored names, its live names, or its text class's names.
     """
-    entry, published = base.architecture.entry, base.published.tensors
+    facts, published = base.architecture.facts, base.published.tensors
     trained = adapter.others | adapter.copies
-    heads = [n for n in trained if root(n) in entry.roots and not n.startswith(f"{entry.base}.")]
+    heads = [n for n in trained if root(n) in facts.roots and not n.startswith(f"{facts.base}.")]
 
     def fold(tensors: Tensors, published_names: dict[str, list[str]]) -> dict[str, Node]:
         spelled = {old: new for new, olds in published_names.items() for old in olds}
         copies = base.architecture.ties.copies.items()
         ties = {spelled.get(copy, copy): spelled.get(kept, kept) for copy, kept in copies}
-        return Fold(tensors, adapter, settings, ties).result(new=heads if entry.labels else ())
+        return Fold(tensors, adapter, settings, ties).result(new=heads if facts.labels else ())
 
     if base.naming is None and adapter.fits(base.stored):
         own = {old: [new] for new, olds in base.published.origins().items() for old in olds}

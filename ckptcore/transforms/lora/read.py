@@ -53,16 +53,17 @@ class TrainedAdapter:
         )
 
 
-def read_adapter(loaded: Input, context: Context) -> TrainedAdapter:
+def read_adapter(loaded: Input, folders: list[Folder], context: Context) -> TrainedAdapter:
+    """`folders` may have the adapter's settings. No other input's folder may be among them."""
     url, tensors = loaded.checkpoint.url, keys.with_peft_spelling(loaded.model.stored)
-    found = stored_settings(loaded.folders)
+    found = stored_settings(folders)
     if found and not keys.is_lora(tensors):
         LoraSettings.parse(*found).refuse_variants(url, has_own_base=False)
     adapter = keys.take_apart(tensors, url)
     _refuse_empty(adapter, loaded)
     found = _header_settings(adapter, loaded) or found
     alpha = context.options.lora_alpha
-    document, origin = find_settings(adapter, found, loaded.folders, alpha, context.report)
+    document, origin = find_settings(adapter, found, folders, alpha, context.report)
     side_weights = _side_weights(loaded.own_folders, adapter)
     return TrainedAdapter(
         tensors, adapter, document, LoraSettings.parse(document, origin), side_weights
