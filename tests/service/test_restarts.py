@@ -43,6 +43,7 @@ def site(server, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
 def test_the_sweep_goes_on_after_a_restart_and_an_operators_pause_stays(server, site, number):
     with site.serve("--sweep", 4) as serve:
+        wait_for(lambda: server.runs(f"sweep {site.runs}", "COMPLETED"))
         server.post(f"/deployments/{server.deployment('convert')['id']}/pause_deployment", {})
         serve.send_signal(number)
         serve.wait(60)
