@@ -30,6 +30,7 @@ from ckptcore.tensors.dtypes import BY_NAME, F32
 from ckptcore.tensors.node import Fill, Node
 from ckptcore.transforms.context import Context
 from ckptcore.transforms.load import load_source
+from ckptcore.transforms.lora.apply import apply_own_adapter, find_adapter_beside
 from ckptcore.transforms.routing_bias import judge_routing_bias
 from ckptcore.transforms.samples import differ
 
@@ -143,6 +144,8 @@ def _match(url: str, slots: dict[str, _Slot], context: Context) -> _Match:
     whole = load_source(url, with_options(context, select="all", source_names=None))
     stored, config = whole.checkpoint, whole.model.config
     is_asked = options.select or options.source_names
+    if options.select != "all" and find_adapter_beside(whole, context):
+        return _as_model(apply_own_adapter(load_source(url, context), context), slots, wanted)
     if options.select == "all":
         return _Match(stored, set())
     if not is_asked and wanted <= stored.tensors.keys():

@@ -24,7 +24,7 @@ _EMBEDDING = re.compile(
 _TIE_KEY = "tie_word_embeddings"
 _PRETRAINING = ("ForMaskedLM", "ForPreTraining")
 _EXTRA_LAYER_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
-_CLASSIFIERS = ("score.", "classifier.")
+_TASK_HEADS = ("score.", "classifier.", "pre_classifier.", "classification_head.", "qa_outputs.")
 
 
 @dataclass(frozen=True)
@@ -188,22 +188,29 @@ def _likeliest(classes: dict[str, ClassFacts], names: Collection[str]) -> str:
     return max(classes, key=fit) if names else next(iter(classes))
 
 
+def is_task_head(name: str) -> bool:
+    """Whether a tensor belongs to a head that a fine-tune adds, such as a reward model's."""
+    return name.startswith(_TASK_HEADS)
+
+
 def classifier_for(architecture: Architecture, names: Collection[str]) -> str | None:
     """The class whose head the tensors have, if that is one class and not the config's own."""
     facts, family = architecture.facts, architecture.family
-    if architecture.is_custom or not any(word in name for name in names for word in _CLASSIFIERS):
-        return None
-    found = set(_roots(facts, names)[1])
-    is_stated = bool(architecture.config.get("architectures"))
-    fits = all(each in facts.roots for each in found if each.startswith(_CLASSIFIERS))
-    has_own = any(not each.startswith(_CLASSIFIERS) for each in _head(facts) & found)
-    if is_stated and (fits or has_own):
+    if architecture.is_custom or not any(word in name for name in names for word in _TASK_HEADS):
         return None
     classes = catalogue.classes(family.model_type if family else architecture.model_type or "")
+    classifiers = {n: other for n, other in classes.items() if any(map(is_task_head, other.roots))}
+    found = set(_roots(facts, names)[1])
+    fits = all(each in facts.roots for each in filter(is_task_head, found))
+    own_head = _head(facts).difference(*(other.roots for other in classifiers.values()))
+    if architecture.config.get("architectures") and (fits or own_head & found):
+        return None
     misfits = {
         name: len(set(other.roots) ^ theirs)
-        for name, other in classes.items()
-        if other.labels and _head(other) <= (theirs := set(_roots(other, names)[1]))
+        for name, other in classifiers.items()
+        if {*filter(is_task_head, other.roots)} <= (theirs := set(_roots(other, names)[1]))
+        if other.labels
+        or not any(each.startswith(("score.", "classifier.")) for each in other.roots)
     }
     best = [name for name, count in misfits.items() if count == min(misfits.values())]
     return best[0] if len(best) == 1 else None

@@ -22,12 +22,14 @@ from ckptcore.transforms.token_ids import align_token_ids
 from ckptcore.transforms.value_head import add_value_head
 
 _TIE_KEY = "tie_word_embeddings"
+_OUTPUT = "classification_head.out_proj"  # of an encoder-decoder's classifier
 
 
 def configure(model: Model, source: Input, context: Context) -> Model:
     options, report = context.options, context.report
+    preferred = context.assets[0].url if options.prefer_assets else None
     side_files = assets.find_side_files(
-        source.folders, source.checkpoint, source.found_config, report
+        source.folders, source.checkpoint, source.found_config, preferred, report
     )
     model = replace(model, side_files={**side_files, **model.side_files})
     if model.adapter_config is not None:
@@ -140,7 +142,8 @@ def _name_class(model: Model) -> Edit:
 
 
 def _count_labels(model: Model) -> Edit:
-    name, stated = model.architecture.facts.labels, restate.label_count(model.config)
+    facts, stated = model.architecture.facts, restate.label_count(model.config)
+    name = f"{_OUTPUT}.weight" if _OUTPUT in facts.roots else facts.labels
     head = model.published.tensors.get(name) if name else None
     if head is None or not (head.shape and head.numel) or head.shape[0] == stated:
         return None

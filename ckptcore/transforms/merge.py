@@ -109,9 +109,13 @@ def _average(model: Model, source: Input, is_as_stored: bool, context: Context) 
     everywhere = set(base.with_tied_copies).intersection(*(o.published.tensors for o in others))
 
     def weights(each: Model) -> dict[str, Node]:
-        """Formats differ in whether they store tables that are no weights."""
-        tensors = each.with_tied_copies.items()
-        return {n: node for n, node in tensors if n in everywhere or not each.is_no_weight(n)}
+        """Only some inputs may have the layers for drafting, and tables that are no weights."""
+        return {
+            name: node
+            for name, node in each.with_tied_copies.items()
+            if name in everywhere
+            or not (each.is_no_weight(name) or each.architecture.is_extra_layer(name))
+        }
 
     mean = sums.average(weights(base), [(o.url, weight, weights(o)) for weight, _, o in weighted])
     context.report.note(f"Averaged with {some(context.options.average)}")

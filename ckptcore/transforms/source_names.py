@@ -31,6 +31,11 @@ def apply_source_names(
             return tensors
         raise OptionError(f"No rule of {url} matches a tensor. Names are like {some(tensors, 3)}.")
     translated = naming.translate(tensors, architecture)
+    if source and translated.rearranged and translated.tensors.keys() == tensors.keys():
+        raise OptionError(
+            f"{url} changes rows and no names, so nothing shows which of the job's inputs need it.",
+            "Export the source with --source-names first, and then merge that export.",
+        )
     context.report.note(f"{len(covered)} tensors are named by {url}")
     if naming.interleaved is None and naming.renames_rotary_rows(translated, architecture):
         _ask_for_row_order(url, tensors, config, context)

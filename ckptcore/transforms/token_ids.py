@@ -12,6 +12,7 @@ from ckptcore.checkpoint.config import Config, lookup
 from ckptcore.containers.documents import dump_json, read_json
 from ckptcore.errors import some
 from ckptcore.formats.tokenizer import special_token_ids, tokenizer_file
+from ckptcore.models.config.keys import generation_keys
 from ckptcore.models.config.overrides import apply_generation_overrides, set_keys
 from ckptcore.models.config.restate import with_value
 from ckptcore.models.model import Model
@@ -36,8 +37,9 @@ def align_token_ids(model: Model, source: Input, context: Context) -> Model:
         return {k: i for k, i in special_token_ids(model.side_files).items() if k not in fixed}
 
     aligned = _align_config(config, newer_ids(config_file))
-    is_newer = _END in fixed or _place(config_file, source) < _place(generation_file, source)
-    ends = {_END: _ids_in(aligned).get(_END)} if is_newer else {}
+    is_newer = _place(config_file, source) < _place(generation_file, source)
+    set_ends = [lookup(aligned, key) for key in sorted(fixed) if key.endswith(_END)]
+    ends = {_END: set_ends[0] if set_ends else _ids_in(aligned).get(_END) if is_newer else None}
     files = _generation_config(model, aligned, [ends, newer_ids(generation_file)], context)
     if aligned != config:
         context.report.note("Config: the ids of eos, bos and pad are the tokenizer's")
@@ -54,13 +56,13 @@ def _generation_config(
 ) -> dict[str, bytes]:
     """The file to write, if the one that the loader would use has to change.
 
-    Without a file, the loader makes a generation config of the ids in config.json.
+    Without a file, the loader makes a generation config of the keys in config.json.
     """
     stored = model.side_files.get(_FILE)
-    before = read_json(stored) if isinstance(stored, Entry) else _ids_in(model.config)
+    before = read_json(stored) if isinstance(stored, Entry) else _generation_keys_in(model.config)
     aligned = reduce(_align_generation, newer, before)
-    edited = apply_generation_overrides(aligned, context.options.set)
-    unchanged = before if stored else _ids_in(config)
+    edited = apply_generation_overrides(aligned, context.options.set, config)
+    unchanged = before if stored else _generation_keys_in(config)
     if all(_listed(value) == _listed(unchanged.get(key)) for key, value in edited.items()):
         return {}
     context.report.note(
@@ -84,6 +86,12 @@ def _ids_in(config: Config) -> dict[str, Any]:
     keys = ("bos_token_id", _END, "pad_token_id")
     found = {key: lookup(config, _text_prefix(config) + key, config.get(key)) for key in keys}
     return {key: value for key, value in found.items() if value is not None}
+
+
+def _generation_keys_in(config: Config) -> dict[str, Any]:
+    stated = {**(config.get("text_config") or {}), **config}
+    found = {key: stated[key] for key in generation_keys() if stated.get(key) is not None}
+    return found | _ids_in(config)
 
 
 def _listed(ids: Any) -> list[Any]:

@@ -26,9 +26,10 @@ def test_published_and_live_names(convert, cli, tmp_path, out, model_type):
     assert (result["checked"], result["loads"], result["warnings"]) == ("transformers", True, [])
     assert_same(exported(out), models.saved(tmp_path / "saved", model))
     cli("diff", source, out)
-    is_told = "--names live" in convert(out, "--to", "dcp", dest=tmp_path / "plain").out
+    stored = ("--to", "dcp", "--names", "stored")
+    is_told = "--names live" in convert(out, *stored, dest=tmp_path / "plain").out
     assert is_told == (load_dcp(tmp_path / "plain").keys() != model.state_dict().keys())
-    convert(out, "--to", "dcp", "--ranks", 2, "--names", "live", dest=tmp_path / "live")
+    convert(out, "--to", "dcp", "--ranks", 2, dest=tmp_path / "live")
     assert_same(load_dcp(tmp_path / "live"), model.state_dict())
     for origin in (out, source):
         fresh = models.tiny(model_type, seed=1)
@@ -137,6 +138,7 @@ SMALL = dict.fromkeys(("hidden_size", "intermediate_size"), 32)
 SMALL |= {"num_hidden_layers": 3, "head_dim": 8, "num_attention_heads": 4, "vocab_size": 40}
 
 
+@pytest.mark.slow
 def test_the_catalogue_is_what_its_script_makes_of_this_transformers():
     command = [sys.executable, "-m", "tools.catalogue", "mixtral", "t5", "vit"]
     made = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

@@ -20,6 +20,11 @@ from tests.support import models
 from tests.support.tensors import assert_same, exported, load_dcp, save_hf
 
 FAMILIES = [name for name in model_types() if family_of(name).model_type == name]
+# A dense family, a sparse one and a composite one stand for the others in `make test`.
+BREADTH = [
+    pytest.param(name, marks=() if name in ("llama", "deepseek_v3", "gemma3") else pytest.mark.slow)
+    for name in FAMILIES
+]
 # Every key that changes the tensors of any family is tried on each, also if its file lacks it.
 CHANGES = [
     {},
@@ -103,7 +108,7 @@ def test_each_naming_goes_there_and_back(convert, cli, tmp_path, out, model_type
     for naming in family_of(model_type).namings:
         there = tmp_path / naming
         target = ("--to", "dcp", "--names", naming) if naming == "torchtitan" else ("--to", naming)
-        unwindowed = ("--set", "sliding_window=null")  # which params.json cannot say
+        unwindowed = ("--set", "+sliding_window=null")  # which params.json cannot say
         convert(source, *target, *unwindowed, "--verify", "source", dest=there)
         cli("diff", source, there)
         convert(there, "--overwrite")

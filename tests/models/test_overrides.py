@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import torch
 from transformers import AutoConfig, GenerationConfig
 
 from tests.support import models
@@ -36,6 +37,7 @@ def read(config, path):
         ("pad_token_id", "None", None),
         ("hidden_act", "gelu", "gelu"),
         ("hidden_act", '"relu"', "relu"),
+        ("dtype", "bf16", torch.bfloat16),
         ("+note", "two words", "two words"),
     ],
 )
@@ -70,6 +72,10 @@ def test_a_job_files_values(convert, source, tmp_path, out):
         ("rope_parameters.rope_thetha=1e6", "Did you mean rope_theta?"),
         ("text_config.vocab_size=3", "no key text_config"),
         ("generation_config.temprature=0.5", "Did you mean temperature?"),
+        ("generation_config.do_sample=ture", "true or false"),
+        ("generation_config.eos_token_id=99", "outside the vocabulary"),
+        ("generation_config.num_return_sequences=3", "do_sample"),
+        ("dtype=brain", "bfloat16"),
     ],
 )
 def test_what_cannot_be_read_is_refused(convert, source, setting, words):
@@ -104,3 +110,16 @@ def test_a_config_that_cannot_run_is_refused(convert, tmp_path, model_type, stat
     model.save_pretrained(tmp_path / "flat")
     shutil.copy(source / "config.json", tmp_path / "flat")
     assert convert(tmp_path / "flat", "--select", "all", "--json").json["loads"] is False
+
+
+def test_new_rotary_settings_keep_the_base(convert, tmp_path, out):
+    rotary = {"rope_type": "default", "rope_theta": 1e6}
+    source = models.step(tmp_path / "in", models.tiny("llama", rope_parameters=rotary))
+    convert(source, "--set", 'rope_parameters={"rope_type": "linear", "factor": 2.0}')
+    want = {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e6}
+    assert AutoConfig.from_pretrained(out).rope_parameters == want
+
+
+def test_a_key_that_no_layer_reads_is_refused(convert, tmp_path):
+    source = models.step(tmp_path / "in", models.tiny("gemma3_text"))
+    assert "no key" in convert(source, "--set", "rope_parameters.rope_theta=5", code=2).err

@@ -44,6 +44,8 @@ def test_layers_for_drafting(convert, tmp_path, out):
     convert(source, "--assets", base, "--verify", "source")
     assert_same(exported(out), own | drafts)
     assert transformers.AutoConfig.from_pretrained(out).num_nextn_predict_layers == 1
+    convert(source, "--average", base, dest=tmp_path / "mean")
+    assert exported(tmp_path / "mean").keys() == own.keys()
     convert(base, "--exclude", "*.layers.2.*", dest=tmp_path / "without")
     assert models.config_in(tmp_path / "without")["num_nextn_predict_layers"] == 0
     (base / "model.safetensors").write_bytes(b"cut short")

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.trainer_utils import align_special_tokens
@@ -168,3 +169,27 @@ def test_deepseek_gets_the_routing_keys_that_engines_read(convert, tmp_path, out
 def test_an_end_token_that_is_set_reaches_the_generation_config(convert, base, out):
     convert(base, "--set", "eos_token_id=9")
     assert GenerationConfig.from_pretrained(out).eos_token_id == [9, 2]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind"),
+    [
+        ("gemma3", "Gemma3ForSequenceClassification"),
+        ("t5", "T5ForSequenceClassification"),
+        ("qwen3", "Qwen3ForQuestionAnswering"),
+    ],
+)
+def test_a_new_head_under_the_bases_config(convert, tmp_path, out, model_type, kind):
+    labels = 2 if "Question" in kind else 3
+    tuned = models.tiny(model_type, kind, num_labels=labels)
+    source = models.step(tmp_path / "in", models.tiny(model_type), tuned.state_dict())
+    assert not convert(source).warnings
+    loaded = getattr(transformers, models.config_in(out)["architectures"][0]).from_pretrained(out)
+    assert_same(loaded.state_dict(), tuned.state_dict())
+
+
+def test_a_new_generation_config_has_all_that_the_config_gave(convert, tmp_path, out):
+    source = models.step(tmp_path / "in", models.tiny("t5", decoder_start_token_id=3))
+    convert(source, "--set", "generation_config.max_new_tokens=1,024")
+    generation = GenerationConfig.from_pretrained(out)
+    assert (generation.decoder_start_token_id, generation.max_new_tokens) == (3, 1024)

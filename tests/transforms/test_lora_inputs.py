@@ -6,9 +6,11 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import save_file
 
+import ckptcore
 from tests.support import models
 from tests.support.tensors import assert_same, exported
 
@@ -62,8 +64,8 @@ def test_a_value_head_is_carried_and_unknown_weights_are_refused(convert, base, 
     torch.save({}, adapter / "optimizer.pt")
     convert(adapter, "--base", base)
     assert (out / head.name).read_bytes() == head.read_bytes()
-    torch.save({"weight": torch.ones(1)}, adapter / "mm_projector.bin")
-    assert "mm_projector.bin" in convert(adapter, "--base", base, "--overwrite", code=3).err
+    torch.save({"weight": torch.ones(1)}, adapter / "model_extra.bin")
+    assert "model_extra.bin" in convert(adapter, "--base", base, "--overwrite", code=3).err
 
 
 @pytest.mark.parametrize("as_lora", [False, True])
@@ -86,6 +88,9 @@ def test_an_adapter_beside_its_base_is_applied(convert, base, tuned, tmp_path, o
     tuned.save_pretrained(base)
     convert(base)
     models.assert_same_logits(out, tuned)
+    fresh = models.tiny("llama", seed=1, tie_word_embeddings=True)
+    ckptcore.load_into(fresh.state_dict(), base)
+    torch.testing.assert_close(models.logits(fresh), models.logits(tuned))
     convert(base, "--lora", base / "adapter_model.safetensors", "--overwrite")
     models.assert_same_logits(out, tuned)
     torch.save({}, base / "adapter_model.pt")  # torchtune's, whose model is merged already
@@ -113,7 +118,7 @@ def test_the_base_is_held_against_the_name_in_the_adapter(
     convert, base, tuned, adapter, tmp_path, out
 ):
     models.tiny("llama", seed=1, tie_word_embeddings=True).save_pretrained(tmp_path / "other")
-    assert "another model" in convert(adapter, "--base", tmp_path / "other", code=3).err
+    assert "is another model" in convert(adapter, "--base", tmp_path / "other", code=3).err
     assert not convert(adapter, "--base", shutil.copytree(base, tmp_path / "copy")).warnings
     models.assert_same_logits(out, tuned)
     file = adapter / "adapter_config.json"
@@ -178,3 +183,57 @@ def test_assets_do_not_overrule_the_bases_config(convert, base, adapter, tmp_pat
     models.config_of("llama", rope_parameters=rotary).save_pretrained(tmp_path / "assets")
     error = convert(adapter, "--base", base, "--assets", tmp_path / "assets", code=3).err
     assert "rope_theta" in error
+
+
+def test_a_trained_embedding_stays_tied_to_the_head(convert, base, tuned, adapter, out):
+    embedding = tuned.get_input_embeddings().weight.data.add_(0.5)
+    torch.save(
+        {"base_model.model.model.embed_tokens.weight": embedding},
+        adapter / "non_lora_trainables.bin",
+    )
+    convert(adapter, "--base", base)
+    models.assert_same_logits(out, tuned)
+
+
+def test_an_adapter_alone_must_be_the_whole_fine_tune(convert, base, tuned, tmp_path, out):
+    def save():
+        state = {f"llm.{name}": tensor for name, tensor in tuned.state_dict().items()}
+        return models.step(tmp_path / "step", tuned.get_base_model(), state)
+
+    options = ("--to", "peft", "--lora-alpha", 8, "--assets", base)
+    convert(save(), *options)
+    loaded = PeftModel.from_pretrained(models.class_of("llama").from_pretrained(base), out)
+    torch.testing.assert_close(models.logits(loaded), models.logits(tuned))
+    train_norms(tuned)
+    assert "trained beside" in convert(save(), *options, "--overwrite", code=3).err
+
+
+def test_a_later_adapter_keeps_an_earlier_ones_change_of_the_head(convert, tmp_path, out):
+    (plain := models.tiny("llama")).save_pretrained(tmp_path / "base")
+    want = plain.lm_head.weight.data.clone()
+    for name in ("first", "second"):
+        settings = LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+        tuned = get_peft_model(copy.deepcopy(plain), settings)
+        tuned.save_pretrained(tmp_path / name, save_embedding_layers=True)
+        want += tuned.lm_head.get_delta_weight("default")
+    convert(tmp_path / "base", "--lora", tmp_path / "first", "--lora", tmp_path / "second")
+    torch.testing.assert_close(exported(out)["lm_head.weight"], want)
+
+
+def test_an_adapter_on_a_base_that_peft_has_merged_into(convert, tuned, tmp_path, out):
+    tuned.merge_and_unload().save_pretrained(tmp_path / "merged")
+    second = tune(tuned.get_base_model(), seed=1)  # which still names the first base
+    second.save_pretrained(tmp_path / "second")
+    convert(tmp_path / "second", "--base", tmp_path / "merged")
+    models.assert_same_logits(out, second)
+
+
+@pytest.mark.parametrize(("model_type", "bare"), [("bert", "BertModel"), ("qwen3", "Qwen3Model")])
+def test_a_classifier_on_a_bare_base(convert, tmp_path, out, model_type, bare):
+    models.tiny(model_type, bare).save_pretrained(tmp_path / "base")
+    kind = transformers.AutoModelForSequenceClassification
+    settings = LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)
+    tuned = get_peft_model(kind.from_pretrained(tmp_path / "base", num_labels=3), settings)
+    tuned.save_pretrained(tmp_path / "adapter")
+    convert(tmp_path / "adapter", "--base", tmp_path / "base")
+    torch.testing.assert_close(models.logits(kind.from_pretrained(out)), models.logits(tuned))

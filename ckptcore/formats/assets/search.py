@@ -18,12 +18,16 @@ from ckptcore.storage.folder import Folder
 
 
 def find_side_files(
-    folders: Sequence[Folder], checkpoint: Checkpoint, found: FoundConfig | None, report: Report
+    folders: Sequence[Folder],
+    checkpoint: Checkpoint,
+    found: FoundConfig | None,
+    preferred: str | None,
+    report: Report,
 ) -> dict[str, Entry]:
     """The side files that are known by their names. `remote_code.py` finds the others."""
     files: dict[str, Entry] = {}
     for kind in kinds.KINDS:
-        for folder in _places_for(kind, folders, checkpoint):
+        for folder in _places_for(kind, folders, preferred):
             if own := files_of_kind(kind, folder):
                 own |= layer_files(folder) if kinds.MODULES in own else {}
                 files |= {path: folder.inputs.use(entry) for path, entry in own.items()}
@@ -34,10 +38,10 @@ def find_side_files(
 
 
 def _places_for(
-    kind: kinds.Kind, folders: Sequence[Folder], checkpoint: Checkpoint
+    kind: kinds.Kind, folders: Sequence[Folder], preferred: str | None
 ) -> Sequence[Folder]:
-    if kind is kinds.LAYERS:  # they may have been trained, so the checkpoint's own come first
-        return sorted(folders, key=lambda folder: folder.url != checkpoint.url)
+    if kind is kinds.LAYERS:  # they may have been trained, so even preferred assets come last
+        return sorted(folders, key=lambda folder: folder.url == preferred)
     return _until_own_template(folders) if kind is kinds.TEMPLATES else folders
 
 

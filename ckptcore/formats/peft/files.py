@@ -17,8 +17,9 @@ SIDE_WEIGHTS = (*TRAINED_BESIDE, *VALUE_HEADS)
 _WEIGHTS = re.compile(r".*\.(safetensors|bin|pt|pth|ckpt)")
 # A trainer's state, other saves of the same adapter, and the base's own files.
 _NOT_TRAINED_WEIGHTS = re.compile(
-    r"((pytorch_)?optim|scheduler|scaler|rng_state|training_args|sampler|dl_state|recipe_state"
-    r"|meta\.pt|adapter_(model|[0-9])|(diffusion_)?(pytorch_)?model[-._]|hf_model_|ft-model-).*"
+    r"((pytorch_)?optim|scheduler|scaler|rng_state|training_args|sampler|dl_state|recipe_state).*"
+    r"|(meta|adapter_(model|[0-9]+)|pytorch_model_fsdp(_[0-9]+)?|hf_model_[0-9]+_[0-9]+)\.\w+"
+    r"|(diffusion_|ft-)?(pytorch_)?model(\.\w+)?(-[0-9]+-of-[0-9]+)?\.\w+"
 )
 # torchtune saves its adapter beside weights that have this adapter merged already.
 _OF_TORCHTUNE = re.compile(r"adapter_(model|[0-9]+)\.pt")

@@ -26,7 +26,7 @@ _VERL_FOLDER, _VERL_FILE = "lora_adapter", "lora_train_meta.json"
 _HARMLESS = """
     auto_mapping enable_lora ensure_weight_tying eva_config exclude_modules inference_mode
     layers_pattern layers_to_transform lora_bias lora_dropout lora_dtype lorap_emb_lr
-    lorap_lr_ratio megatron_core merge_weights modules_to_save modules_to_tie peft_version
+    lorap_lr_ratio megatron_core merge_weights modules_to_tie peft_version
     qalora_group_size revision runtime_config target_modules target_modules_to_tie unsloth_fixed
     use_dora
 """.split()  # noqa: SIM905
@@ -52,6 +52,7 @@ class LoraSettings(BaseModel):
     fan_in_fan_out: bool | None = None
     init_lora_weights: bool | str | None = True
     bias: str = "none"
+    modules_to_save: list[str] | None = None
     target_parameters: list[str] | None = None
     trainable_token_indices: list[int] | dict[str, list[int]] | None = None
 

@@ -91,6 +91,13 @@ class Pretrained:
         found = ((name, levels.match(name)) for name in published if not self._old.match(name))
         return {name: match.value + match.rest for name, match in found if match}
 
+    def with_tower_level(self, name: str) -> str:
+        """A live or published name with the level that transformers 4 has in a CLIP-like tower."""
+        for old, now in self.facts.old.items():
+            if _TOWER.search(old) and old.startswith(f"{now}."):
+                name = re.sub(rf"(^|\.){re.escape(now)}\.", rf"\g<1>{old}.", name, count=1)
+        return name
+
     def _modern_prefix(self, name: str) -> str:
         if self.facts.old and (found := self._old.match(name)):
             return (found.value.format_map(found.numbers) + found.rest).removeprefix(".")

@@ -16,7 +16,12 @@ from ckptcore.storage import urls
 from ckptcore.tensors.node import Node, Tensors
 from ckptcore.transforms.context import Context
 from ckptcore.transforms.load import Input, load
-from ckptcore.transforms.lora.base import digest_of, refuse_wrong_base
+from ckptcore.transforms.lora.base import (
+    digest_of,
+    find_base,
+    refuse_trained_base,
+    refuse_wrong_base,
+)
 from ckptcore.transforms.lora.merge import merge_adapter
 from ckptcore.transforms.lora.own_weights import take_own_weights
 from ckptcore.transforms.lora.read import TrainedAdapter, read_adapter
@@ -31,9 +36,8 @@ def apply_own_adapter(loaded: Input, context: Context) -> Model:
     trained = read_adapter(loaded, [*loaded.own_folders, *loaded.run_folders], context)
     is_whole = trained.adapter.has_base()
     if options.to == "peft" or not (is_whole or options.base):
-        if is_whole:
-            trained.settings.refuse_variants(model.url, has_own_base=False)
-        alone = _alone(model, trained.as_saved(model.config), trained.document, context)
+        saved = _take_adapter_out(loaded, trained, context) if is_whole else trained.as_saved({})
+        alone = _alone(model, saved, trained.document, context)
         return replace(alone, side_files=trained.side_weights)
     if options.base:
         return _merge_into(_load_base(options.base, loaded, context), trained, context)
@@ -46,11 +50,25 @@ def apply_lora(model: Model, url: str, source: Input, context: Context) -> Model
     return _merge_into(model, read_adapter(loaded, loaded.own_folders, context), context)
 
 
+def _take_adapter_out(loaded: Input, trained: TrainedAdapter, context: Context) -> dict[str, Node]:
+    """For `--to peft`. Only the base shows whether other weights were trained or resized too."""
+    trained.settings.refuse_variants(loaded.model.url, has_own_base=False)
+    base = find_base(loaded, trained, context)
+    if base is None:
+        context.report.note(
+            "The other weights are taken to be frozen. --assets BASE would check that"
+        )
+    saved = trained.as_saved(base.config if base else loaded.model.config)
+    if base:
+        refuse_trained_base(base, trained.adapter, saved)
+    return saved
+
+
 def _load_base(url: str, source: Input, context: Context) -> Model:
     if context.open(url).is_diff:
         raise OptionError(f"--base {url} is a weight diff, and no model.")
     base = load(url, context, source)
-    beside = _adapter_beside(base, context)
+    beside = find_adapter_beside(base, context)
     is_another = beside and urls.parent(beside) != source.checkpoint.url
     if keys.is_lora(base.model.stored) or is_another:
         raise OptionError(
@@ -112,7 +130,7 @@ def _without_factors(loaded: Input, context: Context) -> Model:
         if options.base or any(".base_layer." in n or "embed_tokens" in n for n in model.stored):
             LoraSettings.parse(*found).refuse_variants(model.url, has_own_base=False)
         return _alone(model, model.stored, found[0], context)
-    beside = _adapter_beside(loaded, context)
+    beside = find_adapter_beside(loaded, context)
     if beside and (options.to == "peft" or options.base):
         raise OptionError(
             f"{model.url} holds both a whole model and an adapter.",
@@ -127,7 +145,7 @@ def _without_factors(loaded: Input, context: Context) -> Model:
     return model
 
 
-def _adapter_beside(loaded: Input, context: Context) -> str | None:
+def find_adapter_beside(loaded: Input, context: Context) -> str | None:
     """The adapter that `from_pretrained` would apply to the weights of this folder."""
     folder, checkpoint = loaded.own_folders[0], loaded.checkpoint
     name = files.adapter_file(folder)

@@ -7,16 +7,20 @@ from contextlib import suppress
 from xxhash import xxh3_64
 
 from ckptcore.checkpoint.names import natural_key
-from ckptcore.errors import CkptError, SourceError, redact
+from ckptcore.errors import CkptError, SourceError, redact, some
 from ckptcore.formats import detection, registry
+from ckptcore.formats.assets import find_config
+from ckptcore.formats.hf.index import has_weights
 from ckptcore.formats.peft.keys import Adapter
+from ckptcore.models.architecture import is_embedding
 from ckptcore.models.model import Model
 from ckptcore.models.recognition import recognize
-from ckptcore.storage.folder import Inputs
+from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.tensors.compute import can_compute, cast
 from ckptcore.tensors.dtypes import BF16
 from ckptcore.tensors.node import Node, Tensors
 from ckptcore.transforms.context import Context
+from ckptcore.transforms.load import Input
 from ckptcore.transforms.lora.own_weights import is_plain, own_model
 from ckptcore.transforms.lora.read import TrainedAdapter
 from ckptcore.transforms.samples import differ, sample, spread_over
@@ -53,32 +57,34 @@ def _holds_frozen_weights(base: Model, adapter: Adapter) -> bool:
     own = own_model(base, adapter)
     frozen = set(map(id, (adapter.others[name] for name in adapter.wrapped)))
     tensors = {n: node for n, node in own.published.tensors.items() if id(node) in frozen}
-    if difference := _first_difference(base, tensors):
+    compared = _compare(base, tensors)
+    if differing := [name for name, differs in compared.items() if differs]:
         raise SourceError(
-            f"{adapter.url} was trained on another base than {base.url}: the frozen {difference} "
+            f"{adapter.url} was trained on another base than {base.url}: the frozen {differing[0]} "
             "differs.",
             "The checkpoint holds its own base, so export it without one.",
         )
-    return difference is not None
+    return bool(compared)
 
 
 def _hold_against_name(base: Model, name: str, adapter_url: str, context: Context) -> None:
     if os.path.realpath(name) == os.path.realpath(base.url):
         return
-    difference = _first_difference(base, _weights_at(name, base, context))
-    if difference and not base.adapters:  # an earlier adapter explains a difference
-        raise SourceError(
-            f"{adapter_url} was trained on {name}, and {base.url} is another model: {difference} "
-            "differs.",
-            f"Merge the adapter into {name}.",
+    named = _model_at(name, context)
+    compared = _compare(base, named.published.tensors if named else {})
+    if differing := [weight for weight, differs in compared.items() if differs]:
+        cause = f"{adapter_url} names {name} as its base, and {differing[0]} differs in {base.url}."
+        remedy = (
+            "Merge the adapter into the weights that it was trained on. If those were changed "
+            "after they were loaded, correct base_model_name_or_path in adapter_config.json."
         )
+        if len(differing) == len(compared) and not base.adapters:
+            raise SourceError(f"{cause} It is another model.", remedy)
+        if not base.adapters:  # an earlier adapter, merged by PEFT, would explain it
+            context.report.warn(cause, remedy)
     words = re.split(r"/|--|@", f"{base.url}/{base.config.get('_name_or_path')}".lower())
     last = re.sub(r"/snapshots/\w+$", "", name.rstrip("/")).replace("--", "/").rpartition("/")[2]
-    if (
-        difference is None
-        and not base.adapters
-        and _QUANTIZED_COPY.sub("", last.lower()) not in words
-    ):
+    if not compared and not base.adapters and _QUANTIZED_COPY.sub("", last.lower()) not in words:
         context.report.warn(
             f"{adapter_url} was trained on {name}, and nothing shows that {base.url} is that "
             "model.",
@@ -87,27 +93,55 @@ def _hold_against_name(base: Model, name: str, adapter_url: str, context: Contex
         )
 
 
-def _weights_at(path: str, base: Model, context: Context) -> Tensors:
-    """The published tensors of the model that an adapter names, if that is on this machine."""
-    if os.path.isabs(path) and os.path.isdir(path):
-        with suppress(CkptError):  # it is only looked at, so it is no input of the job
-            named = detection.open_source(path, Inputs(context.inputs.roots))
+def _model_at(url: str, context: Context) -> Model | None:
+    """The model in a local folder. It is only looked at, so it is no input of the job."""
+    if os.path.isdir(url):
+        with suppress(CkptError):
+            inputs = Inputs(context.inputs.roots)
+            checkpoint = detection.open_source(url, inputs)
+            found = find_config([Folder(checkpoint.url, inputs)])
             return recognize(
-                path, named.tensors, base.architecture, registry.namings()
-            ).published.tensors
-    return {}
+                url, checkpoint.tensors, found.config if found else {}, registry.namings()
+            )
+    return None
 
 
-def _first_difference(base: Model, others: Tensors) -> str | None:
-    """A weight that differs, "" if the samples agree, and None if none can be compared."""
+def find_base(loaded: Input, trained: TrainedAdapter, context: Context) -> Model | None:
+    """The weights of `--assets`, or else those of the folder that the adapter names."""
+    places = [folder.url for folder in context.assets if has_weights(folder)]
+    places += filter(None, [trained.settings.base_model_name_or_path])
+    found = (_model_at(url, context) for url in places if url != loaded.checkpoint.url)
+    return next(filter(None, found), None)
+
+
+def refuse_trained_base(base: Model, adapter: Adapter, saved: Tensors) -> None:
+    """Refuse to export an adapter alone if weights that it does not save differ from the base's."""
+    kept, theirs = set(map(id, saved.values())), base.with_tied_copies
+    replaced = {id(adapter.others[name]) for name in adapter.copies if name in adapter.others}
+    differing = [
+        name
+        for name, node in own_model(base, adapter).published.tensors.items()
+        if id(node) not in kept | replaced and name in theirs and node.numel
+        if _are_plain_alike(theirs[name], node) and differ(name, theirs[name], node)
+    ]
+    if differing:
+        raise SourceError(
+            f"{some(differing, 3)} in {adapter.url} differ from {base.url}. They were trained "
+            "beside the adapter, or that is another base, so the adapter alone is not the model.",
+            "Export the merged model, without --to peft.",
+        )
+
+
+def _compare(base: Model, others: Tensors) -> dict[str, bool]:
+    """For a few of the matrices that both have, and for the embedding, whether they differ."""
     own = base.published.tensors
     names = [
         name
         for name, node in others.items()
         if name in own and len(node.shape) > 1 and node.numel and _are_plain_alike(own[name], node)
     ]
-    differing = (name for name in spread_over(names) if differ(name, own[name], others[name]))
-    return next(differing, "") if names else None
+    chosen = (*spread_over(names), *filter(is_embedding, names))
+    return {name: differ(name, own[name], others[name]) for name in chosen}
 
 
 def _are_plain_alike(a: Node, b: Node) -> bool:

@@ -12,9 +12,14 @@ from ckptcore.tensors.cutting import narrow, transpose
 from ckptcore.tensors.dtypes import F32
 from ckptcore.tensors.node import Node, Tensors
 from ckptcore.tensors.views import reshape
+from ckptcore.transforms.samples import differ
 
 TOKENS = "token_adapter.trainable_tokens_delta"
 _CONV1D = ("c_attn", "q_attn", "c_fc", "c_proj")  # GPT-2's modules, which store [in, out]
+
+
+class UnmatchedName(SourceError):
+    """The adapter names a weight that the base does not have under the spelling that was tried."""
 
 
 class _Factors(NamedTuple):
@@ -62,7 +67,7 @@ class Fold:
         for candidate in (name, name.partition(".")[2], f"model.{name}", f"transformer.{name}"):
             if candidate in among:
                 return candidate
-        raise SourceError(
+        raise UnmatchedName(
             f"The adapter {self._url} has {name}, which matches no weight of the base. "
             f"Its names are like {some(self._base, 2)}."
         )
@@ -74,13 +79,29 @@ class Fold:
 
     def _replacements(self, new: Collection[str]) -> Iterator[tuple[str, Node]]:
         """Resized embeddings, trained biases and whole modules. A later one wins."""
-        others = self._adapter.others
-        for key in self._adapter.wrapped & others.keys():
-            tied = self._tied_to(self._find(key, self._base))
-            yield from ((name, _like(self._base[name], others[key])) for name in tied)
+        others = {
+            k: node for k, node in self._adapter.others.items() if not self._is_stale(k, node)
+        }
+        for key, node in others.items():
+            if key not in new and (key in self._adapter.wrapped or not self._is_copy(key)):
+                tied = self._tied_to(self._find(key, self._base))
+                yield from ((name, _like(self._base[name], node)) for name in tied)
         for key, node in (others | self._adapter.copies).items():
             name = key if key in new else self._find(key, self._base)
             yield name, _like(self._base.get(name, node), node)
+
+    def _is_copy(self, key: str) -> bool:
+        """PEFT trains a copy of each of `modules_to_save`, and that copy is tied to nothing."""
+        modules = self._settings.modules_to_save or ()
+        return any(f"{module}." in f"{key}." for module in modules)
+
+    def _is_stale(self, key: str, node: Node) -> bool:
+        """Whether a saved frozen weight would erase what an earlier adapter has merged into it."""
+        if key not in self._adapter.wrapped or not key.endswith("weight"):
+            return False
+        weight = self._base[self._find(key, self._base)]
+        is_merged = any(isinstance(each, Product) for each in weight.walk())
+        return is_merged and weight.shape == node.shape and differ(key, weight, node)
 
     def _with_tokens(self, module: str, rows: Node, tensors: Tensors) -> dict[str, Node]:
         name, indices = self._find(f"{module}.weight", tensors), self._token_indices(module)

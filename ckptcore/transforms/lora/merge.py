@@ -1,20 +1,22 @@
 """Makes one model of a base and an adapter, whichever naming each has, and updates the config."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from ckptcore.checkpoint.config import Config
 from ckptcore.formats.peft.keys import Adapter
 from ckptcore.formats.peft.settings import LoraSettings
 from ckptcore.models import catalogue
-from ckptcore.models.architecture import classifier_for
+from ckptcore.models.architecture import classifier_for, is_task_head
 from ckptcore.models.model import Model
-from ckptcore.models.names.translation import rename
+from ckptcore.models.names.translation import Translation, rename
 from ckptcore.models.names.wrappers import root
 from ckptcore.models.text_only import text_name
 from ckptcore.report import Report
 from ckptcore.tensors.node import Node, Tensors
-from ckptcore.transforms.lora.fold import TOKENS, Fold
+from ckptcore.transforms.lora.fold import TOKENS, Fold, UnmatchedName
 from ckptcore.transforms.sums import with_results
 
 _TIE_KEY = "tie_word_embeddings"
@@ -85,31 +87,54 @@ def _with_adapters_class(
     if name is None or name == architecture.name or not base.config:
         return base
     gone = set(architecture.facts.roots) - set(classes[name].roots)
-    kept = {n: node for n, node in published.items() if root(n) not in gone}
+    relabeled = base.with_config({**base.config, "architectures": [name]})
+    kept = {n: node for n, node in relabeled.published.tensors.items() if root(n) not in gone}
     report.note(f"Config: architectures is {name}, as the adapter's head shows")
-    return base.with_published(kept).with_config({**base.config, "architectures": [name]})
+    return relabeled.with_published(kept)
 
 
 def _fold(base: Model, adapter: Adapter, settings: LoraSettings) -> dict[str, Node]:
-    """The published tensors with the adapter in them.
-
-    The adapter may have the base's stored names, its live names, or its text class's names.
-    """
-    facts, published = base.architecture.facts, base.published.tensors
-    trained = adapter.others | adapter.copies
-    heads = [n for n in trained if root(n) in facts.roots and not n.startswith(f"{facts.base}.")]
-
-    def fold(tensors: Tensors, published_names: dict[str, list[str]]) -> dict[str, Node]:
-        spelled = {old: new for new, olds in published_names.items() for old in olds}
+    """The published tensors with the adapter in them, in whichever spelling the adapter has."""
+    facts, trained = base.architecture.facts, adapter.others | adapter.copies
+    heads = [name for name in trained if root(name) in facts.roots and is_task_head(name)]
+    errors = []
+    for spelling in _spellings(base, adapter):
+        spelled = {old: new for new, olds in spelling.published_names.items() for old in olds}
         copies = base.architecture.ties.copies.items()
         ties = {spelled.get(copy, copy): spelled.get(kept, kept) for copy, kept in copies}
-        return Fold(tensors, adapter, settings, ties).result(new=heads if facts.labels else ())
+        try:
+            return spelling.to_published(
+                Fold(spelling.tensors, adapter, settings, ties).result(heads)
+            )
+        except UnmatchedName as error:
+            errors.append(error)
+    raise errors[0]
 
+
+class _Spelling(NamedTuple):
+    """The base's tensors under one set of names, with the way back to the published names."""
+
+    tensors: Tensors
+    published_names: dict[str, list[str]]
+    to_published: Callable[[Tensors], dict[str, Node]]
+
+
+def _spellings(base: Model, adapter: Adapter) -> Iterator[_Spelling]:
+    """The spellings that have the adapter's modules, and at last the published one.
+
+    An adapter may have the stored or the live names, its text class's, or transformers 4's.
+    """
     if base.naming is None and adapter.fits(base.stored):
         own = {old: [new] for new, olds in base.published.origins().items() for old in olds}
-        return replace(base, stored=fold(base.stored, own)).published.tensors
-    live = base.architecture.pretrained.to_live(published)
-    for spelling in (live, live.then(lambda tensors: rename(tensors, text_name))):
-        if adapter.fits(spelling.tensors):
-            return spelling.back(fold(spelling.tensors, spelling.origins()))
-    return fold(published, {})
+        yield _Spelling(base.stored, own, lambda t: replace(base, stored=t).published.tensors)
+    pretrained, published = base.architecture.pretrained, Translation(base.published.tensors)
+    live = published.then(pretrained.to_live)
+    for start, new_name in (
+        (live, str),
+        (live, text_name),
+        (live, pretrained.with_tower_level),
+        (published, pretrained.with_tower_level),
+    ):
+        if adapter.fits((spelled := start.then(partial(rename, new_name=new_name))).tensors):
+            yield _Spelling(spelled.tensors, spelled.origins(), spelled.back)
+    yield _Spelling(published.tensors, {}, dict)

@@ -63,11 +63,19 @@ def read_adapter(loaded: Input, folders: list[Folder], context: Context) -> Trai
     _refuse_empty(adapter, loaded)
     found = _header_settings(adapter, loaded) or found
     alpha = context.options.lora_alpha
-    document, origin = find_settings(adapter, found, folders, alpha, context.report)
+    document, origin = find_settings(
+        _unwrapped(tensors, url), found, folders, alpha, context.report
+    )
     side_weights = _side_weights(loaded.own_folders, adapter)
     return TrainedAdapter(
         tensors, adapter, document, LoraSettings.parse(document, origin), side_weights
     )
+
+
+def _unwrapped(tensors: dict[str, Node], url: str) -> Adapter:
+    """The adapter under the PEFT model's own names, if a wrapper holds that model."""
+    inside = {name.partition(keys.PREFIX)[2] or name: node for name, node in tensors.items()}
+    return keys.take_apart(inside, url)
 
 
 def _refuse_empty(adapter: Adapter, loaded: Input) -> None:
