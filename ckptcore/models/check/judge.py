@@ -151,6 +151,9 @@ def _refuse_surplus(request: CheckRequest, written: Mismatches) -> None:
     shapes = request.written or request.whole
     if written.missing or not (surplus := sorted(set(written.surplus) - set(shapes.untrained))):
         return
+    if request.needs_all and request.is_renamed:
+        # A new name that the job gave, such as to a tied copy, is for a trainer's own model.
+        surplus = [name for name in surplus if name in request.whole.shapes]
     architecture = identify(request.config, shapes.shapes)
     if lost := [name for name in surplus if not is_harmless(architecture, name)]:
         raise SourceError(
