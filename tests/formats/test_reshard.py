@@ -154,6 +154,7 @@ tensor_kinds = st.tuples(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     st.data(),
@@ -179,6 +180,7 @@ def test_random_checkpoints_survive_random_specs_and_targets(data, kinds, target
                 "dest": Path(scratch) / str(step),
                 "to": target,
                 "select": "model",
+                "check_finite": False,  # random bytes include NaNs
             }
             if target != "hf":
                 specs = {
@@ -193,15 +195,16 @@ def test_random_checkpoints_survive_random_specs_and_targets(data, kinds, target
         assert_same(exported(source), state)
 
 
-def test_a_tied_head_is_added_only_under_its_true_name(convert, tmp_path, out):
-    def names(source, *options):
-        outcome = convert(source, "--to", "dcp", "--overwrite", *options)
-        return set(dcp.FileSystemReader(out).read_metadata().state_dict_metadata), outcome.out
+def test_a_tied_head_is_added_and_can_be_renamed(convert, tmp_path, out):
+    (model := training.llama(tie_word_embeddings=True)).save_pretrained(tmp_path / "in")
+    convert(tmp_path / "in", "--to", "dcp", "--rename", "lm_head=output")
+    want = {name.replace("lm_head", "output"): t for name, t in model.state_dict().items()}
+    assert_same(load_dcp(out), want)
 
-    training.llama(tie_word_embeddings=True).save_pretrained(tmp_path / "llama")
-    found, said = names(tmp_path / "llama", "--rename", "lm_head=output")
-    assert {"output.weight", "lm_head.weight"} & found == {"output.weight"} and "is added" in said
-    whisper = save_hf({"model.decoder.embed_tokens.weight": torch.ones(4, 2)}, tmp_path / "whisper")
+
+def test_stored_names_get_no_tied_head(convert, tmp_path, out):
+    tensors = {"model.decoder.embed_tokens.weight": torch.ones(4, 2)}
     config = {"model_type": "whisper", "architectures": ["WhisperForConditionalGeneration"]}
-    (whisper / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
-    assert names(whisper)[0] == {"model.decoder.embed_tokens.weight"}
+    source = save_hf(tensors, tmp_path / "in", config | {"tie_word_embeddings": True})
+    convert(source, "--to", "dcp", "--names", "stored")
+    assert_same(load_dcp(out), tensors)

@@ -92,19 +92,25 @@ def test_a_routing_bias_that_is_not_zero(convert, tmp_path, out):
     state = trainers(QWEN)
     state["layers.1.moe.expert_bias_E"][1] = -0.2501
     source = save_dcp(respelled(state, *OLDER), tmp_path / "in")
-    assert "up to 0.25" in convert(source, "--assets", QWEN).err
+    assert "up to 0.25" in convert(source, "--assets", QWEN, code=3).err
     options = ("--to", "dcp", "--names", "torchtitan", "--dtype", "bf16", "--overwrite")
     assert not convert(source, "--assets", QWEN, *options).err
     assert_same(load_dcp(out), {n: t if "bias_E" in n else t.bfloat16() for n, t in state.items()})
 
 
-@pytest.mark.parametrize("options", [(), ("--exclude", "*_norm.weight"), ("--names", "stored")])
+@pytest.mark.parametrize("options", [(), ("--exclude", "*_norm.weight")])
 def test_qwen3_under_a_llamas_config_is_refused_whatever_is_excluded(convert, tmp_path, options):
     """All shapes would fit, and the rows would be permuted."""
     source = models.step(tmp_path / "hf", models.tiny("qwen3"))
     convert(source, "--to", "dcp", "--names", "torchtitan", dest=tmp_path / "in")
     error = convert(tmp_path / "in", "--set", "model_type=llama", *options, code=3).err
     assert "q_norm" in error and "another model's" in error and "--exclude" not in error
+
+
+def test_stored_names_are_untouched(convert, out):
+    result = convert(LLAMA / "checkpoint", "--assets", LLAMA, "--names", "stored", "--json").json
+    assert result["loads"] is False
+    assert_same(exported(out), trainers(LLAMA))
 
 
 def test_a_family_that_torchtitan_does_not_have(convert, tmp_path):
