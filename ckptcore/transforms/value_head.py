@@ -10,6 +10,7 @@ from ckptcore.formats.peft.files import VALUE_HEADS
 from ckptcore.job.paths import split_weight
 from ckptcore.models.model import Model
 from ckptcore.storage.base import Entry
+from ckptcore.storage.folder import Folder
 from ckptcore.transforms.context import Context
 from ckptcore.transforms.load import Input
 
@@ -17,13 +18,15 @@ from ckptcore.transforms.load import Input
 def add_value_head(model: Model, source: Input, context: Context) -> Model:
     """A head fits only the weights that it was trained with, so no other folder's head is taken."""
     options = context.options
-    own = _heads_beside(source.checkpoint, source.checkpoint.url, context)
+    own = _heads_beside(source.checkpoint, source.own_folders)
     if own and options.lora:
         context.report.note(f"Left behind, since --lora changes the model below it: {some(own)}")
         own = {}
     summed = [*options.diff, *(split_weight(each)[0] for each in options.average)]
     heads = [
-        file for url in summed for file in _heads_beside(context.open(url), url, context).values()
+        file
+        for url in summed
+        for file in _heads_beside(context.open(url), context.own_folders(url)).values()
     ]
     heads += own.values() if summed else ()
     if options.average:  # an adapter's head is among the side files already
@@ -37,10 +40,10 @@ def add_value_head(model: Model, source: Input, context: Context) -> Model:
     return replace(model, side_files={**own, **model.side_files})
 
 
-def _heads_beside(checkpoint: Checkpoint, given: str, context: Context) -> dict[str, Entry]:
+def _heads_beside(checkpoint: Checkpoint, folders: list[Folder]) -> dict[str, Entry]:
     if checkpoint.file and checkpoint.file.endswith(VALUE_HEADS):
         return {}
-    for folder in context.own_folders(given):
+    for folder in folders:
         if folder.url in (checkpoint.url, outer_folder(checkpoint.url)):
             refuse_dangling(folder, VALUE_HEADS.__contains__)
             if heads := {name: folder.file(name) for name in VALUE_HEADS if name in folder.names}:
