@@ -76,7 +76,7 @@ def find_faults(not_finite: Collection[str], export: Manifest) -> list[str]:
         for name in set(not_finite)
         if not _is_packed(name, dims)
         and not _PADDED_BUCKET.search(name)
-        and not (dims[name] < 2 and nesting.is_bookkeeping(name))
+        and not nesting.is_bookkeeping(name, dims[name])
     )
 
 
@@ -106,9 +106,11 @@ class _Nesting(NamedTuple):
         is_nested = has_optimizer or (bool(named) and with_weights <= named)
         return _Nesting(named | with_weights, selection == "all" and is_nested)
 
-    def is_bookkeeping(self, name: str) -> bool:
-        """Whether a number or a vector is a trainer's own value, such as its best loss."""
+    def is_bookkeeping(self, name: str, dims: int) -> bool:
+        """Whether a tensor is a trainer's own value, such as its best loss."""
         root = _root(name)
+        if dims > 1 and not (self.is_training_state and self.models):  # it may be the model
+            return False
         if _OPTIMIZER.fullmatch(root):
             return bool(_OPTIMIZER_SETTING.search(name))
         if root in self.models or _SCALE.fullmatch(name):

@@ -235,7 +235,5 @@ def _settle_tokenizer(config: Config, search: _Search) -> dict[str, Any]:
         if name.startswith("tokenizer.") and name in search.places[0].names
     }
     if (result := for_both_versions(config)) != config:
-        search.report.note(
-            f"{search.config_name}: the special tokens are spelled for transformers 4 as well"
-        )
+        search.report.note(f"{search.config_name}: spelled so that transformers 4 loads it too")
     return result

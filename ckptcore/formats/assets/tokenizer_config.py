@@ -9,20 +9,19 @@ _STANDARD = {f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cl
 
 
 def for_both_versions(config: Config) -> dict[str, Any]:
-    """`config` with its special tokens under keys that transformers 4 and 5 read alike.
+    """`config` with a class and special tokens that transformers 4 and 5 read alike.
 
     Version 5 writes its unnamed special tokens as a list under `extra_special_tokens`. Version 4
-    has its named tokens there, as a dict. A config without such a list is returned as it is.
+    has its named tokens there, as a dict.
     """
     result = dict(config)
-    if not isinstance(result.get(_EXTRA), list):
-        return result
-    if unnamed := result.pop(_EXTRA):
-        result[_ADDITIONAL] = unnamed
-    if named := _named_tokens(config):
-        result[_EXTRA] = named
     if result.get("tokenizer_class") == "TokenizersBackend":
         result["tokenizer_class"] = "PreTrainedTokenizerFast"  # the same class, in both versions
+    if isinstance(result.get(_EXTRA), list):
+        if unnamed := result.pop(_EXTRA):
+            result[_ADDITIONAL] = unnamed
+        if named := _named_tokens(config):
+            result[_EXTRA] = named
     return result
 
 
