@@ -12,9 +12,8 @@ from ckptflow.intake.facts import Export, Observation, TrainersBest
 from ckptflow.intake.runs import group_by_age, position, step_number
 from ckptflow.intake.site import Site
 
-Ages = list[
-    list[Export]
-]  # newest first; the exports of one step, such as actor and critic, together
+# Newest first. The exports of one step, such as an actor and a critic, share an inner list.
+Ages = list[list[Export]]
 
 
 class Policy(Protocol):
@@ -93,10 +92,8 @@ def find_series(site: Site, exports: Iterable[Export]) -> Iterator[Series]:
         places = [position(export.source, site.sources) for export in members]
         runs: dict[str, list[Export]] = {place.run: [] for place in places if place.step}
         for export, place in zip(members, places, strict=True):
-            for run in {
-                place.run,
-                export.source,
-            } & runs.keys():  # a final model's source is its run
+            # A final model's source is its run.
+            for run in {place.run, export.source} & runs.keys():
                 runs[run].append(export)
         for run, of_run in runs.items():
             yield Series(folder, run, order_exports(site, of_run), is_alone=len(runs) == 1)
