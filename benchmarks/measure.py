@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 
 
 def cool(folder):
@@ -26,7 +27,20 @@ def warm(folder):
                 pass
 
 
-def once(command, environment):
+def peak_of_family(pid):
+    """The highest sum of resident bytes that a process and its children have, until it ends."""
+    import psutil
+
+    parent, peak = psutil.Process(pid), 0
+    while parent.status() != psutil.STATUS_ZOMBIE:
+        with suppress(psutil.NoSuchProcess):
+            family = (parent, *parent.children(recursive=True))
+            peak = max(peak, sum(process.memory_info().rss for process in family))
+        time.sleep(0.02)
+    return peak
+
+
+def once(command, environment, with_children=False):
     """Seconds and peak resident MB, under `ulimit -n 256`. A command may print its own seconds."""
 
     def limit():
@@ -36,6 +50,7 @@ def once(command, environment):
         started = time.perf_counter()
         words, variables = list(map(str, command)), os.environ | environment
         child = subprocess.Popen(words, stdout=log, stderr=log, env=variables, preexec_fn=limit)
+        family = peak_of_family(child.pid) if with_children else 0
         _, status, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - started
         log.seek(0)
@@ -43,7 +58,7 @@ def once(command, environment):
     if status:
         sys.exit(f"{words} failed:\n{text[-2000:]}")
     own = re.search(r"^seconds=(.*)$", text, re.MULTILINE)
-    return float(own[1]) if own else seconds, usage.ru_maxrss * 1024 / 1e6
+    return float(own[1]) if own else seconds, max(family, usage.ru_maxrss * 1024) / 1e6
 
 
 def stopped(command, out, number):
@@ -67,7 +82,9 @@ def stopped(command, out, number):
     return round(seconds, 2), round(usage.ru_maxrss * 1024 / 1e6)
 
 
-def race(commands, out, rounds, before=lambda: None, environment=None, just_once=()):
+def race(
+    commands, out, rounds, before=lambda: None, environment=None, just_once=(), with_children=False
+):
     """Each command once per round. Its predecessor's output is removed just before it starts.
 
     Whoever follows a command that has freed much memory gains from it, so the last two take turns.
@@ -80,7 +97,7 @@ def race(commands, out, rounds, before=lambda: None, environment=None, just_once
             before()
             shutil.rmtree(out, ignore_errors=True)
             os.sync()
-            seconds, megabytes = once(commands[name], environment or {})
+            seconds, megabytes = once(commands[name], environment or {}, with_children)
             rows[name]["seconds"].append(round(seconds, 2))
             rows[name]["mb"] = max(rows[name]["mb"], round(megabytes))
     shutil.rmtree(out, ignore_errors=True)

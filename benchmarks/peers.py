@@ -175,7 +175,17 @@ def timed_load(how, source):
     print(f"seconds={time.perf_counter() - started}")
 
 
+def load_and_run(source, out):
+    """In fp32, on as many tokens as `ckptflow eval` has without a tokenizer."""
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    with torch.no_grad():
+        AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)(torch.arange(128)[None])
+
+
 PEERS = {
+    "from_pretrained": load_and_run,
     "kernel copy": copy,
     "dcp.load + save_file": dcp_load,
     "dcp.load + split": megatron_script,

@@ -73,6 +73,20 @@ class Bench:
             commands["ckptflow --direct"] = self.ours(name, "--direct", *job.split())
             yield job, self.race(commands, before=partial(warm, self.source(name)))
 
+    def model(self):
+        """The larger models are read from a cold cache, since the largest cannot have any other."""
+        for name in self.chosen(("llama-bf16", "llama-10-GB", "llama-29-GB")):
+            source = self.source(name)
+            commands = {"ckptflow eval": [CKPTFLOW, "eval", source]}
+            if is_small := name == "llama-bf16":
+                commands["from_pretrained"] = self.peer("from_pretrained", name)
+                commands["convert"] = self.ours(name, "--direct")
+                commands["convert --verify model"] = self.ours(name, "--direct", "--verify=model")
+            before = partial(warm if is_small else cool, source)
+            yield name, self.race(commands, before=before, with_children=True)
+            if not is_small:
+                shutil.rmtree(source)
+
     def reshard(self):
         jobs = {
             "dcp-train": ("--to", "dcp", "--ranks", 3),
@@ -191,7 +205,7 @@ class Bench:
             yield s3fs.S3FileSystem(key="KEY", secret="SECRET", **settings), environment
 
 
-GROUPS = ("warm", "fp8", "reshard", "load", "flow", "stop", "bytes", "pieces", "s3", "far")
+GROUPS = ("warm", "fp8", "model", "reshard", "load", "flow", "stop", "bytes", "pieces", "s3", "far")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -8,7 +8,7 @@ import json
 import os
 import pickle
 import sys
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -158,6 +158,21 @@ def llama(folder):
     config(16).save_pretrained(folder)
 
 
+def wide_llama(folder, layers):
+    """With the widths of Llama 3.1 8B, in a file per layer. The layers share their values."""
+    settings = config(layers)
+    settings.update({"hidden_size": 4096, "intermediate_size": 14336, "head_dim": 128})
+    with torch.device("meta"):
+        sizes = {n: p.shape for n, p in LlamaForCausalLM(settings).named_parameters()}
+    draw = cache(lambda kind, shape: (torch.randn(shape) / 50).bfloat16())
+    files = {name: f"model-{name.split('.')[2]}.safetensors" for name in sizes}
+    for file in set(files.values()):
+        names = [name for name in sizes if files[name] == file]
+        save_file({n: draw(n.split(".")[-2], sizes[n]) for n in names}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    settings.save_pretrained(folder)
+
+
 def llama_fp8(folder):
     """In several files with an index, as releases are."""
     from benchmarks.quantizing import in_blocks
@@ -197,6 +212,8 @@ WORKLOADS = {
     "megatron-dense": partial(megatron.stacked, experts=0),
     "megatron-moe": partial(megatron.stacked, experts=30),
     "llama-bf16": llama,
+    "llama-10-GB": partial(wide_llama, layers=20),
+    "llama-29-GB": partial(wide_llama, layers=64),
     "llama-fp8": llama_fp8,
     "deepseek-shape": megatron.deepseek,
 }

@@ -1,6 +1,7 @@
 """The command line's grammar. The flags of a job are made from its model."""
 
 import argparse
+from collections.abc import Iterable
 from typing import Any, NoReturn, get_args, get_origin
 
 from ckptcore.errors import OptionError, suggestion
@@ -34,7 +35,27 @@ _PLACEHOLDERS = {
     "dask": "ADDRESS",
     "gate": "COMMAND",
     "gate_timeout": "SECONDS",
+    "text": "FILE",
+    "window": "N",
+    "max_loss": "X",
+    "max_kl": "X",
+    "device": "cpu|cuda",
 }
+# How a model is run, and the options of a job that say what its model is.
+_EVAL_OPTIONS = (
+    *("text", "window", "device", "workers", "memory"),
+    *("select", "source_names", "step", "assets", "prefer_assets", "run_folder", "set"),
+    *(
+        "ignore_setting",
+        "dequantize",
+        "base",
+        "lora",
+        "lora_alpha",
+        "diff",
+        "average",
+        "average_last",
+    ),
+)
 _EXIT_CODES = (
     "Exit codes: 0 done; 1 diff found differences; 2 wrong options; 3 source damaged, incomplete "
     "or unsupported; 4 verification failed; 5 storage failed, or the destination is taken."
@@ -110,6 +131,9 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         action="store_true",
         help="Compare plain weights, even if both are quantized.",
     )
+    run = command("eval", "Run a checkpoint's model, in constant memory.", source="A path or URL.")
+    run.add_argument("--against", metavar="OTHER", help="Compare the output with this model's.")
+    _add_options(run, _EVAL_OPTIONS)
     clean = command(
         "clean",
         "List the staging data of interrupted runs.",
@@ -155,7 +179,12 @@ def _convert(parser: argparse.ArgumentParser) -> None:
     add("--direct", action="store_true", help="Run the stages in this process, without Prefect.")
     add("--dry-run", action="store_true", help="Show what would be written, and write nothing.")
     add("--config", metavar="JOB.yaml", help="Options from YAML, JSON or TOML. Flags win.")
-    for name, field in Options.model_fields.items():
+    _add_options(parser, Options.model_fields)
+
+
+def _add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+    for name in names:
+        field = Options.model_fields[name]
         kind: Any = field.annotation
         settings: dict[str, Any] = {"metavar": _PLACEHOLDERS.get(name, "PATH")}
         if kind is bool:
@@ -164,7 +193,7 @@ def _convert(parser: argparse.ArgumentParser) -> None:
             settings["action"] = "append"
         elif get_args(kind) and all(isinstance(choice, str) for choice in get_args(kind)):
             settings["metavar"] = "|".join(get_args(kind))
-        add(f"--{name.replace('_', '-')}", help=field.description, **settings)
+        parser.add_argument(f"--{name.replace('_', '-')}", help=field.description, **settings)
 
 
 def _serve(parser: argparse.ArgumentParser) -> None:
@@ -184,7 +213,7 @@ def _serve(parser: argparse.ArgumentParser) -> None:
         "--keep-best",
         nargs=2,
         metavar=("N", "METRIC"),
-        help="Keep the N best exports by a metric that the gate prints, beside the newest. "
+        help="Keep the N best exports by a metric, such as loss, beside the newest. "
         "min:METRIC and max:METRIC say which way is better.",
     )
     add("--gate", metavar="COMMAND", help=Options.model_fields["gate"].description)

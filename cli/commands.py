@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from ckptcore.errors import OptionError
-from ckptcore.job.options import Job
+from ckptcore.job.options import Job, Options
 from ckptflow.cli import output
 
 
@@ -91,6 +91,16 @@ def _diff(args: Namespace) -> int:
     )
     _emit(args, comparison, output.comparison)
     return 0 if comparison["equal"] else 1
+
+
+def _eval(args: Namespace) -> None:
+    from ckptcore.api.evaluate import evaluate
+    from ckptflow.cli.progress import layer_progress
+
+    flags = {k: v for k, v in vars(args).items() if k in Options.model_fields and v is not None}
+    with layer_progress() as show:
+        found = evaluate(args.source, args.against, flags, show)
+    _emit(args, found, output.evaluation)
 
 
 def _clean(args: Namespace) -> None:
@@ -180,6 +190,7 @@ _COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "inspect": _inspect,
     "verify": _verify,
     "diff": _diff,
+    "eval": _eval,
     "clean": _clean,
     "notify": _notify,
     "serve": _serve,

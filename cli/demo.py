@@ -73,10 +73,14 @@ def _fresh(folder: Path) -> Path:
 
 
 def _compare(export: Path, logits: Path) -> str:
+    """Load the export as a user would, and compare its logits with the trainer's."""
+    from safetensors.torch import load_file
+    from transformers import AutoModelForCausalLM
     from transformers.utils.logging import disable_progress_bar
 
-    from ckptcore.crosscheck import run_model
-
     disable_progress_bar()
-    shown = run_model(str(export), str(logits)).replace("the reference", "the trainer's")
-    return f"Reloaded {export}: {shown}"
+    wanted = load_file(logits)
+    found = AutoModelForCausalLM.from_pretrained(export)(wanted["input_ids"]).logits
+    if not (gap := (found - wanted["logits"]).abs().max().item()) < 1e-4:
+        raise VerificationError(f"The logits of {export} are {gap:.2g} off the trainer's.")
+    return f"Reloaded {export}: the logits are within {gap:.1g} of the trainer's"

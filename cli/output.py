@@ -89,6 +89,8 @@ def summary(result: "Result") -> Iterator[str]:
         yield f"Dedup saved {' and '.join(parts)}"
     if result.quantization:
         yield f"Quantizing cost a {result.quantization}"
+    if result.reference and result.reference.status != "unchecked":  # which is a warning
+        yield result.reference.detail
     if result.gate is not None:
         yield from (f"gate: {line}" for line in result.gate.splitlines())
         yield "The gate has passed it"
@@ -148,6 +150,32 @@ def comparison(found: dict[str, Any]) -> Iterator[str]:
     lone = len(found["only_in_a"]) + len(found["only_in_b"])
     different = len(found["different"])
     yield f"{found['identical']} identical, {different} different, {lone} on one side only"
+
+
+def evaluation(found: dict[str, Any]) -> Iterator[str]:
+    yield from found["notes"]
+    yield from (f"Warning: {warning}" for warning in found["warnings"])
+    tokens = found["tokens"]
+    text = (
+        f"{_count(tokens, 'token')} of text" if tokens else "random tokens, for lack of a tokenizer"
+    )
+    yield f"Ran {found['source']} as {found['class']} on {text}. Its output is finite."
+    if found["loss"] is not None:
+        yield f"Loss {found['loss']:.4f}, perplexity {found['perplexity']:.2f}"
+    if found["repeat_loss"] is not None:
+        yield f"Loss on the repeat of a random sequence {found['repeat_loss']:.4f}"
+    if not found["against"]:
+        return
+    yield f"Against {found['against']}:"
+    if found["kl"] is not None:
+        share = found["top_token_agreement"]
+        yield f"  KL divergence {found['kl']:.4g}; {share:.1%} of the top tokens are equal"
+    if first := found["first_difference"]:
+        module = f" ({first['module']})" if first["module"] else ""
+        size = f"{first['relative_error']:.2%}"
+        yield f"  They part at {first['part']}{module}, which differs by {size}"
+    else:
+        yield "  No layer differs by more than rounding"
 
 
 def delivery(found: dict[str, Any]) -> Iterator[str]:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from ckptcore.evaluation.messages import Progress
 from ckptcore.util.periodic import every
 from ckptcore.util.sizes import format_size
 from ckptcore.workspace.run import Run
@@ -26,6 +27,30 @@ def progress(dest: str) -> Iterator[None]:
 
         with every(pause, follow):
             yield
+
+
+@contextmanager
+def layer_progress() -> Iterator[Callable[[Progress], None]]:
+    """Yield a function that shows which layer a model has reached."""
+    if not sys.stderr.isatty():
+        yield _LayerLines().show
+        return
+    from rich import progress as rich
+    from rich.console import Console
+
+    columns = ("{task.description}", rich.BarColumn(), rich.TimeRemainingColumn())
+    with rich.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("building the model", total=None)
+        yield lambda at: bar.update(task, description=str(at), completed=at.share, total=1)
+
+
+class _LayerLines:
+    _next = 0.0
+
+    def show(self, progress: Progress) -> None:
+        if time.monotonic() >= self._next:
+            self._next = time.monotonic() + _LOG_EVERY
+            say(f"eval: {progress}")
 
 
 @contextmanager

@@ -9,7 +9,9 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from ckptcore.evaluation.reference import Reference
 from ckptflow.client.announcer import PATIENCE_SECONDS, Announcer
+from ckptflow.client.recorder import Recorder
 
 _POLL_SECONDS = 2
 # The file that `save_model` writes as the last of a model's weights.
@@ -28,38 +30,47 @@ class ExportCallback(TrainerCallback):  # type: ignore[misc]
     Args:
         options: Job options to send with each event.
         timeout: For how many seconds each event is tried, in the background.
+        reference: Whether to record the model's output beside each save, for `convert` to check.
     """
 
     def __init__(
-        self, options: Mapping[str, Any] | None = None, timeout: float = PATIENCE_SECONDS
+        self,
+        options: Mapping[str, Any] | None = None,
+        timeout: float = PATIENCE_SECONDS,
+        reference: bool = True,
     ) -> None:
-        self._announcer = Announcer(options, timeout)
+        self._announcer, self._recorder = Announcer(options, timeout), Recorder(reference)
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_save(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        reference = self._recorder.run(model)
         if state.is_world_process_zero:
             folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+            self._recorder.write(reference, folder)
             self._announcer.announce_in_background(folder)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_end(
+        self, args: Any, state: Any, control: Any, model: Any = None, **_: Any
+    ) -> None:
         """Begin to watch for the final model, since `Trainer.save_model` calls no callback."""
+        reference = self._recorder.run(model)
         if state.is_world_process_zero:
             folder = Path(args.output_dir).absolute()
-            arguments = (self._announcer, folder, _find_models(folder))
-            threading.Thread(target=_announce_final_model, args=arguments, daemon=False).start()
+            arguments = (folder, _find_models(folder), reference)
+            threading.Thread(target=self._await_final_model, args=arguments, daemon=False).start()
 
-
-def _announce_final_model(
-    announcer: Announcer, folder: Path, earlier: set[tuple[Path, int]]
-) -> None:
-    """Wait until a new model lies in the folder, or until the script has ended without one."""
-    script, has_ended = threading.main_thread(), False
-    while not has_ended:
-        script.join(_POLL_SECONDS)
-        has_ended = not script.is_alive()
-        if saved := {model for model, _ in _find_models(folder) - earlier}:
-            for model in sorted(saved):
-                announcer.announce(str(model))
-            return
+    def _await_final_model(
+        self, folder: Path, earlier: set[tuple[Path, int]], reference: Reference | None
+    ) -> None:
+        """Wait until a new model lies in the folder, or until the script has ended without one."""
+        script, has_ended = threading.main_thread(), False
+        while not has_ended:
+            script.join(_POLL_SECONDS)
+            has_ended = not script.is_alive()
+            if saved := {model for model, _ in _find_models(folder) - earlier}:
+                for model in sorted(saved):
+                    self._recorder.write(reference, model)
+                    self._announcer.announce(str(model))
+                return
 
 
 def _find_models(folder: Path) -> set[tuple[Path, int]]:

@@ -24,7 +24,7 @@ from ckptflow.intake.site import Payload, Site, is_relative
 
 SITE_ONLY = (
     *("source", "dest", "overwrite", "within", "run_folder"),
-    *("gate", "gate_timeout", "dask", "workers", "memory"),
+    *("gate", "gate_timeout", "dask", "workers", "memory", "device"),
 )
 _HUB_ID = re.compile(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*)", re.ASCII)
 

@@ -48,7 +48,7 @@ class Payload(Schema):
 
 
 class BestRule(Schema):
-    """How many exports of each run are kept for a metric that the gate prints."""
+    """How many exports of each run are kept for a metric of the evaluation or the gate."""
 
     count: int = Field(ge=1)
     metric: str = Field(description="`min:NAME` or `max:NAME`; for a usual name, `NAME` alone.")

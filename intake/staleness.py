@@ -85,8 +85,6 @@ class Staleness:
         fields = {**self._export["job"], **site_fields(site, self._source), "dest": self._dest}
         on_hub = (fields.get(key) or "" for key in MAY_BE_HUB)
         fields["within"] += [url for url in on_hub if is_allowed_on_hub(site, url)]
-        if fields.get("verify") == "model":  # the manifest does not have the reference logits
-            fields["reference_logits"] = site.defaults.absolute().reference_logits
         return Job.parse(fields, urls.join(self._dest, manifest.NAME))
 
     def _infer_own(self) -> list[str]:

@@ -11,6 +11,7 @@ from ckptcore.models.check.request import CheckResult
 from ckptcore.stages import check as checking
 from ckptcore.stages import consolidate as consolidating
 from ckptcore.stages import dedup as deduplicating
+from ckptcore.stages import evaluate as evaluating
 from ckptcore.stages import gate as gating
 from ckptcore.stages import plan as planning
 from ckptcore.stages import publish as publishing
@@ -72,6 +73,12 @@ def verify_published(workspace: Workspace) -> None:
     verifying.verify_published(workspace)
 
 
+@task(task_run_name="evaluate", cache_policy=NO_CACHE, persist_result=False)
+def evaluate(workspace: Workspace, is_published: bool) -> evaluating.ModelRun:
+    """Run the export, and hold its output against the trainer's and against the job's bounds."""
+    return evaluating.evaluate(workspace, is_published)
+
+
 @task(task_run_name="gate", cache_policy=NO_CACHE, persist_result=False)
 def gate(workspace: Workspace, is_published: bool) -> gating.GateResult:
     """Let the job's own command judge the export."""
@@ -93,6 +100,7 @@ TASKS = Stages(
     verify_file=verify_file,
     verify=verify,
     verify_published=verify_published,
+    evaluate=evaluate,
     gate=gate,
     publish=publish,
 )

@@ -48,7 +48,8 @@ class Manifest(TypedDict):
     job: dict[str, Any]
     model: NotRequired[ModelRecord]  # since 0.2.0
     gate: NotRequired[str]  # a hash of the command that passed it
-    metrics: NotRequired[dict[str, float]]  # what that command printed
+    metrics: NotRequired[dict[str, float]]  # of running the model, and what that command printed
+    reference: NotRequired[dict[str, Any]]  # the comparison with the trainer's recorded output
     files: dict[str, FileRecord]
 
 
@@ -105,6 +106,8 @@ def _check(document: dict[str, Any]) -> None:
         texts += model["names"], model["checked"], *model["warnings"]
         if model["loads"] not in (True, False, None):
             raise ValueError("`loads` is neither true, false nor null")
+    if "reference" in document:
+        texts += document["reference"]["status"], document["reference"]["detail"]
     if not all(type(value) in (int, float) for value in document.get("metrics", {}).values()):
         raise ValueError("a metric is no number")
     for name, record in document["files"].items():

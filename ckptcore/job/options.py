@@ -225,10 +225,29 @@ class Options(Schema):
     verify: Annotated[Level, BeforeValidator(_word)] = Field(
         "reload",
         description="`reload` reads every byte back. `source` also compares with the source as "
-        "torch loads it. `model` also loads and runs the model with transformers.",
+        "torch loads it. `model` also runs the export with transformers, in constant memory.",
     )
     reference_logits: Url | None = Field(
         None, description="For verify `model`: a safetensors file of `input_ids` and `logits`."
+    )
+    reference: bool = Field(
+        True, description="Compare with the trainer's recorded output, if the checkpoint has one."
+    )
+    text: Url | None = Field(None, description="Run the model on this text file, for its loss.")
+    window: int = Field(2048, ge=8, description="The most tokens of the text in one sequence.")
+    max_loss: float | None = Field(
+        None, ge=0, allow_inf_nan=False, description="Refuse an export with a higher loss."
+    )
+    max_kl: float | None = Field(
+        None,
+        ge=0,
+        allow_inf_nan=False,
+        description="Refuse an export with a higher KL divergence from the job's unrounded model.",
+    )
+    device: Annotated[str, BeforeValidator(_word)] = Field(
+        "cpu",
+        pattern=r"^(cpu|cuda(:[0-9]+)?)$",
+        description="Where a model is run: cpu or cuda[:N].",
     )
     check_finite: bool = Field(
         True, description="Refuse NaN or Inf in a weight, a scale or an optimizer's moment."
@@ -261,9 +280,9 @@ class Options(Schema):
             if getattr(self, name) and name not in self.target.takes:
                 able = " or ".join(to for to, target in TARGETS.items() if name in target.takes)
                 raise ValueError(f"--{name.replace('_', '-')} needs --to {able}, not {self.to}")
-        if self.verify == "model" and not self.target.is_pretrained:
+        if self.runs_model and not self.target.is_pretrained:
             able = " or ".join(to for to, target in TARGETS.items() if target.is_pretrained)
-            raise ValueError(f"--verify model needs --to {able}")
+            raise ValueError(f"--verify model, --text, --max-loss and --max-kl need --to {able}")
         if (self.base or self.to == "peft") and self.selection == "all":
             raise ValueError("--base and --to peft need the model alone: pass --select model")
         if self.base and self.to == "peft":
@@ -288,6 +307,12 @@ class Options(Schema):
     @property
     def target(self) -> TargetOptions:
         return TARGETS[self.to]
+
+    @property
+    def runs_model(self) -> bool:
+        """Whether an option asks for the export to be run."""
+        has_bound = (self.max_loss, self.max_kl) != (None, None)
+        return self.verify == "model" or bool(self.text) or has_bound
 
     @property
     def selection(self) -> str:
@@ -344,6 +369,7 @@ class Job(Options, _Ends):
         """The fields that decide the bytes of the export, for a job whose paths are absolute."""
         how = {"dest", "run_folder", "within", "workers", "memory", "dask", "overwrite"}
         checks = {"verify", "reference_logits", "check_finite", "gate", "gate_timeout"}
+        checks |= {"reference", "text", "window", "max_loss", "max_kl", "device"}
         # An export of a version that lacked a field is still this job's, if that is not used.
         unused = {name for name in _NEWER if not getattr(self, name)}
         fields = self.model_dump(mode="json", exclude=how | checks | unused)

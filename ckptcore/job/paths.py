@@ -10,6 +10,7 @@ ONE_PATH = (
     "sharding",
     "reference_logits",
     "source_names",
+    "text",
 )
 SEVERAL_PATHS = ("diff", "lora")
 MAY_BE_HUB = ("assets", "base")

@@ -64,6 +64,10 @@ class Architecture:
     def prefix_in(self, names: Iterable[str]) -> Prefix:
         return find_prefix(names, self.facts.roots, self.facts.base) if self.is_known else Prefix()
 
+    def publishes_as(self, names: Iterable[str]) -> bool:
+        """Whether a class without a family has such names. Some classes keep a trainer's names."""
+        return not self.family and all(root(name) in self.facts.roots for name in names)
+
     def is_extra_layer(self, name: str) -> bool:
         """Whether a tensor belongs to the layers for multi-token prediction.
 

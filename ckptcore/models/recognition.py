@@ -27,7 +27,7 @@ def recognize(
     """`tensors` as the model of `known`. `usual` is the naming that their format mostly has."""
     architecture = known if isinstance(known, Architecture) else identify(known)
     naming, wrapper = find_naming(tensors, architecture.family, namings, usual)
-    if naming:
+    if naming and not architecture.publishes_as(tensors):
         return Model(url, tensors, architecture, naming, Prefix(wrapper))
     if not isinstance(known, Architecture):
         architecture = identify(known, tensors)

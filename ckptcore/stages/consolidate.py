@@ -1,14 +1,14 @@
 """consolidate: finish the source's CRCs, then add the index, config, tokenizer and manifest."""
 
 from ckptcore.containers import manifest
-from ckptcore.containers.layout import RawBytes, Role
-from ckptcore.engine.stream import settle, stream
+from ckptcore.containers.layout import Role
+from ckptcore.engine.stream import settle
 from ckptcore.errors import StorageError, redact
 from ckptcore.models.check.request import CheckResult
 from ckptcore.stages import gate
+from ckptcore.stages.manifest import write_manifest
 from ckptcore.stages.rounding import Rounding, rounding_of
 from ckptcore.stages.write import write
-from ckptcore.storage import urls
 from ckptcore.version import VERSION
 from ckptcore.workspace.plan_store import Plan, Receipt, Workspace
 from ckptcore.workspace.run import pool_for
@@ -23,10 +23,7 @@ def consolidate(workspace: Workspace, verdict: CheckResult | None) -> Rounding |
         receipts = {file.name: _receipt(workspace, file.name) for file in plan.summary.files}
         plan.touched_inputs()  # so that a new save is not called damage
         settle((account for r in receipts.values() for account in r.unsettled), pool)
-        data = manifest.dump(_manifest(plan, verdict, receipts))
-        url = urls.join(workspace.export, manifest.NAME)
-        with pool.create(url, len(data), scratch=workspace.drafts) as sink:
-            stream([RawBytes(data)], pool, sink)
+        write_manifest(workspace, _manifest(plan, verdict, receipts), pool)
     return rounding_of(receipts.values())
 
 

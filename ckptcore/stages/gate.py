@@ -22,10 +22,11 @@ from typing import NamedTuple
 from xxhash import xxh3_64_hexdigest
 
 from ckptcore.containers import manifest
-from ckptcore.containers.layout import RawBytes, TensorBytes
+from ckptcore.containers.layout import TensorBytes
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.stream import stream
 from ckptcore.errors import GateError, OptionError, StorageError, redact, some
+from ckptcore.stages.manifest import write_manifest
 from ckptcore.storage import store, urls
 from ckptcore.tensors.checksums import Blob
 from ckptcore.util.sizes import format_size
@@ -88,8 +89,8 @@ def gate(workspace: Workspace, is_published: bool) -> GateResult:
             )
         metrics = _parse_metrics(ending.last_line)
         if metrics and not is_published:
-            found["metrics"] = metrics
-            _rewrite_manifest(workspace, found, pool)
+            found["metrics"] = found.get("metrics", {}) | metrics
+            write_manifest(workspace, found, pool)
     log.info("The gate has passed it")
     return GateResult(ending.output, metrics)
 
@@ -187,9 +188,3 @@ def _parse_metrics(line: bytes) -> dict[str, float]:
             numbers = {name: value for name, value in printed.items() if isinstance(value, float)}
             return {name: value for name, value in numbers.items() if math.isfinite(value)}
     return {}
-
-
-def _rewrite_manifest(workspace: Workspace, staged: manifest.Manifest, pool: WorkerPool) -> None:
-    data, url = manifest.dump(staged), urls.join(workspace.export, manifest.NAME)
-    with pool.create(url, len(data), scratch=workspace.drafts) as sink:
-        stream([RawBytes(data)], pool, sink)

@@ -13,6 +13,7 @@ from ckptcore.models.check.request import CheckResult
 from ckptcore.stages.check import check
 from ckptcore.stages.consolidate import consolidate
 from ckptcore.stages.dedup import Savings, dedup
+from ckptcore.stages.evaluate import ModelRun, evaluate
 from ckptcore.stages.gate import GateResult, gate
 from ckptcore.stages.plan import PlanReceipt, plan
 from ckptcore.stages.publish import publish
@@ -37,6 +38,7 @@ class Stages(NamedTuple):
     verify_file: Callable[[Workspace, str], list[str]] = verify_file
     verify: Callable[[Workspace, list[str]], None] = verify
     verify_published: Callable[[Workspace], None] = verify_published
+    evaluate: Callable[[Workspace, bool], ModelRun] = evaluate
     gate: Callable[[Workspace, bool], GateResult] = gate
     publish: Callable[[Workspace], None] = publish
 
@@ -53,7 +55,8 @@ def run_stages(run: Run, stages: Stages, per_file: PerFile) -> Result:
     if planned.is_published:
         with run.timed("verify", size):
             stages.verify_published(workspace)
-        return Result.of(run, planned, _gated(run, stages, planned))
+        ran = _evaluated(run, stages, planned)
+        return Result.of(run, planned, ran, _gated(run, stages, planned))
     with _beside(run, partial(stages.check, workspace)) as checking:
         with run.timed("dedup"):
             savings = stages.dedup(workspace)
@@ -66,10 +69,18 @@ def run_stages(run: Run, stages: Stages, per_file: PerFile) -> Result:
     with run.timed("verify", size):
         not_finite = per_file(stages.verify_file, planned)
         stages.verify(workspace, [name for names in not_finite for name in names])
+    ran = _evaluated(run, stages, planned)
     gated = _gated(run, stages, planned)
     with run.timed("publish"):
         stages.publish(workspace)
-    return Result.of(run, planned, gated, verdict, savings, written, rounding)
+    return Result.of(run, planned, ran, gated, verdict, savings, written, rounding)
+
+
+def _evaluated(run: Run, stages: Stages, planned: PlanReceipt) -> ModelRun:
+    if not planned.needs_evaluation:
+        return ModelRun()
+    with run.timed("evaluate", planned.summary.size):
+        return stages.evaluate(planned.workspace, planned.is_published)
 
 
 def _gated(run: Run, stages: Stages, planned: PlanReceipt) -> GateResult:

@@ -12,8 +12,9 @@ from ckptcore.errors import StorageError, redact, storage_faults
 from ckptcore.formats import registry
 from ckptcore.formats.steps import with_steps_chosen
 from ckptcore.job.options import Job
-from ckptcore.stages import repeat
+from ckptcore.stages import evaluate, repeat
 from ckptcore.stages.gate import require_program
+from ckptcore.stages.reference import choose_reference
 from ckptcore.storage import urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Inputs
@@ -25,7 +26,14 @@ from ckptcore.transforms.export import Conversion, build_export
 from ckptcore.util.gc_pause import without_gc
 from ckptcore.version import VERSION
 from ckptcore.workspace import destination, fingerprints, overwrite, plan_codec
-from ckptcore.workspace.plan_store import Frozen, Plan, PlannedFile, Summary, Workspace
+from ckptcore.workspace.plan_store import (
+    FoundReference,
+    Frozen,
+    Plan,
+    PlannedFile,
+    Summary,
+    Workspace,
+)
 from ckptcore.workspace.run import Run
 
 log = logging.getLogger(__name__)
@@ -37,6 +45,7 @@ class PlanReceipt(Frozen):
     workspace: Workspace
     summary: Summary
     is_published: bool  # the destination is this very export already
+    needs_evaluation: bool
 
 
 class ExportLayout(NamedTuple):
@@ -53,6 +62,7 @@ class _Draft(NamedTuple):
     inputs: Inputs
     conversion: Conversion
     files: list[FileLayout]
+    reference: FoundReference | None
 
 
 _ahead: dict[Job, _Draft] = {}  # one at most, since it is large
@@ -69,11 +79,12 @@ def _draft(job: Job) -> _Draft:
     if job.gate:
         require_program(job.gate)
     inputs, job = Inputs(job.within), with_steps_chosen(job)
-    conversion = build_export(job.source, Context(job, inputs))
+    context = Context(job, inputs)
+    conversion = build_export(job.source, context)
     files = registry.target(_as_written(job, conversion).to).lay_out(conversion.export, job, inputs)
-    if job.reference_logits:
-        inputs.check(job.reference_logits)
-    return _Draft(job, inputs, conversion, files + _side_files(conversion, job))
+    evaluate.check_options(job, conversion.export, inputs)
+    reference = choose_reference(job, conversion, context)
+    return _Draft(job, inputs, conversion, files + _side_files(conversion, job), reference)
 
 
 def _as_written(job: Job, conversion: Conversion) -> Job:
@@ -87,7 +98,8 @@ def lay_out_export(job: Job, is_fresh: bool = False) -> ExportLayout:
     `--overwrite` need not write it again.
     """
     with storage_faults(), without_gc():
-        job, inputs, conversion, layouts = _ahead.pop(job) if job in _ahead else _draft(job)
+        draft = _ahead.pop(job) if job in _ahead else _draft(job)
+        job, inputs, conversion, layouts, reference = draft
         used = sorted(inputs.used.values())
         fingerprint, found = fingerprints.strict(job, used), destination.export_at(job.dest)
         summary = _summary(_as_written(job, conversion), conversion, layouts)
@@ -108,6 +120,7 @@ def lay_out_export(job: Job, is_fresh: bool = False) -> ExportLayout:
         inputs=used,
         summary=summary,
         adapters=conversion.export.adapters,
+        reference=reference,
         needs_byte_check=needs_byte_check,
     )
     return ExportLayout(plan, conversion, layouts, is_published)
@@ -127,7 +140,12 @@ def plan(job: Job) -> PlanReceipt:
     workspace = run.begin(name, layout.plan.fingerprint)
     with storage_faults(), without_gc():
         workspace = _write_down(layout, run, workspace)
-    return PlanReceipt(workspace=workspace, summary=summary, is_published=layout.is_published)
+    return PlanReceipt(
+        workspace=workspace,
+        summary=summary,
+        is_published=layout.is_published,
+        needs_evaluation=run.job.runs_model or layout.plan.reference is not None,
+    )
 
 
 def _write_down(layout: ExportLayout, run: Run, workspace: Workspace) -> Workspace:

@@ -7,8 +7,10 @@ from pydantic import Field
 
 from ckptcore.models.check.request import CheckResult
 from ckptcore.stages.dedup import Savings
+from ckptcore.stages.evaluate import ModelRun
 from ckptcore.stages.gate import GateResult
 from ckptcore.stages.plan import PlanReceipt
+from ckptcore.stages.reference import ReferenceCheck
 from ckptcore.stages.rounding import Rounding
 from ckptcore.stages.write import Written
 from ckptcore.workspace.plan_store import Summary
@@ -31,7 +33,8 @@ class Result(Summary):
     savings: Savings = Field(default_factory=Savings)
     quantization: Rounding | None = None  # if this run quantized
     gate: str | None = None  # the end of its output, if this run ran one
-    metrics: dict[str, float] = Field({}, description="What the gate has printed.")
+    metrics: dict[str, float] = Field({}, description="Of running the model, and the gate's.")
+    reference: ReferenceCheck | None = None  # if the trainer has recorded its output
     seconds: dict[str, float] = Field({}, description="By stage.")
     contents: dict[str, dict[str, Any]] = Field({}, description="If dry, each dtype and shape.")
 
@@ -39,21 +42,26 @@ class Result(Summary):
     def of(
         run: Run,
         planned: PlanReceipt,
+        model_run: ModelRun,
         gate: GateResult,
         verdict: CheckResult | None = None,
         savings: Savings | None = None,
         written: Sequence[Written] = (),
         rounding: Rounding | None = None,
     ) -> "Result":
+        summary = planned.summary.with_check(verdict)
+        added = [each for each in model_run.warnings if str(each) not in summary.warnings]
+        is_not_run = run.job.verify == "model" and not model_run.is_scored
         return Result(
-            **dict(planned.summary.with_check(verdict)),
+            **dict(summary) | {"messages": [*summary.messages, *added]},
             status="unchanged" if planned.is_published else "published",
-            verified=run.job.verify,
+            verified="reload" if is_not_run else run.job.verify,
             kept=sum(file.kept for file in written),
             savings=savings or Savings(),
             quantization=rounding,
             gate=gate.output,
-            metrics=gate.metrics,
+            metrics=model_run.metrics | gate.metrics,
+            reference=model_run.reference,
             seconds=run.seconds,
         )
 

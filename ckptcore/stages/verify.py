@@ -13,7 +13,7 @@ from ckptcore.engine.stream import Look
 from ckptcore.errors import OptionError, SourceError, TakenError, VerificationError, redact, some
 from ckptcore.formats import detection
 from ckptcore.job.formats import TARGETS
-from ckptcore.job.options import Job, Level
+from ckptcore.job.options import Job
 from ckptcore.report import Message
 from ckptcore.stages import finite, repeat
 from ckptcore.storage import store, urls
@@ -99,29 +99,41 @@ def check_export(
     url_of: Callable[[str], str] | None = None,
     look: Look | None = None,
 ) -> Manifest:
-    """Verify an export at the level `reload`, and at the deeper level that `job` asks for.
+    """Verify an export at the level `reload`, and against its source if `job` asks for that.
 
     The `checked` files are not read again. `url_of` finds files that may lie outside `folder`.
     `look` is called with the elements of every tensor that is read.
     """
     found = manifest.require(folder)
-    places = {name: url_of(name) if url_of else urls.join(folder, name) for name in found["files"]}
+    places = _places(folder, found, url_of)
     for name, record in found["files"].items():
         if name not in checked:
             _check_file(places[name], record, pool, look)
-    present = store(folder).stat_all(places.values())
-    if lost := [url for url in places.values() if url not in present]:
-        raise VerificationError(f"{some(lost)} is missing.")
-    files = {urls.join(folder, name): present[url] for name, url in places.items()}
+    files = locate_files(folder, found, url_of)
     try:
         _check_reloaded(Folder(folder, Inputs(elsewhere=files)), found, places, pool)
     except (SourceError, OptionError) as error:
         # The reader's remedy is meant for a trainer's checkpoint, so it is left out.
         raise VerificationError(f"The export does not reload: {error.cause}") from error
     log.info("Verified: every byte reads back as it was written")
-    if job and job.verify != "reload":
-        _check_deeper(folder, files, job, job.verify)
+    if job and job.verify == "source":
+        _compare_with_source(folder, files, job)
     return found
+
+
+def locate_files(
+    folder: str, found: Manifest, url_of: Callable[[str], str] | None
+) -> dict[str, Entry]:
+    """Return each file of an export, by the URL that it would have in `folder`."""
+    places = _places(folder, found, url_of)
+    present = store(folder).stat_all(places.values())
+    if lost := [url for url in places.values() if url not in present]:
+        raise VerificationError(f"{some(lost)} is missing.")
+    return {urls.join(folder, name): present[url] for name, url in places.items()}
+
+
+def _places(folder: str, found: Manifest, url_of: Callable[[str], str] | None) -> dict[str, str]:
+    return {name: url_of(name) if url_of else urls.join(folder, name) for name in found["files"]}
 
 
 def _check_file(url: str, record: FileRecord, pool: WorkerPool, look: Look | None) -> None:
@@ -210,11 +222,9 @@ def _position(region: Region) -> tuple[Shape, ...]:
     return (boxes[0].moved(box.start).start, boxes[-1].moved(box.start).stop) if boxes else ()
 
 
-def _check_deeper(folder: str, files: dict[str, Entry], job: Job, level: Level) -> None:
+def _compare_with_source(folder: str, files: dict[str, Entry], job: Job) -> None:
     from ckptcore import crosscheck  # imports torch
 
     with crosscheck.local_copy(folder, files) as path:
         crosscheck.compare_with_source(path, job)
         log.info("Verified: the export equals the source as torch loads it")
-        if level == "model":
-            log.info(f"Verified: {crosscheck.run_model(path, job.reference_logits)}")

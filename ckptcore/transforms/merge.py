@@ -55,7 +55,7 @@ def _keeps_adapter_unmerged(source: Input, options: Options) -> bool:
 
 def _refuse_options_that_need_a_model(adapter: Model, options: Options) -> None:
     edits = (options.diff, options.lora, options.average, options.set, options.split_experts)
-    is_loaded = options.file_map or options.quantize or options.verify == "model"
+    is_loaded = options.file_map or options.quantize or options.runs_model
     if any(edits) or is_loaded or options.to not in ("hf", "peft"):
         assert adapter.adapter_config is not None
         base = adapter.adapter_config.get("base_model_name_or_path") or "its base model"

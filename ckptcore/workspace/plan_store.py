@@ -69,12 +69,21 @@ class Summary(Frozen):
         return [file.name for file in self.files if file.role is Role.WEIGHTS]
 
 
+class FoundReference(Frozen):
+    """The output that a trainer has recorded beside a checkpoint."""
+
+    url: str
+    trained: str = Field(description="The checkpoint beside which it lies.")
+    excuse: str = Field(description="Why it does not apply to the job; empty if it does.")
+
+
 class Plan(Frozen):
     job: Job
     fingerprint: str
     inputs: list[Entry]
     summary: Summary
     adapters: tuple[str, ...] = Field(description="Digests of the adapters that are merged.")
+    reference: FoundReference | None
     needs_byte_check: bool = Field(
         description="Only its bytes can show that `dest` is this export."
     )

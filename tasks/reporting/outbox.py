@@ -57,7 +57,8 @@ class Outbox:
         """Write down the event of a staged export. Call this just before publishing."""
         plan, staged = workspace.plan(), manifest.require(workspace.export)
         summary = plan.summary.model_copy(update=staged["model"])
-        event = _event(summary, "published", plan.job.verify, staged.get("metrics", {}))
+        checks = staged["job"]["verify"], staged.get("metrics", {}), staged.get("reference")
+        event = _event(summary, "published", *checks)
         event["payload"]["warnings"] = staged["model"]["warnings"]  # with those of the check
         record = {"dest": workspace.dest, "fingerprint": staged["fingerprint"], "event": event}
         self._held[workspace.dest] = record
@@ -72,7 +73,8 @@ class Outbox:
             if record := self._held.pop(dest, None) or self._records.get(dest):
                 self._deliver(record)
             if result.status == "unchanged":
-                _send(_event(result, result.status, result.verified, result.metrics))
+                reference = result.reference.model_dump() if result.reference else None
+                _send(_event(result, result.status, result.verified, result.metrics, reference))
             if not self._until_stored:
                 self.deliver_all()
         except (httpx.HTTPError, OSError) as error:
@@ -108,10 +110,14 @@ def _is_published(record: Record) -> bool:
 
 
 def _event(
-    summary: Summary, status: str, verified: str | None, metrics: dict[str, float]
+    summary: Summary,
+    status: str,
+    verified: str | None,
+    metrics: dict[str, float],
+    reference: dict[str, Any] | None,
 ) -> dict[str, Any]:
     payload = {field: getattr(summary, field) for field in _FIELDS}
-    payload |= {"status": status, "verified": verified, "metrics": metrics}
+    payload |= {"status": status, "verified": verified, "metrics": metrics, "reference": reference}
     return {
         "id": str(uuid4()),
         "event": PUBLISHED,

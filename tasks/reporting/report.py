@@ -26,14 +26,15 @@ _SHARE = {
     "write": (2, 78),
     "check": (80, 0),
     "consolidate": (80, 0),
-    "verify": (80, 19),
+    "verify": (80, 10),
+    "evaluate": (90, 9),
     "gate": (99, 0),
     "publish": (99, 0),
 }
 _LEVELS = {
     "reload": "every stored byte read back as written, through the format's reader",
     "source": "read back, and equal to the source as torch loads it",
-    "model": "read back, equal to the source as torch loads it, and run by transformers",
+    "model": "read back as written, and run by transformers",
 }
 
 
@@ -76,6 +77,7 @@ def report(result: Result) -> None:
         *([("Resumed", f"{result.kept} files kept from an earlier run")] if result.kept else []),
         ("Model", result.about_model),
         ("Verified", _LEVELS[str(result.verified)]),
+        *([("Reference", literal(result.reference.detail, True))] if result.reference else []),
         *([("Gate", "passed")] if result.gate is not None else []),
         *((literal(name, True), f"{value:.6g}") for name, value in result.metrics.items()),
     ]

@@ -7,7 +7,8 @@ import torch
 import transformers
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 
-from ckptcore.models.check import by_class as class_check
+from ckptcore.models.check import by_class
+from ckptcore.util import child
 from tests.support import models
 from tests.support.tensors import assert_same, exported, save_hf, weights
 
@@ -147,7 +148,7 @@ def test_what_is_said_when_nothing_can_be_checked(convert, tmp_path, monkeypatch
     assert verdict(source)[:2] == ("nothing", None)
     source = models.step(tmp_path / "bert", models.tiny("bert"), num_attention_heads=3)
     assert "transformers cannot build" in convert(source, "--overwrite", code=3).err
-    monkeypatch.setattr(class_check, "find_spec", lambda name: None)
+    monkeypatch.setattr(by_class, "find_spec", lambda name: None)
     assert "not installed" in verdict(source)[2]
 
 
@@ -269,8 +270,8 @@ def test_a_config_that_quantizes_as_it_runs_stays(convert, tmp_path, out):
 
 
 def test_a_check_that_cannot_run_is_an_error(convert, tmp_path, monkeypatch):
-    class_check._child.end()
-    monkeypatch.setattr(class_check.sys, "executable", "false")  # a child that dies at once
+    child.end_idle()
+    monkeypatch.setattr(child.sys, "executable", "false")  # a child that dies at once
     assert "could not run" in convert(models.step(tmp_path / "in", models.tiny("bert")), code=4).err
 
 

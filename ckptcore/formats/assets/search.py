@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import manifest
 from ckptcore.errors import some
-from ckptcore.formats import detection
+from ckptcore.formats import detection, reference_file
 from ckptcore.formats.assets import kinds
 from ckptcore.formats.assets.configs import FoundConfig
 from ckptcore.formats.assets.layers import layer_files
@@ -75,6 +75,7 @@ def left_behind(folders: Sequence[Folder], export: Export, checkpoint: Checkpoin
             url == entry.url or url.startswith(f"{entry.url}/") for url in folder.inputs.used
         )
         if not (name[0] == "." or name == manifest.NAME or detection.is_weight_file(name))
+        if not name.endswith(reference_file.SUFFIX)
         if name not in (*export.side_files, *checkpoint.unread, "config.json")
     )
     return list(dict.fromkeys(names))

@@ -1,20 +1,17 @@
-"""A program that tries names and shapes on a library's class, which it builds without weights.
+"""Tries names and shapes on a library's class, which is built without weights.
 
-The program reads one request per line of JSON, and answers each request with one line. It imports
-nothing of ckptflow's, and never the code that a config names. `by_class.py` runs the program, so
-that torch stays out of the converter.
+This module runs in the child process of `by_class.py`. It never runs the code that a config names.
 """
 
 import json
-import logging
-import os
 import re
-import sys
-import warnings
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
 import torch
+
+from ckptcore.util.child import brief
 
 # Published models lack these, which no forward pass in eval mode uses.
 _UNUSED = (r"masked_spec_embed$", r"num_batches_tracked$", r"^encoder\.pooler\.")
@@ -32,26 +29,34 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
     if base not in getattr(kind, "__mro__", ()):
         return {"not_installed": f"{library.__name__} {library.__version__} has no such class"}
     build = _build_in_diffusers if is_diffusers else _build_in_transformers
-    text = json.dumps(request["config"])
     try:
-        models = [
-            build(kind, json.loads(text, object_hook=_decode_float)) for _ in request["models"]
-        ]
+        models = [build(kind, decode_config(request["config"])) for _ in request["models"]]
     except (ImportError, OSError) as error:  # the class needs another package, or the network
-        return {"not_installed": _brief(error)}
+        return {"not_installed": brief(error)}
     except Exception as error:
-        return {"rejected": _brief(error)}
+        return {"rejected": brief(error)}
     pairs = zip(models, request["models"], strict=True)
     return {"mismatches": [_mismatches(model, found, request) for model, found in pairs]}
 
 
-def _decode_float(value: dict[str, Any]) -> Any:
+def decode_config(config: Mapping[str, Any]) -> Any:
     """transformers writes infinity as `{"__float__": "Infinity"}`, and `from_dict` keeps that."""
-    return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
+    def decode(value: dict[str, Any]) -> Any:
+        return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
+    return json.loads(json.dumps(config), object_hook=decode)
 
 
-def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+def parameters_on_meta() -> Any:
+    """A context in which new parameters go to the meta device, and buffers keep their values."""
+
+    def to_meta(module: Any, name: str, parameter: Any) -> Any:
+        if parameter.is_meta:
+            return None
+        return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    return torch.nn.modules.module.register_module_parameter_registration_hook(to_meta)
 
 
 def _build_in_transformers(kind: Any, settings: dict[str, Any]) -> Any:
@@ -66,20 +71,14 @@ def _build_in_transformers(kind: Any, settings: dict[str, Any]) -> Any:
 
 def _build_in_diffusers(kind: Any, settings: dict[str, Any]) -> Any:
     """Only the parameters go to the meta device, since some classes compute with their buffers."""
-
-    def to_meta(module: Any, name: str, parameter: Any) -> Any:
-        if parameter.is_meta:
-            return None
-        return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-
     settings.pop("quantization_config", None)
-    with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with parameters_on_meta():
         return kind.from_config(settings)
 
 
 def _mismatches(model: Any, found: dict[str, Any], request: dict[str, Any]) -> dict[str, Any]:
     config = request["config"]
-    names, tied = list(model.state_dict()), _tied_names(model, config)
+    names, tied = list(model.state_dict()), tied_names(model, config)
     shapes = found["shapes"] | _transposed_by_quantizing(model, found["shapes"], config)
     if request["library"] == "diffusers":
         missing, misshapen, surplus = _load_in_diffusers(model, shapes)
@@ -122,7 +121,7 @@ def _is_beyond(name: str, kinds: set[str], model: Any) -> bool:
     return False
 
 
-def _tied_names(model: Any, config: dict[str, Any]) -> dict[str, set[str]]:
+def tied_names(model: Any, config: dict[str, Any]) -> dict[str, set[str]]:
     """For each name, all names of the same tensor."""
     inner = (value for value in config.values() if isinstance(value, dict))
     # T5 ties its head whatever the config says, and would put the embedding in a lost one's place.
@@ -189,20 +188,3 @@ def _load_in_transformers_4(model: Any, shapes: Shapes, old_endings: dict[str, s
         tries = (stored, name, base + name, name.removeprefix(base))
         found[next((each for each in tries if each in wanted), stored)] = shape
     return _compare(found, wanted)
-
-
-def main() -> None:
-    answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # whatever a model prints is no answer
-    warnings.simplefilter("ignore")
-    logging.disable(logging.CRITICAL)
-    for line in sys.stdin:
-        try:
-            reply = answer(json.loads(line))
-        except Exception as error:  # this version of the library loads in another way
-            reply = {"failed": _brief(error)}
-        print(json.dumps(reply), file=answers, flush=True)
-
-
-if __name__ == "__main__":
-    main()

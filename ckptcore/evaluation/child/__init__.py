@@ -1,0 +1,1 @@
+"""The part of an evaluation that runs in the child process, with torch and transformers."""

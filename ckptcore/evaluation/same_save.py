@@ -1,0 +1,54 @@
+"""Tells whether a reference was recorded from a checkpoint's weights, or at another save."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from ckptcore.evaluation.reference import Checksum, Recording
+from ckptcore.evaluation.runner import Runner
+from ckptcore.storage import store
+from ckptcore.tensors import compute, floats
+from ckptcore.tensors.boxes import slab_boxes
+from ckptcore.tensors.dtypes import BF16
+from ckptcore.tensors.node import Node
+from ckptcore.tensors.stored import files_of
+
+_ELEMENTS = 2**22  # that are summed at a time
+
+
+def is_of_this_save(recording: Recording, weights: Sequence[Node], runner: Runner) -> bool:
+    """A later step changes every trained matrix. A fault moves elements, or changes a few."""
+    if recording.checksums:
+        return 2 * _count_found(recording.checksums, weights, runner) > len(recording.checksums)
+    return recording.saved_at is None or _last_written(weights) <= recording.saved_at
+
+
+def _count_found(checksums: list[Checksum], weights: Iterable[Node], runner: Runner) -> int:
+    lacking = list(checksums)
+    for node in dict.fromkeys(weights):
+        if compute.can_compute(node) and any(each.elements == node.numel for each in lacking):
+            found = _checksum(node, runner)
+            lacking = [each for each in lacking if not _agree(each, found)]
+    return len(checksums) - len(lacking)
+
+
+def _agree(one: Checksum, other: Checksum) -> bool:
+    shares_a_sum = one.bf16_sum == other.bf16_sum or one.fp16_sum == other.fp16_sum
+    return one.elements == other.elements and shares_a_sum
+
+
+def _checksum(node: Node, runner: Runner) -> Checksum:
+    bf16_sum = fp16_sum = 0
+    for box in slab_boxes(node.shape, _ELEMENTS):
+        numbers, rounded = np.empty(box.shape, np.float32), np.empty(box.shape, np.uint16)
+        floats.widen(runner.read(node, [box])[0], node.dtype, numbers)
+        floats.narrow(numbers, BF16, rounded)
+        bf16_sum += int(rounded.view(np.int16).sum(dtype=np.int64))
+        with np.errstate(over="ignore"):
+            fp16_sum += int(numbers.astype(np.float16).view(np.int16).sum(dtype=np.int64))
+    return Checksum(node.numel, bf16_sum, fp16_sum)
+
+
+def _last_written(weights: Iterable[Node]) -> float:
+    files = {url for node in weights for url in files_of(node)}
+    return max((entry.modified for url in files if (entry := store(url).stat(url))), default=0)

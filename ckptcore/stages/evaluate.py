@@ -1,0 +1,181 @@
+"""evaluate: run the verified export, and hold its output against the reference and the bounds."""
+
+import logging
+from functools import cached_property
+
+from pydantic import Field
+
+from ckptcore.containers import manifest
+from ckptcore.engine.pool import WorkerPool
+from ckptcore.errors import OptionError, VerificationError, some
+from ckptcore.evaluation import scores
+from ckptcore.evaluation.agreement import compare_with_logits
+from ckptcore.evaluation.messages import CannotRun, Progress, TakesNoText
+from ckptcore.evaluation.runner import Runner, require_transformers
+from ckptcore.evaluation.streamed import StreamedModel, has_tokenizer, open_model, open_unquantized
+from ckptcore.formats.export import Export
+from ckptcore.job.options import Job, Options
+from ckptcore.report import Message
+from ckptcore.stages.manifest import write_manifest
+from ckptcore.stages.reference import ReferenceCheck, check_reference, not_applicable
+from ckptcore.stages.verify import locate_files
+from ckptcore.storage.folder import Inputs
+from ckptcore.tensors.node import Node
+from ckptcore.transforms.context import Context
+from ckptcore.workspace.plan_store import Frozen, Workspace
+from ckptcore.workspace.run import pool_for
+
+log = logging.getLogger(__name__)
+
+
+class ModelRun(Frozen):
+    """What running the export has shown."""
+
+    is_scored: bool = Field(False, description="Whether the export itself has been run on a text.")
+    metrics: dict[str, float] = Field({})
+    reference: ReferenceCheck | None = None
+    warnings: list[Message] = Field([])
+
+
+def check_options(job: Job, export: Export, inputs: Inputs) -> None:
+    """Refuse, before anything is written, a job whose export could not be run as it asks."""
+    if not job.runs_model:
+        return
+    require_transformers()
+    if not export.config:
+        raise OptionError("Running the model needs a config.json.", "Pass --assets.")
+    if job.text or job.max_loss is not None:
+        flag = "--text" if job.text else "--max-loss"
+        scores.require_tokenizer(has_tokenizer(export.side_files), flag)
+    if job.text:
+        scores.read_text(job.text, inputs)
+    if job.reference_logits:
+        inputs.check(job.reference_logits)
+
+
+def evaluate(workspace: Workspace, is_published: bool) -> ModelRun:
+    with pool_for(workspace) as pool:
+        stage = _Stage(workspace, is_published, pool)
+        run = stage.run()
+        if not is_published:
+            write_manifest(workspace, _with_results(stage.manifest, run), pool)
+    if run.reference and run.reference.status != "unchecked":
+        log.info(run.reference.detail)
+    for warning in run.warnings:
+        log.warning(warning)
+    return run
+
+
+def _with_results(staged: manifest.Manifest, run: ModelRun) -> manifest.Manifest:
+    staged["model"]["warnings"] += map(str, run.warnings)
+    if staged["job"]["verify"] == "model" and not run.is_scored:
+        staged["job"]["verify"] = "reload"
+    if run.metrics:
+        staged["metrics"] = run.metrics
+    if run.reference:
+        staged["reference"] = run.reference.model_dump()
+    return staged
+
+
+class _Stage:
+    """Opens each model once, and only if it is needed."""
+
+    def __init__(self, workspace: Workspace, is_published: bool, pool: WorkerPool) -> None:
+        self._workspace, self._is_published, self._pool = workspace, is_published, pool
+        self._plan = workspace.plan()
+        self._job = self._plan.job
+        self._folder = workspace.dest if is_published else workspace.export
+        self._runner = Runner(pool, self._job.device, self._show_progress)
+        self._context = Context(self._job, Inputs(self._job.within))
+        self.manifest = manifest.require(self._folder)
+
+    def run(self) -> ModelRun:
+        job, recorded = self._job, self.manifest.get("reference")
+        if recorded and recorded["status"] == "matches" and not job.runs_model:
+            metrics = self.manifest.get("metrics", {})
+            return ModelRun(metrics=metrics, reference=ReferenceCheck(**recorded))
+        reference = self._check_reference()
+        status = reference and reference.status
+        warnings = [Message(reference.detail)] if reference and status == "unchecked" else []
+        if not (job.runs_model or (job.quantize and status == "matches")):
+            return ModelRun(reference=reference, warnings=warnings)
+        try:
+            metrics = self._score()
+        except TakesNoText as error:
+            if job.text or job.reference_logits or (job.max_loss, job.max_kl) != (None, None):
+                raise
+            warnings.append(Message(f"{error.cause} Only its names, shapes and bytes are checked."))
+            return ModelRun(reference=reference, warnings=warnings)
+        return ModelRun(is_scored=True, metrics=metrics, reference=reference, warnings=warnings)
+
+    @cached_property
+    def _export(self) -> StreamedModel:
+        url_of = None if self._is_published else self._workspace.url
+        files = locate_files(self._folder, self.manifest, url_of)
+        return open_model(self._folder, Context(Options(), Inputs(elsewhere=files)))
+
+    @cached_property
+    def _exact(self) -> StreamedModel:
+        return open_model(self._job.source, self._context)
+
+    @property
+    def _loads(self) -> bool:
+        return "model" not in self.manifest or self.manifest["model"]["loads"] is not False
+
+    def _check_reference(self) -> ReferenceCheck | None:
+        if (found := self._plan.reference) is None:
+            return None
+        if found.excuse or not self._loads:
+            return not_applicable(found.excuse or "the export is no whole model that loads")
+
+        def list_trained_weights() -> list[Node]:
+            if found.trained != self._job.source:
+                return list(self._context.open(found.trained).tensors.values())
+            return [*self._exact.selected.values(), *self._exact.live.values()]
+
+        return check_reference(found.url, self._runner, self._open_compared, list_trained_weights)
+
+    def _open_compared(self) -> StreamedModel:
+        """Quantizing's cost is measured apart. A trainer's format is run before it is cut."""
+        if self._job.quantize:
+            return open_unquantized(self._job.source, self._context)
+        return self._export if self._job.target.is_pretrained else self._exact
+
+    def _score(self) -> dict[str, float]:
+        job = self._job
+        if not self._loads:
+            cause = " ".join(self.manifest["model"]["warnings"])
+            raise VerificationError(f"The export does not load, so it cannot be run. {cause}")
+        against = self._exact if job.max_kl is not None or job.quantize else None
+        evaluation = scores.evaluate(self._runner, self._export, against, job)
+        if job.verify == "model" and (unused := evaluation.scores.unused):
+            raise VerificationError(
+                f"transformers has no place for {some(unused)}, and would load the model without "
+                "them."
+            )
+        if job.reference_logits:
+            gap = compare_with_logits(self._runner, self._export, job.reference_logits)
+            log.info(f"Verified: the logits are within {gap:.1g} of the reference")
+        _hold_against_bound(evaluation, "loss", job.max_loss)
+        _hold_against_bound(evaluation, "kl", job.max_kl)
+        log.info(f"Verified: transformers runs the export as {evaluation.scores.class_name}")
+        return evaluation.metrics
+
+    def _show_progress(self, progress: Progress) -> None:
+        self._pool.done = int(progress.share * self._plan.summary.size)
+
+
+def _hold_against_bound(evaluation: scores.Evaluation, metric: str, bound: float | None) -> None:
+    if bound is None:
+        return
+    what = {"loss": "loss", "kl": "KL divergence from the exact model"}[metric]
+    if (value := evaluation.metrics.get(metric)) is None:
+        raise CannotRun(
+            f"This {evaluation.scores.class_name} has no {what}, so --max-{metric} cannot hold."
+        )
+    if not value <= bound:
+        first = evaluation.first_difference
+        where = f" They first differ at {first.part}." if first and metric == "kl" else ""
+        raise VerificationError(
+            f"The export's {what} is {value:.4g}, and --max-{metric} allows {bound:g}.{where}"
+        )

@@ -1,0 +1,14 @@
+"""Writes the staged export's manifest, to which the later stages add their results."""
+
+from ckptcore.containers import manifest
+from ckptcore.containers.layout import RawBytes
+from ckptcore.engine.pool import WorkerPool
+from ckptcore.engine.stream import stream
+from ckptcore.storage import urls
+from ckptcore.workspace.plan_store import Workspace
+
+
+def write_manifest(workspace: Workspace, staged: manifest.Manifest, pool: WorkerPool) -> None:
+    data, url = manifest.dump(staged), urls.join(workspace.export, manifest.NAME)
+    with pool.create(url, len(data), scratch=workspace.drafts) as sink:
+        stream([RawBytes(data)], pool, sink)
