@@ -14,6 +14,8 @@ from tests.support.tensors import assert_same, digests, exported, require
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def original():
@@ -69,11 +71,12 @@ def test_the_hub_as_source_and_assets(cli, original, tmp_path, out):
     )
 
 
-@pytest.mark.parametrize("scheme", ["fp8-block", "fp8-channel"])
-def test_in_fp8_it_still_knows_the_answer(cli, original, out, scheme):
-    result = cli("convert", original, out, "--direct", "--quantize", scheme, "--json").json
+def test_in_fp8_it_still_knows_the_answer(convert, original, out):
+    result = convert(original, "--quantize", "fp8-channel", "--json").json
+    assert result["quantization"]["tensors"] == 210
     assert "Paris" in answer(out)
-    if scheme == "fp8-block":  # its width of 576 is no whole number of blocks
-        assert "No weight was quantized" in result["warnings"][0]
-    else:
-        assert result["quantization"]["tensors"] == 210
+
+
+def test_a_width_that_is_no_whole_number_of_blocks_is_refused(convert, original):
+    refusal = convert(original, "--quantize", "fp8-block", code=2).err  # its width is 576
+    assert "finds no weight" in refusal and "--quantize fp8-channel" in refusal

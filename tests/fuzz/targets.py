@@ -41,7 +41,7 @@ SPEC = {
 def plan_and_read(source, to="hf"):
     job = Job(source=source, dest=f"{source}.out", select="all", to=to)
     with storage_faults():
-        export = lay_out_export(job).transformed.export
+        export = lay_out_export(job).conversion.export
         for node in export.tensors.values():
             for box in islice(slab_boxes(node.shape, 4096), 2):
                 node.read(box, np.empty(box.shape, node.dtype.carrier), Reader())

@@ -118,7 +118,8 @@ def test_rules_that_cut_and_join_give_transformers_own_tensors(tmp_path, out, na
     from tools.catalogue import building
 
     kind = getattr(transformers, name)
-    config = kind.config_class(**({"use_swiglu_ffn": True} if "Dino" in name else {}))
+    dino = {"use_swiglu_ffn": True, "num_hidden_layers": 3}  # its config names its last layer
+    config = kind.config_class(**(dino if "Dino" in name else {}))
     for _, inner in building.sub_configs(config):
         for key, value in list(vars(inner).items()):
             if type(value) is int and key in SMALL:

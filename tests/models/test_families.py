@@ -133,6 +133,7 @@ def test_kimi_k2_is_deepseek_v3(convert, tmp_path, out):
     model = models.tiny("deepseek_v3")
     code = {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"}
     source = models.step(tmp_path / "in", model, model_type="kimi_k2", auto_map=code)
+    (source / "modeling_deepseek.py").write_text("class DeepseekV3ForCausalLM: ...\n")
     assert convert(source, "--json").json["checked"] == "family"
     assert_same(exported(out), models.saved(tmp_path / "saved", model))
     convert(source, "--overwrite", "--to", "dcp", "--names", "torchtitan")
@@ -140,8 +141,7 @@ def test_kimi_k2_is_deepseek_v3(convert, tmp_path, out):
 
 @pytest.fixture
 def own_folder(tmp_path, monkeypatch):
-    for name in ("families", "namings"):
-        shutil.copytree(data.FOLDER / name, tmp_path / "data" / name)
+    shutil.copytree(data.FOLDER / "families", tmp_path / "data" / "families")
     monkeypatch.setattr(data, "FOLDER", tmp_path / "data")
     yield tmp_path / "data"
     family.family_of.cache_clear()

@@ -102,6 +102,7 @@ def test_a_trainers_bookkeeping_passes(convert, tmp_path, out):
         "scaler": {"scale": torch.tensor(INF)},
         "callbacks": {"ModelCheckpoint": {"kth_value": torch.tensor(INF)}},
         "history": torch.tensor([2.0, NAN]),
+        "queue": torch.full((2, 2), NAN),
     }
     state["optimizer"]["loss_scaler"] = {"cur_scale": torch.tensor(INF)}
     bucket = "distributed.dp_group_idx_0.gbuf_idx_0.dtype_bf16.bucket_idx_0.exp_avg"
@@ -111,11 +112,10 @@ def test_a_trainers_bookkeeping_passes(convert, tmp_path, out):
 
 
 def test_nan_in_a_training_states_model_or_moments_is_refused(convert, tmp_path):
-    state = training_state() | {"ema": {"gamma": torch.ones(2)}, "queue": torch.ones(2, 2)}
+    state = training_state() | {"ema": {"gamma": torch.ones(2)}}
     moments = state["optimizer"]["state"]["a.weight"]
     for tensor in (*state["model"].values(), *moments.values(), state["ema"]["gamma"]):
         tensor.fill_(NAN)
-    state["queue"].fill_(NAN)
     source = save_dcp(state, tmp_path / "in")
     assert faults(convert(source, "--to", "dcp", code=4)) == sorted(load_dcp(source))
 

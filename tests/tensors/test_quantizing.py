@@ -19,7 +19,7 @@ from ckptcore.tensors.quantized import quantize
 from ckptcore.tensors.reader import Reader
 from ckptcore.tensors.stored import Stored
 from ckptcore.workspace.plan_codec import load_node
-from tests.support.quantized import FP8, QUANTISERS, spread
+from tests.support.quantized import FP8, QUANTIZERS, spread
 from tests.support.tensors import raw
 from tests.tensors.test_nodes import box_in
 
@@ -51,7 +51,7 @@ def assert_reads(node, want, box=None, reader=None):
 
 def assert_quantizes(weight, scheme):
     with on_disk(weight) as (node,):
-        for got, want in zip(quantize(node, scheme), QUANTISERS[scheme](weight), strict=True):
+        for got, want in zip(quantize(node, scheme), QUANTIZERS[scheme](weight), strict=True):
             assert_reads(got, want)
 
 
@@ -60,7 +60,7 @@ def every_value(dtype):
     return values[values.isfinite()]
 
 
-@pytest.mark.parametrize("scheme", QUANTISERS)
+@pytest.mark.parametrize("scheme", QUANTIZERS)
 @pytest.mark.parametrize("dtype", FLOATS[:2])
 @pytest.mark.parametrize("top", [448, 1, 0.0371, 3e-4, 6e4, 1e-6, 3e38, 1e-35])
 def test_every_value_under_a_maximum(scheme, dtype, top):
@@ -89,11 +89,11 @@ def test_the_neighbours_of_every_tie_in_fp32():
     ties = (codes[1:] + codes[:-1]) / 2
     rows = [ties, ties.nextafter(codes[1:]), ties.nextafter(codes[:-1]), -ties]
     weight = torch.cat([torch.stack(rows).repeat(32, 1), torch.full((128, 2), 448.0)], 1)
-    for scheme in QUANTISERS:
+    for scheme in QUANTIZERS:
         assert_quantizes(weight, scheme)
 
 
-@pytest.mark.parametrize("scheme", QUANTISERS)
+@pytest.mark.parametrize("scheme", QUANTIZERS)
 @pytest.mark.parametrize("bad", ["nan", "inf", "-inf"])
 def test_nan_and_inf_are_refused(scheme, bad):
     (weight := torch.ones(128, 128).bfloat16())[77, 5] = float(bad)
@@ -101,7 +101,7 @@ def test_nan_and_inf_are_refused(scheme, bad):
         assert_quantizes(weight, scheme)
 
 
-@given(st.data(), st.sampled_from(list(QUANTISERS)), st.sampled_from(FLOATS))
+@given(st.data(), st.sampled_from(list(QUANTIZERS)), st.sampled_from(FLOATS))
 def test_boxes_that_cut_through_blocks_in_any_order(data, scheme, dtype):
     sides = st.sampled_from([128, 256, 384]) if scheme == "block" else st.integers(1, 300)
     shape = data.draw(sides), data.draw(sides)
@@ -110,7 +110,7 @@ def test_boxes_that_cut_through_blocks_in_any_order(data, scheme, dtype):
     if data.draw(st.booleans()):
         weight[:128, : data.draw(st.sampled_from([128, None]))] = 0
     with on_disk(weight) as (node,):
-        pairs = list(zip(quantize(node, scheme), QUANTISERS[scheme](weight), strict=True))
+        pairs = list(zip(quantize(node, scheme), QUANTIZERS[scheme](weight), strict=True))
         reader = Reader()
         for got, want in data.draw(st.permutations(pairs * 2)):
             assert_reads(got, want, box_in(data.draw, got.shape), reader)

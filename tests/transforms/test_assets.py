@@ -37,6 +37,9 @@ def test_assets_are_copied_and_their_weights_are_not(convert, tmp_path, out):
     (source / "vocab.json").write_text("of another tokenizer")
     convert(source, "--assets", assets, "--prefer-assets")
     assert side_files(out) == set(names)
+    settings = json.loads((assets / names.pop()).read_text())
+    for_both_versions = settings | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    assert json.loads((out / "tokenizer_config.json").read_text()) == for_both_versions
     assert all((out / name).read_bytes() == (assets / name).read_bytes() for name in names)
     assert_same(exported(out), model.state_dict())
 

@@ -67,10 +67,11 @@ def test_stored_names_are_metas_own_for_its_format(convert, tmp_path):
 def test_packed_weights_need_every_part(convert, tmp_path):
     model, stem = models.tiny("llama"), "model.layers.0.mlp.up_proj"
     state = {name: t for name, t in model.state_dict().items() if name != f"{stem}.weight"}
-    state |= {f"{stem}.{part}": torch.ones(6, 20).int() for part in ("qweight", "qzeros")}
-    config = {"quantization_config": {"quant_method": "gptq"}}
+    state[f"{stem}.qweight"] = torch.ones(6, 20).int()  # 48 inputs, in 4 bits each
+    state[f"{stem}.qzeros"] = torch.ones(1, 3).int()
+    config = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": -1}}
     source = models.step(tmp_path / "in", model, state, **config)
-    assert "scale is missing" in convert(source, code=3).err
+    assert "its part scales is missing" in convert(source, code=3).err
     models.step(source, model, state | {f"{stem}.scales": torch.ones(1, 20)}, **config)
     assert convert(source, "--json").json["loads"] is True
     result = convert(source, "--exclude", "*.scales", "--json", dest=tmp_path / "part").json
