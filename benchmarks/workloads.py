@@ -22,7 +22,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from benchmarks import megatron
-from ckptcore.models.names.naming import namings
+from ckptcore.formats.registry import namings
 from ckptcore.models.names.templates import fill
 from tests.support import ranks
 
