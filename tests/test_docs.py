@@ -50,10 +50,16 @@ def save_in_house(path, model):
 def folder(tmp_path_factory, trained):
     folder = tmp_path_factory.mktemp("recipes")
     shutil.copytree(trained / "checkpoint", folder / "step-5000")
+    training.llama().save_pretrained(folder / "base")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def every_trainer(folder):
+    """Adds the other checkpoints that the shell recipes name."""
     shutil.copytree(FIXTURES / "colossal-tp2-dp2/checkpoint", folder / "colossal-run")
     shutil.copytree(FIXTURES / "accessory-diff-tp4/checkpoint/base", folder / "llama-2")
     shutil.copytree(FIXTURES / "accessory-diff-tp4/checkpoint/diff", folder / "weight-diff")
-    training.llama().save_pretrained(folder / "base")
     save_in_house(folder / "in-house.pt", training.llama())
     training.llama(vocab_size=40).save_pretrained(folder / "llama")
     lora = LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
@@ -65,9 +71,10 @@ def folder(tmp_path_factory, trained):
     ranks.run(save_as_verl, 2, folder / "verl-run/global_step_20/actor")
     ranks.run(train, 2, folder, (2,), True)
     (folder / "2").rename(folder / "deepspeed-run")
-    return folder
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("every_trainer")
 @pytest.mark.parametrize("script", blocks("recipes.md", "sh"), ids=lambda text: text.split()[3])
 def test_shell_recipes(folder, script):
     path = f"{BIN}:{os.environ['PATH']}"

@@ -57,7 +57,6 @@ def test_trainers_fsdp_folder_resumes_on_other_ranks(cli, convert, tmp_path, out
     assert (out / ".metadata").exists()
 
 
-@pytest.mark.slow
 def test_lightnings_folder_resumes_on_other_ranks(convert, tmp_path, out):
     ranks.run(trainers.with_lightning, 2, tmp_path)
     convert(tmp_path, "--step", 2, "--to", "dcp", "--ranks", 3)

@@ -70,7 +70,7 @@ def variants(model_type):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", BREADTH)
 def test_shapes_are_transformers_under_each_switch(model_type):
     kind, compared = models.class_of(model_type), 0
     for document in variants(model_type):

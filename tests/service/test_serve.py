@@ -96,8 +96,12 @@ def test_a_plain_http_event_ends_in_one_verified_export(cli, site, trained, firs
     assert "Selected 21 tensors under model." in logs
 
 
+def save_diverged(folder):
+    return save_dcp({"fine": torch.ones(1), ODD: torch.tensor([float("nan")])}, folder)
+
+
 def test_a_malformed_payload_and_nan_fail_and_say_why(cli, site, configured):
-    save_dcp({"fine": torch.ones(1), ODD: torch.tensor([float("nan")])}, site.runs / "diverged")
+    save_diverged(site.runs / "diverged")
     site.api.send({"sorce": {"__prefect_kind": "workspace_variable", "variable_name": "x"}})
     assert str(site.runs / "diverged") in cli("notify", site.runs / "diverged").out
     for name, cause in (("malformed", "Did you mean source?"), ("diverged", f"NaN or Inf: {ODD}.")):
@@ -112,10 +116,13 @@ def test_a_malformed_payload_and_nan_fail_and_say_why(cli, site, configured):
     assert "Did you mean source?" in log and "ckptcore.errors" not in log  # as a traceback would
 
 
+@pytest.mark.slow
 def test_the_ui_shows_the_report_and_literal_names(site, first_export):
     from playwright.sync_api import expect, sync_playwright
 
     chromium = require(shutil.which("chromium"), "needs chromium on PATH")
+    site.api.send({"source": str(save_diverged(site.runs / "odd-names"))})
+    site.api.ended("odd-names")
     artifacts = site.api.post("/artifacts/filter", {})
     (report,) = [
         a for a in artifacts if a["key"] == "export-report" and "Published" in a["description"]

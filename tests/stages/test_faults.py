@@ -72,18 +72,9 @@ def die_at_each(job, folder, can_exchange, connection):
         connection.send(os.waitpid(child, 0)[1] != 0)
 
 
-@pytest.mark.parametrize(
-    ("how", "old"),
-    [
-        ("error", "exchanged"),
-        pytest.param("error", "none", marks=pytest.mark.slow),
-        pytest.param("error", "renamed", marks=pytest.mark.slow),
-        *(
-            pytest.param("kill", old, marks=pytest.mark.slow)
-            for old in ("none", "exchanged", "renamed")
-        ),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("old", ["none", "exchanged", "renamed"])
+@pytest.mark.parametrize("how", ["error", "kill"])
 def test_whatever_fails_the_destination_is_whole_and_the_job_resumes(tmp_path, out, old, how):
     source = save_dcp(weights(count=2), tmp_path / "in")
     job = {"source": source, "dest": out, "max_shard_size": 100, "workers": 1, "overwrite": True}

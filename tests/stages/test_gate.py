@@ -96,6 +96,7 @@ def test_metrics_are_the_numbers_on_its_last_line(cli, convert, source, out, pri
     cli("verify", out)
 
 
+@pytest.mark.slow
 def test_the_loss_gate_of_the_docs(convert, tmp_path):
     model, ids = training.llama(), torch.arange(16).reshape(2, 8)
     model.save_pretrained(tmp_path / "in")

@@ -50,15 +50,9 @@ def models(cli, tmp_path):
     return tmp_path / "new-in", options, read(tmp_path / "new"), read(tmp_path / "old")
 
 
-@pytest.mark.parametrize(
-    ("overwrite", "stranger"),
-    [
-        (True, False),
-        pytest.param(False, False, marks=pytest.mark.slow),
-        pytest.param(False, True, marks=pytest.mark.slow),
-        pytest.param(True, True, marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("stranger", [False, True])
+@pytest.mark.parametrize("overwrite", [False, True])
 def test_a_whole_model_is_one_command_away(cli, fs, proxy, models, tmp_path, overwrite, stranger):
     source, options, new, old = models
     options += ("--overwrite",) if overwrite else ()

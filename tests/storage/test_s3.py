@@ -52,6 +52,14 @@ def local(fs, tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def small(fs, tmp_path_factory):
+    """A source that needs no ranks, also as s3://bucket/small."""
+    source = save_dcp(weights(), tmp_path_factory.mktemp("small") / "in")
+    fs.put(str(source), "bucket/small", recursive=True)
+    return source
+
+
 def stored(fs, folder):
     names = [name for name in fs.find(folder) if name.endswith(".safetensors")]
     return {
@@ -69,6 +77,7 @@ def uploads(fs, folder):
     return [upload for upload in listed if folder in upload["Key"]]
 
 
+@pytest.mark.slow
 def test_s3_to_s3_equals_local_and_reads_the_source_once(cli, fs, local, proxy):
     cli("convert", "s3://bucket/rows", "s3://bucket/plain [1]", *OPTIONS)
     assert stored(fs, "bucket/plain [1]") == digests(local / "out")
@@ -102,6 +111,7 @@ def test_s3_to_s3_equals_local_and_reads_the_source_once(cli, fs, local, proxy):
     assert list(stored(fs, "bucket/plain [1]")) == ["model.safetensors"]
 
 
+@pytest.mark.slow
 def test_through_dropped_connections_and_503s(cli, fs, local, proxy):
     chance, faults = random.Random(0), []
 
@@ -137,13 +147,27 @@ def test_a_failed_upload_leaves_nothing_that_loads_and_is_resumed(cli, fs, local
     fs.rm("bucket/failed", recursive=True)
 
 
-def test_a_refusal_is_not_retried(cli, local, proxy, out):
+def test_a_refusal_is_not_retried(cli, small, proxy, out):
     tries = itertools.count()
     proxy.fault = lambda method, path: 403 if ".metadata" in path and next(tries) >= 0 else None
-    cli("convert", "s3://bucket/rows", out, "--direct", code=5)
+    cli("convert", "s3://bucket/small", out, "--direct", code=5)
     assert next(tries) == 1
 
 
+def test_a_small_model_from_s3_to_s3_past_a_lock_and_faults(cli, convert, fs, small, proxy, out):
+    arguments = ("convert", "s3://bucket/small", "s3://bucket/copied", "--direct")
+    with Run(ckptcore.Job(source="s3://bucket/small", dest="s3://bucket/copied")):
+        assert "another run is writing it" in cli(*arguments, code=5).err
+    faults = [503, "drop"]
+    proxy.fault = lambda _, path: faults.pop() if faults and ".distcp" in path else None
+    cli(*arguments)
+    assert not faults and not objects(fs, ".copied")
+    convert(small)
+    assert_same(exported(out), weights())
+    assert stored(fs, "bucket/copied") == digests(out)
+
+
+@pytest.mark.slow
 def test_locks_and_a_killed_run(cli, fs, local, proxy, tmp_path):
     arguments = ("convert", "s3://bucket/rows", "s3://bucket/raced", *OPTIONS)
     with Run(ckptcore.Job(source="s3://bucket/rows", dest="s3://bucket/raced")):
@@ -210,6 +234,7 @@ def test_rights_that_are_missing(cli, fs, local, proxy):
     assert "s3:ListBucket" in outcome.err and ".old.ckptflow" in outcome.out
 
 
+@pytest.mark.slow
 def test_a_copy_that_arrives_empty_is_not_called_published(cli, fs, local, proxy):
     def empty_once_copied(method, path):
         if path.endswith("/hollow/model.safetensors.index.json"):
