@@ -21,11 +21,12 @@ multiprocessing.set_forkserver_preload(
 
 def run(function, count, *arguments):
     with tempfile.TemporaryDirectory() as scratch:
-        shared = (function, count, f"file://{scratch}/rendezvous", arguments)
+        shared = (function, count, f"file://{scratch}/rendezvous", dict(os.environ), arguments)
         torch.multiprocessing.start_processes(_rank, shared, count, start_method="forkserver")
 
 
-def _rank(rank, function, count, rendezvous, arguments):
+def _rank(rank, function, count, rendezvous, environment, arguments):
+    os.environ.update(environment)  # the fork server has that of the test which started it
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count))
     torch.set_num_threads(1)
     dist.init_process_group("gloo", rendezvous, rank=rank, world_size=count)
