@@ -56,6 +56,7 @@ _EVAL_OPTIONS = (
         "average_last",
     ),
 )
+SERVE_OPTIONS = ("gate", "gate_timeout", "verify", "text", "max_loss", "max_kl", "device")
 _EXIT_CODES = (
     "Exit codes: 0 done; 1 diff found differences; 2 wrong options; 3 source damaged, incomplete "
     "or unsupported; 4 verification failed; 5 storage failed, or the destination is taken."
@@ -216,8 +217,7 @@ def _serve(parser: argparse.ArgumentParser) -> None:
         help="Keep the N best exports by a metric, such as loss, beside the newest. "
         "min:METRIC and max:METRIC say which way is better.",
     )
-    add("--gate", metavar="COMMAND", help=Options.model_fields["gate"].description)
-    add("--gate-timeout", metavar="SECONDS", help=Options.model_fields["gate_timeout"].description)
+    _add_options(parser, SERVE_OPTIONS)
     add("--allow-unloadable", action="store_true", help="Publish exports that do not load.")
     add(
         "--allow-hub",

@@ -8,6 +8,7 @@ from typing import Any
 from ckptcore.errors import OptionError
 from ckptcore.job.options import Job, Options
 from ckptflow.cli import output
+from ckptflow.cli.arguments import SERVE_OPTIONS
 
 
 def _emit(args: Namespace, data: Any, lines: Callable[[Any], Iterable[str]]) -> None:
@@ -134,9 +135,7 @@ def _serve(args: Namespace) -> None:
     from ckptflow.service.serve import serve
 
     defaults = _options_file(args.config)
-    flags = {
-        key: value for key in ("gate", "gate_timeout") if (value := getattr(args, key)) is not None
-    }
+    flags = {key: value for key in SERVE_OPTIONS if (value := getattr(args, key)) is not None}
     defaults = {key: value for key, value in defaults.items() if Job.key(key) not in flags} | flags
     same_names = ("only", "skip", "refresh", "keep", "allow_hub", "allow_unloadable")
     fields = {name: getattr(args, name) for name in same_names}

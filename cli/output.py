@@ -153,7 +153,6 @@ def comparison(found: dict[str, Any]) -> Iterator[str]:
 
 
 def evaluation(found: dict[str, Any]) -> Iterator[str]:
-    yield from found["notes"]
     yield from (f"Warning: {warning}" for warning in found["warnings"])
     tokens = found["tokens"]
     text = (

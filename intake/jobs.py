@@ -26,6 +26,8 @@ SITE_ONLY = (
     *("source", "dest", "overwrite", "within", "run_folder"),
     *("gate", "gate_timeout", "dask", "workers", "memory", "device"),
 )
+# Once the site has set one of these, it is part of the site's gate.
+_BOUNDS = ("text", "max_loss", "max_kl")
 _HUB_ID = re.compile(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*)", re.ASCII)
 
 
@@ -109,6 +111,13 @@ def _layer(origin: str, folder: str, typed: dict[str, Any]) -> _Layer:
 def _merge(site: Site, layers: list[_Layer]) -> tuple[dict[str, Any], list[str]]:
     """Return the options with their paths fenced, and the Hub's models that they may read."""
     givers = {key: layer for layer in layers for key in layer.options}
+    if fixed := [
+        key for key in _BOUNDS if key in givers and getattr(site.defaults, key) is not None
+    ]:
+        raise OptionError(
+            f"Wrong in {givers[fixed[0]].origin}: the site has set {fixed[0]} for every export.",
+            "Leave that to the operator.",
+        )
     typed = {key: layer.options[key] for key, layer in givers.items()}
     origins = " or ".join(layer.origin for layer in layers if layer.options)
     options = Options.parse(site.defaults.absolute().model_dump() | typed, origins).model_dump()

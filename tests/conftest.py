@@ -87,3 +87,18 @@ def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     ranks.run(training.train_and_save, 3, folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The folder of a published model."""
+    from huggingface_hub import snapshot_download
+
+    from tests.support.models import SMOLLM
+    from tests.support.tensors import require
+
+    files = ["*.json", "merges.txt", "model.safetensors"]
+    try:
+        return snapshot_download(SMOLLM, allow_patterns=files, ignore_patterns=["*/*"])
+    except OSError as error:
+        require(None, f"needs to download {SMOLLM}: {error}")

@@ -44,6 +44,5 @@ def evaluate(
         "source": redact(job.source),
         "against": other_url and redact(other_url),
         **evaluation.public(),
-        "notes": report.notes,
         "warnings": list(map(str, report.warnings)),
     }

@@ -1,6 +1,6 @@
 """The level `source`: the export against the source, both as torch loads them.
 
-The job is transformed again, but on tensors from the reference loaders, and its recipes are then
+The job is transformed again, but on tensors from torch's own loaders, and its recipes are then
 worked out with whole torch tensors. Memory is a few times the largest tensor.
 """
 
@@ -34,7 +34,7 @@ def compare_with_source(export: str, job: Job) -> None:
         def open_with_torch(url: str, inputs: Inputs) -> Checkpoint:
             checkpoint, fetchers = _open(url, inputs, copies)
             # An optimizer's flat state has two readings, and torch's loader offers both.
-            prefixes = getattr(registry.reference(checkpoint.format), "TWO_READINGS", ())
+            prefixes = getattr(registry.torch_reader(checkpoint.format), "TWO_READINGS", ())
             spare = {name for name in fetchers if name.startswith(prefixes)}
             if odd := (checkpoint.tensors.keys() ^ fetchers.keys()) - spare:
                 raise VerificationError(f"Torch and ckptflow disagree on {url}: {some(odd)}.")
@@ -71,7 +71,7 @@ def _open(url: str, inputs: Inputs, copies: ExitStack) -> tuple[Checkpoint, Fetc
     checkpoint = detection.open_source(url, own)
     folder = Path(copies.enter_context(local_copy(checkpoint.url, own.used)))
     files = [folder / url.removeprefix(f"{checkpoint.url}/") for url in own.used]
-    return checkpoint, registry.reference(checkpoint.format).tensors(folder, files)
+    return checkpoint, registry.torch_reader(checkpoint.format).tensors(folder, files)
 
 
 def _compare(expected: Export, stored: Fetchers, job: Job) -> None:

@@ -2,8 +2,8 @@
 
 A folder has the modules that its format needs, and one line in `job/formats.py` registers it:
 
-    source.py      `SOURCE`: recognizes the format's files and describes their tensors
-    target.py      `TARGET`: lays out the files of an export
-    reference.py   `tensors`: reads the same files with torch's own loaders, for `--verify source`
-    naming.toml    how the trainer names a model's tensors
+    source.py        `SOURCE`: recognizes the format's files and describes their tensors
+    target.py        `TARGET`: lays out the files of an export
+    torch_reader.py  `tensors`: reads the same files with torch's own loaders, for `--verify source`
+    naming.toml      how the trainer names a model's tensors
 """

@@ -43,7 +43,7 @@ def target(name: str) -> Target:
     return found
 
 
-def reference(source: str) -> ModuleType:
+def torch_reader(source: str) -> ModuleType:
     """The module that reads a source format with torch's own loaders. It imports torch."""
     folders = dict(zip(sources(), files_named("source.py"), strict=True))
-    return module(folders[source], "reference")
+    return module(folders[source], "torch_reader")

@@ -1,4 +1,4 @@
-"""Helpers for the reference readers, which load a source with torch for `--verify source`.
+"""Helpers for each `torch_reader.py`, which loads a source with torch for `--verify source`.
 
 torch needs its files on a local disk. Pickles are read without running the code that they name.
 """

@@ -10,7 +10,7 @@ from importlib import import_module
 
 import pytest
 import torch
-from transformers import Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 from ckptflow.client import ExportCallback, LightningExportCallback
 from ckptflow.service.servers import api_address, free_port
@@ -96,6 +96,44 @@ def test_trainer_announces_each_save_and_the_final_model(announced, tmp_path, fi
 def test_lightning_announces_each_save_and_the_final_model(announced, tmp_path, package):
     fit(tmp_path, LightningExportCallback(), package)
     assert sources(announced, 3, tmp_path) == LIGHTNINGS
+
+
+def assert_recorded(convert, source, *options):
+    convert(source, *options, "--set", "hidden_act=sigmoid", code=4)
+    result = convert(source, *options, "--json", "--overwrite").json
+    assert result["reference"]["status"] == "matches"
+
+
+def test_both_callbacks_record_a_reference_for_each_save(announced, convert, tmp_path):
+    train(tmp_path / "a", ExportCallback()).save_model(tmp_path / "a/final")
+    fit(tmp_path / "b", LightningExportCallback())
+    sources(announced, 6, tmp_path)
+    for name in (*TRAINERS, "final"):
+        assert_recorded(convert, tmp_path / "a" / name)
+    for name in LIGHTNINGS:
+        assert_recorded(convert, tmp_path / "b" / name, "--assets", tmp_path / "a/final")
+
+
+def test_a_model_that_cannot_be_recorded_trains_on(announced, tmp_path, monkeypatch):
+    monkeypatch.setattr("ckptflow.client.reference.make_probe", lambda *_: 1 / 0)
+    train(tmp_path, ExportCallback())
+    assert sources(announced, 2, tmp_path) == TRAINERS
+    assert not list(tmp_path.rglob("*.ckptflow-reference"))
+
+
+@pytest.mark.slow
+def test_a_real_model_under_trainer_in_bf16(announced, convert, smollm, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
+    settings = {"max_steps": 1, "save_steps": 1, "save_only_model": True, "bf16": True}
+    arguments = TrainingArguments(tmp_path / "run", use_cpu=True, report_to=[], **settings)
+    data = [{"input_ids": training.IDS[0, :4], "labels": training.IDS[0, :4]}]
+    Trainer(model, arguments, train_dataset=data, callbacks=[ExportCallback()]).train()
+    step = tmp_path / "run/checkpoint-1"
+    for fault in ("rope_theta=1000000", "rope_theta=10000"):
+        assert "trainer recorded" in convert(step, "--set", fault, code=4).err
+    assert_recorded(convert, step, "--dtype", "bf16")
+    result = convert(step, "--quantize", "fp8-channel", "--json", "--overwrite").json
+    assert result["reference"]["status"] == "matches"
 
 
 @pytest.mark.parametrize("is_configured", [True, False])

@@ -5,7 +5,6 @@ import math
 
 import pytest
 import torch
-from tokenizers.pre_tokenizers import Whitespace
 
 from tests.support import models
 from tests.support.tensors import exported
@@ -15,9 +14,7 @@ IDS = torch.tensor([WORDS])
 
 
 def saved(folder, model):
-    tokenizer = models.tokenizer()
-    tokenizer.backend_tokenizer.pre_tokenizer = Whitespace()
-    tokenizer.save_pretrained(folder)
+    models.tokenizer().save_pretrained(folder)
     model.save_pretrained(folder)
     return folder
 

@@ -5,10 +5,11 @@ import shlex
 import shutil
 
 import pytest
+import torch
 
 from ckptcore import OptionError
 from ckptflow.intake.site import BestRule
-from tests.support import training
+from tests.support import models, training
 from tests.support.tensors import assert_same, exported
 
 # It prints the loss that the checkpoint's generation config carries along, if there is one.
@@ -40,6 +41,25 @@ def test_keep_best_keeps_the_best_beside_the_newest(team, metric, best, kept, on
     assert "published" not in team.sweep().values()
     shutil.rmtree(team.runs / "run")
     assert [step.metrics["loss"] for step in team.steps().values()] == [9, 1, 8, 2, 5]
+
+
+def test_the_site_runs_every_export_and_keeps_the_best_by_its_loss(team, tmp_path):
+    (tmp_path / "text").write_text("w3 w4 w5 w3 w4 w5")
+    ids, losses = torch.tensor([[3, 4, 5, 3, 4, 5]]), {}
+    for step in (1, 2, 3, 4):
+        (model := models.tiny("llama", seed=step)).save_pretrained(team.runs / f"run/step-{step}")
+        losses[f"step-{step}"] = model(ids, labels=ids).loss.item()
+    models.tokenizer().save_pretrained(team.runs / "run")
+    best, *_, third, worst = sorted(losses, key=losses.get)
+    bounds = {"text": tmp_path / "text", "max_loss": losses[third] + 1e-3}
+    team.settings |= {"defaults": bounds, "keep_best": {"count": 1, "metric": "loss"}}
+    team.sweep()
+    assert (team.models / "run/best").read_text() == f"{best}\n"
+    steps = {step.name: step for step in team.steps().values()}
+    assert steps[best].metrics["loss"] == pytest.approx(losses[best])
+    assert steps[worst].state == "failed" and "--max-loss" in steps[worst].cause
+    with pytest.raises(OptionError, match="the site has set max_loss"):
+        team.export(f"run/{worst}", options={"max_loss": 99})
 
 
 def test_a_mistyped_metric_removes_nothing(team):

@@ -6,10 +6,12 @@ import torch
 import transformers
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
 from transformers import AutoConfig
 
 from tests.support.tensors import exported
 
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IDS = torch.arange(24).reshape(2, 12) * 7 % 37
 
 # No two sizes are equal, so that a shape in the wrong terms cannot fit by chance.
@@ -122,6 +124,7 @@ def logits(model):
 def tokenizer(words=37, **special):
     """A tokenizer in which the word `w5` has the id 5."""
     inner = Tokenizer(WordLevel({f"w{i}": i for i in range(words)}, unk_token="w0"))
+    inner.pre_tokenizer = Whitespace()
     return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, **special)
 
 

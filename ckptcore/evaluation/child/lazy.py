@@ -46,10 +46,10 @@ class Lazy(torch.Tensor):
     def __new__(cls, shape: Shape, dtype: torch.dtype, device: Any, elements: Elements) -> Self:
         self = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         self.elements = elements
-        return self  # type: ignore[no-any-return]
+        return self
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, operation: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}

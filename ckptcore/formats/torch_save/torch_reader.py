@@ -1,10 +1,10 @@
-"""The reference reader: `torch.save` files by `torch.load`."""
+"""For `--verify source`: `torch.save` files by `torch.load`."""
 
 from pathlib import Path
 
 import torch
 
-from ckptcore.formats.hf.reference import read_indexed
+from ckptcore.formats.hf.torch_reader import read_indexed
 from ckptcore.formats.torch_loading import Fetchers, as_fetchers, flat, load
 
 

@@ -1,4 +1,4 @@
-"""The reference reader: `dcp.load`, with metadata that was unpickled safely."""
+"""For `--verify source`: `dcp.load`, with metadata that was unpickled safely."""
 
 import io
 import json

@@ -1,4 +1,4 @@
-"""The reference reader: each rank's file by `torch.load`, joined with plain torch."""
+"""For `--verify source`: each rank's file by `torch.load`, joined with plain torch."""
 
 from functools import partial
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The reference reader: ColossalAI's files by `torch.load`, joined with `torch.cat`."""
+"""For `--verify source`: ColossalAI's files by `torch.load`, joined with `torch.cat`."""
 
 from functools import partial
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The reference reader: Meta's files by `torch.load`, joined with `torch.cat`."""
+"""For `--verify source`: Meta's files by `torch.load`, joined with `torch.cat`."""
 
 from functools import partial
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The reference reader: `dcp.load` for `torch_dist`, and `torch.load` for legacy files."""
+"""For `--verify source`: `dcp.load` for `torch_dist`, and `torch.load` for legacy files."""
 
 import re
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ckptcore.formats.dcp import reference as dcp
+from ckptcore.formats.dcp import torch_reader as dcp
 from ckptcore.formats.torch_loading import Fetchers, load, numbered
 
 _LAYER = re.compile(r"(?<=^decoder\.layers\.)[0-9]+")

@@ -1,4 +1,4 @@
-"""The reference reader: a ZeRO checkpoint's tensors by `torch.load` and `torch.cat`."""
+"""For `--verify source`: a ZeRO checkpoint's tensors by `torch.load` and `torch.cat`."""
 
 from bisect import bisect_right
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The reference reader: each rank's file by the safetensors library, joined with plain torch."""
+"""For `--verify source`: each rank's file by the safetensors library, joined with plain torch."""
 
 import json
 from functools import partial
@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-from ckptcore.formats.hf.reference import read_tensor
+from ckptcore.formats.hf.torch_reader import read_tensor
 from ckptcore.formats.torch_loading import Fetchers, join_blocks, numbered
 
 

@@ -1,4 +1,4 @@
-"""The reference reader: safetensors files by the safetensors library."""
+"""For `--verify source`: safetensors files by the safetensors library."""
 
 import json
 from collections.abc import Callable
