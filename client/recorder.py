@@ -1,8 +1,10 @@
-"""Records references for a callback. A failure costs a warning, and never stops the training."""
+"""Records references for a callback. A model that cannot be recorded costs only a warning."""
 
 import logging
 import os
 from typing import Any
+
+import torch
 
 from ckptcore.errors import redact
 from ckptcore.evaluation.reference import Reference
@@ -22,6 +24,8 @@ class Recorder:
         try:
             return run_live_model(model)
         except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError) and torch.distributed.is_initialized():
+                raise  # it may have hit this rank alone, and the others would wait for ever
             log.warning(f"No reference is recorded, because the model could not be run: {error!r}")
             return None
 

@@ -1,5 +1,6 @@
 """Records what a trainer's live model computes, so that its export can be held against that."""
 
+import math
 import os
 import random
 import sys
@@ -22,8 +23,9 @@ Forward = Callable[[torch.Tensor], Any]
 
 LENGTH = 128
 _CLASSIFIER_ROWS = 8  # a classifier gives only a few numbers for each sequence
-_MATRICES = 15  # that get a checksum
-_LARGEST_MATRIX = 2**27  # each is gathered on every rank
+_MATRICES = 1000  # at most so many get a checksum, which keeps the file small
+_LARGEST_MATRIX = 2**26  # each is gathered on every rank
+_SUMMED = 2**20  # elements at a time, since torch widens them to 64 bits
 
 
 def record_reference(
@@ -58,14 +60,18 @@ def run_live_model(model: torch.nn.Module | Forward, length: int = LENGTH) -> Re
     forward = model if module is None else _forward_of(module, config)
     with _leaving_no_trace(module), _Precision() as precision:
         ids = _choose_input(forward, module, config, length)
-        output = _find_output(forward(torch.from_numpy(ids)))
+        # One row at a time, because a classifier without a padding token takes no more.
+        output = torch.cat([_find_output(forward(row[None])) for row in torch.from_numpy(ids)])
     indices = choose_indices(output.shape[-1])
     recording = Recording(
         bits=8 if getattr(module, "is_quantized", False) else precision.bits,
         attention=getattr(config, "_attn_implementation", None),
+        width=None if config is None else output.shape[-1],
         checksums=[] if module is None else _checksums(module),
     )
     picked = output[..., torch.from_numpy(indices).to(output.device)]
+    if (picked.isnan() | picked.isposinf()).any():
+        raise OptionError("The model's logits are not finite, so they are no reference.")
     return Reference(ids, indices, picked.float().cpu().contiguous().numpy(), recording)
 
 
@@ -115,8 +121,7 @@ def _choose_input(forward: Forward, module: Any, config: Any, length: int) -> An
         vocabulary = _find_output(forward(torch.zeros(1, length, dtype=torch.int64))).shape[-1]
         return make_probe(1, length, vocabulary)
     text = config.get_text_config()
-    has_padding = getattr(text, "pad_token_id", None) is not None
-    rows = _CLASSIFIER_ROWS if has_padding and _is_classifier(module) else 1
+    rows = _CLASSIFIER_ROWS if _is_classifier(module) else 1
     return make_probe(rows, min(length, context_length(text) or length), text.vocab_size, text)
 
 
@@ -162,10 +167,8 @@ class _Precision(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        has_tf32 = (
-            torch.cuda.is_initialized() and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        )
-        self.bits: Any = 16 if has_tf32 else 32
+        # A GPU may multiply fp32 numbers in TF32, which has the 10 bits of fp16.
+        self.bits: Any = 16 if torch.cuda.is_initialized() else 32
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -178,12 +181,12 @@ class _Precision(TorchFunctionMode):
 
 
 def _checksums(module: torch.nn.Module) -> list[Checksum]:
-    def is_fit(parameter: Any) -> bool:
+    def gets_checksum(parameter: Any) -> bool:
         shape = torch.Size(getattr(parameter, "ds_shape", parameter.shape))  # ZeRO-3 hides it
         return parameter.requires_grad and len(shape) > 1 and 0 < shape.numel() <= _LARGEST_MATRIX
 
-    trained = list(filter(is_fit, module.parameters()))
-    return [_checksum(each) for each in trained[:: max(1, -(-len(trained) // _MATRICES))]]
+    trained = list(filter(gets_checksum, module.parameters()))
+    return [_checksum(each) for each in trained[:: max(1, math.ceil(len(trained) / _MATRICES))]]
 
 
 @torch.no_grad()
@@ -192,7 +195,9 @@ def _checksum(parameter: Any) -> Checksum:
     zero = sys.modules["deepspeed"].zero if is_partitioned else None
     with zero.GatheredParameters([parameter]) if zero else nullcontext():
         whole = _whole(parameter.detach())
+        pieces = whole.reshape(-1).split(_SUMMED)
         bf16_sum, fp16_sum = (
-            int(whole.to(dtype).view(torch.int16).sum()) for dtype in (torch.bfloat16, torch.half)
+            int(sum(piece.to(dtype).view(torch.int16).sum() for piece in pieces))
+            for dtype in (torch.bfloat16, torch.float16)
         )
         return Checksum(whole.numel(), bf16_sum, fp16_sum)

@@ -26,8 +26,8 @@ SITE_ONLY = (
     *("source", "dest", "overwrite", "within", "run_folder"),
     *("gate", "gate_timeout", "dask", "workers", "memory", "device"),
 )
-# Once the site has set one of these, it is part of the site's gate.
-_BOUNDS = ("text", "max_loss", "max_kl")
+# If the site runs every export, these options are part of its gate.
+_OF_EVALUATION = ("text", "window", "max_loss", "max_kl")
 _HUB_ID = re.compile(r"(?:hf://)?(\w[\w.-]*/\w[\w.-]*)", re.ASCII)
 
 
@@ -111,11 +111,9 @@ def _layer(origin: str, folder: str, typed: dict[str, Any]) -> _Layer:
 def _merge(site: Site, layers: list[_Layer]) -> tuple[dict[str, Any], list[str]]:
     """Return the options with their paths fenced, and the Hub's models that they may read."""
     givers = {key: layer for layer in layers for key in layer.options}
-    if fixed := [
-        key for key in _BOUNDS if key in givers and getattr(site.defaults, key) is not None
-    ]:
+    if site.defaults.runs_model and (fixed := [key for key in _OF_EVALUATION if key in givers]):
         raise OptionError(
-            f"Wrong in {givers[fixed[0]].origin}: the site has set {fixed[0]} for every export.",
+            f"Wrong in {givers[fixed[0]].origin}: the site runs every export, so it decides {fixed[0]}.",
             "Leave that to the operator.",
         )
     typed = {key: layer.options[key] for key, layer in givers.items()}

@@ -5,11 +5,12 @@ moves SmolLM2's. So the model is run once more in bf16, and its own noise sets t
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ckptcore.errors import VerificationError
+from ckptcore.evaluation.messages import Picks
 from ckptcore.evaluation.reference import Reference
 from ckptcore.evaluation.runner import Runner
 from ckptcore.evaluation.streamed import StreamedModel
@@ -42,20 +43,17 @@ def compare_with_reference(runner: Runner, model: StreamedModel, reference: Refe
     # Of transformers' attention implementations, `sdpa` alone leaves out Gemma 2's soft-capping.
     attention = None if recording.attention in (None, "sdpa") else "eager"
 
-    def run(dtype: str) -> Array | None:
-        arguments = reference.input_ids, indices, attention, dtype
-        picked: Array | None = runner.call("pick_outputs", [model], *arguments)
-        return picked
+    def run(dtype: str) -> Any:
+        return runner.call("pick_outputs", [model], reference.input_ids, indices, attention, dtype)
 
-    if (exact := run("float32")) is None:
+    in_fp32: Picks | None = run("float32")
+    if in_fp32 is None or recording.width not in (None, in_fp32.width):
         return Agreement(math.inf, _FP32_BOUND)
-    error = relative_error(exact, wanted)
+    error = relative_error(in_fp32.values, wanted)
     if error <= _FP32_BOUND or min(recording.bits, *model.bits) >= 32:
         return Agreement(error, _FP32_BOUND)
-    rounded = run("bfloat16")
-    assert rounded is not None
     least = _FEW_LABELS_BOUND if wanted.shape[-1] < _FEW_LABELS else _FP32_BOUND
-    noise = relative_error(rounded, exact)
+    noise = relative_error(run("bfloat16").values, in_fp32.values)
     return Agreement(error, min(max(_TIMES_NOISE * noise, least), _WIDEST_BOUND))
 
 

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 from ckptcore.errors import VerificationError
 from ckptcore.tensors.boxes import Box, Shape
+from ckptcore.tensors.scratch import Array
 
 
 class CannotRun(VerificationError):
@@ -68,8 +69,15 @@ class Text(NamedTuple):
     window: int  # the most tokens in one sequence
 
 
+class Picks(NamedTuple):
+    """Some of a model's outputs at each position, and how many outputs it has there."""
+
+    values: Array
+    width: int
+
+
 class Difference(NamedTuple):
-    """The first module whose output differs between two models."""
+    """By how much a module's output differs between two models."""
 
     module: str
     layer: int | None
@@ -78,22 +86,24 @@ class Difference(NamedTuple):
 
 
 class Scores(NamedTuple):
-    """What a model has scored. A figure that its kind of class lacks is None.
+    """What a model has scored. A figure that its task lacks is None.
 
     Attributes:
-        kind: `causal`, `masked`, `encoder-decoder`, `classifier` or `encoder`.
+        task: `causal`, `masked`, `encoder-decoder`, `classifier` or `encoder`.
         tokens: The length of the text, or 0 if there was no tokenizer.
         unused: The tensors for which the class has no place.
-        errors: Against another model, the relative error of each module's output, in their order.
+        differences: From another model, for each module in the order in which they run.
+        output_error: The relative difference of the two models' final outputs.
     """
 
     class_name: str
-    kind: str
+    task: str
     tokens: int
     window: int
     unused: list[str]
+    differences: tuple[Difference, ...]
     loss: float | None = None
     repeat_loss: float | None = None
     kl: float | None = None
     top_token_agreement: float | None = None
-    errors: tuple[Difference, ...] = ()
+    output_error: float | None = None

@@ -36,6 +36,7 @@ class Recording(BaseModel, defer_build=True):
     Attributes:
         bits: The coarsest numbers in the trainer's forward pass. 8 stands for any quantization.
         attention: The trainer's attention implementation, if it has said which.
+        width: The number of logits at a position. None if the trainer may have padded them.
         checksums: Of some trained matrices. A plain function has none.
         saved_at: When the newest file of the checkpoint was written, if any was there yet.
     """
@@ -43,6 +44,7 @@ class Recording(BaseModel, defer_build=True):
     format_version: Literal[1] = 1
     bits: Literal[8, 16, 32]
     attention: str | None
+    width: int | None
     checksums: list[Checksum]
     saved_at: float | None = None
 

@@ -53,7 +53,7 @@ class Runner:
             ) from error
 
     def read(self, node: Node, boxes: Sequence[Box]) -> Array:
-        """Return the bits of boxes that have one shape, stacked."""
+        """Return the raw elements of boxes that have one shape, stacked."""
         stacked = np.empty((len(boxes), *boxes[0].shape), node.dtype.carrier)
         # A new reader, because an old one would hold on to what the model did not ask for.
         reader = self.pool.reader(skip=_PAGE)

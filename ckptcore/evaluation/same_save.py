@@ -17,9 +17,14 @@ _ELEMENTS = 2**22  # that are summed at a time
 
 
 def is_of_this_save(recording: Recording, weights: Sequence[Node], runner: Runner) -> bool:
-    """A later step changes every trained matrix. A fault moves elements, or changes a few."""
-    if recording.checksums:
-        return 2 * _count_found(recording.checksums, weights, runner) > len(recording.checksums)
+    """Judge by the recorded matrices, and by the files' times where those leave it open.
+
+    A later step changes the values of most matrices. A faulty save only moves their elements, or
+    changes a few of them. But a step that trains a part of the model also changes only a few.
+    """
+    recorded, found = len(recording.checksums), _count_found(recording.checksums, weights, runner)
+    if recorded and (found == recorded or 2 * found <= recorded):
+        return found == recorded
     return recording.saved_at is None or _last_written(weights) <= recording.saved_at
 
 

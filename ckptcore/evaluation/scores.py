@@ -40,7 +40,7 @@ class Evaluation(NamedTuple):
         scores, first = self.scores, self.first_difference
         return {
             "class": scores.class_name,
-            "kind": scores.kind,
+            "task": scores.task,
             "tokens": scores.tokens,
             "window": scores.window,
             **dict.fromkeys(("loss", "perplexity", "repeat_loss", "kl", "top_token_agreement")),
@@ -95,4 +95,5 @@ def _find_first_difference(
     """If the two models are rounded differently, a difference of that size does not count."""
     coarsest = min(model.bits | other.bits)
     least = _ARITHMETIC if model.bits == other.bits else _ROUNDING.get(coarsest, _ARITHMETIC)
-    return next((each for each in scores.errors if each.relative_error > least), None)
+    output = Difference("", None, "the output", scores.output_error or 0)
+    return next((d for d in (*scores.differences, output) if d.relative_error > least), None)

@@ -7,12 +7,15 @@ from ckptcore.containers.documents import MAX_JSON, dump_json
 from ckptcore.errors import OptionError
 from ckptcore.evaluation.messages import Blueprint, CannotRun
 from ckptcore.formats.assets.kinds import TOKENIZER
+from ckptcore.job.options import Options
 from ckptcore.models.architecture import identify
 from ckptcore.models.model import Model, SideFiles
 from ckptcore.models.names.translation import Translation
 from ckptcore.quantization import detect
 from ckptcore.report import Report
 from ckptcore.storage import read_bytes
+from ckptcore.storage.base import Entry
+from ckptcore.storage.folder import Inputs
 from ckptcore.tensors import compute
 from ckptcore.tensors.dtypes import F32
 from ckptcore.tensors.node import Node, Tensors
@@ -28,7 +31,7 @@ _TOKENIZER_SETTINGS = {"tokenizer_config.json", "special_tokens_map.json", "adde
 
 @dataclass(frozen=True)
 class StreamedModel:
-    """The weights of `model` are plain numbers, even if it `was_quantized`.
+    """A model that is ready to run. If it `was_quantized`, its weights are dequantized.
 
     Attributes:
         selected: The model's tensors as its checkpoint has them, before anything is merged.
@@ -40,7 +43,7 @@ class StreamedModel:
 
     @cached_property
     def published(self) -> dict[str, Node]:
-        """The result of a merge or of dequantizing is not rounded to 16 bits."""
+        """The weights by their published names. Merged and dequantized weights stay in fp32."""
         model = self.model
         return {
             name: node.recast(F32, compute.cast) or node
@@ -112,9 +115,21 @@ def open_model(url: str, context: Context) -> StreamedModel:
     return StreamedModel(model, source.selection.tensors, was_quantized)
 
 
-def open_unquantized(url: str, context: Context) -> StreamedModel:
-    """Open the export that a job would write without its `--quantize`."""
-    options = context.options.model_copy(update={"quantize": None})
+def open_export(folder: str, files: dict[str, Entry]) -> StreamedModel:
+    """Open an export as `from_pretrained` would, with nothing in its config mended.
+
+    `files` has each of its files, by the URL that the file would have in `folder`.
+    """
+    context = Context(Options(dequantize=True), Inputs(elsewhere=files))
+    was_quantized = bool(detect.marks(context.open(folder).tensors))
+    model = load_source(folder, context).model
+    side_files = {url.removeprefix(f"{folder}/"): file for url, file in files.items()}
+    return StreamedModel(replace(model, side_files=side_files), model.stored, was_quantized)
+
+
+def open_unrounded(url: str, context: Context) -> StreamedModel:
+    """Open the export that a job would write without its `--dtype` and `--quantize`."""
+    options = context.options.model_copy(update={"dtype": None, "quantize": None})
     export = build_export(url, replace(context, options=options)).export
     tensors = export.model_tensors
     return StreamedModel(Model(url, tensors, identify(export.config, tensors)), tensors)

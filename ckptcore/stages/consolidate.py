@@ -6,12 +6,12 @@ from ckptcore.engine.stream import settle
 from ckptcore.errors import StorageError, redact
 from ckptcore.models.check.request import CheckResult
 from ckptcore.stages import gate
-from ckptcore.stages.manifest import write_manifest
 from ckptcore.stages.rounding import Rounding, rounding_of
 from ckptcore.stages.write import write
 from ckptcore.version import VERSION
 from ckptcore.workspace.plan_store import Plan, Receipt, Workspace
 from ckptcore.workspace.run import pool_for
+from ckptcore.workspace.staged_manifest import write_manifest
 
 
 def consolidate(workspace: Workspace, verdict: CheckResult | None) -> Rounding | None:

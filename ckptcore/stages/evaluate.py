@@ -12,11 +12,16 @@ from ckptcore.evaluation import scores
 from ckptcore.evaluation.agreement import compare_with_logits
 from ckptcore.evaluation.messages import CannotRun, Progress, TakesNoText
 from ckptcore.evaluation.runner import Runner, require_transformers
-from ckptcore.evaluation.streamed import StreamedModel, has_tokenizer, open_model, open_unquantized
+from ckptcore.evaluation.streamed import (
+    StreamedModel,
+    has_tokenizer,
+    open_export,
+    open_model,
+    open_unrounded,
+)
 from ckptcore.formats.export import Export
-from ckptcore.job.options import Job, Options
+from ckptcore.job.options import Job
 from ckptcore.report import Message
-from ckptcore.stages.manifest import write_manifest
 from ckptcore.stages.reference import ReferenceCheck, check_reference, not_applicable
 from ckptcore.stages.verify import locate_files
 from ckptcore.storage.folder import Inputs
@@ -24,6 +29,7 @@ from ckptcore.tensors.node import Node
 from ckptcore.transforms.context import Context
 from ckptcore.workspace.plan_store import Frozen, Workspace
 from ckptcore.workspace.run import pool_for
+from ckptcore.workspace.staged_manifest import write_manifest
 
 log = logging.getLogger(__name__)
 
@@ -90,29 +96,41 @@ class _Stage:
         self.manifest = manifest.require(self._folder)
 
     def run(self) -> ModelRun:
-        job, recorded = self._job, self.manifest.get("reference")
-        if recorded and recorded["status"] == "matches" and not job.runs_model:
-            metrics = self.manifest.get("metrics", {})
-            return ModelRun(metrics=metrics, reference=ReferenceCheck(**recorded))
+        if earlier := self._reuse_earlier_match():
+            return earlier
         reference = self._check_reference()
         status = reference and reference.status
-        warnings = [Message(reference.detail)] if reference and status == "unchecked" else []
-        if not (job.runs_model or (job.quantize and status == "matches")):
-            return ModelRun(reference=reference, warnings=warnings)
-        try:
-            metrics = self._score()
-        except TakesNoText as error:
-            if job.text or job.reference_logits or (job.max_loss, job.max_kl) != (None, None):
-                raise
-            warnings.append(Message(f"{error.cause} Only its names, shapes and bytes are checked."))
-            return ModelRun(reference=reference, warnings=warnings)
-        return ModelRun(is_scored=True, metrics=metrics, reference=reference, warnings=warnings)
+        run = ModelRun(reference=reference)
+        if reference and status == "unchecked":
+            run.warnings.append(Message(reference.detail))
+        if self._job.runs_model or (self._job.quantize and status == "matches"):
+            try:
+                return run.model_copy(update={"is_scored": True, "metrics": self._score()})
+            except CannotRun as error:
+                if self._needs_score(error):
+                    raise
+                run.warnings.append(Message(f"The export was not run. {error.cause}"))
+        return run
+
+    def _reuse_earlier_match(self) -> ModelRun | None:
+        """An export that is published already need not be compared with its reference again."""
+        recorded = self.manifest.get("reference")
+        if not recorded or recorded["status"] != "matches" or self._job.runs_model:
+            return None
+        metrics = self.manifest.get("metrics", {})
+        return ModelRun(metrics=metrics, reference=ReferenceCheck(**recorded))
+
+    def _needs_score(self, error: CannotRun) -> bool:
+        """`--verify model` alone lets a model pass, with a warning, if it takes no text."""
+        job = self._job
+        if job.text or job.reference_logits or (job.max_loss, job.max_kl) != (None, None):
+            return True
+        return job.runs_model and not isinstance(error, TakesNoText)
 
     @cached_property
     def _export(self) -> StreamedModel:
         url_of = None if self._is_published else self._workspace.url
-        files = locate_files(self._folder, self.manifest, url_of)
-        return open_model(self._folder, Context(Options(), Inputs(elsewhere=files)))
+        return open_export(self._folder, locate_files(self._folder, self.manifest, url_of))
 
     @cached_property
     def _exact(self) -> StreamedModel:
@@ -125,21 +143,27 @@ class _Stage:
     def _check_reference(self) -> ReferenceCheck | None:
         if (found := self._plan.reference) is None:
             return None
-        if found.excuse or not self._loads:
-            return not_applicable(found.excuse or "the export is no whole model that loads")
+        if found.skip_reason or not self._loads:
+            return not_applicable(found.skip_reason or "the export is no whole model that loads")
+        return check_reference(found.url, self._runner, self)
 
-        def list_trained_weights() -> list[Node]:
-            if found.trained != self._job.source:
-                return list(self._context.open(found.trained).tensors.values())
-            return [*self._exact.selected.values(), *self._exact.live.values()]
+    def open_model(self, is_trained_in_fp32: bool) -> tuple[StreamedModel, str]:
+        job = self._job
+        if not job.target.is_pretrained:  # which transformers cannot load
+            try:
+                return self._exact, "The source's output"
+            except OptionError as error:  # such as a training state with two models
+                raise CannotRun(error.cause) from error
+        # Before the cast, an fp32 trainer's model can be held to a far tighter bound.
+        if job.quantize or (job.dtype and is_trained_in_fp32):
+            return open_unrounded(job.source, self._context), "Before rounding, the output"
+        return self._export, "The output"
 
-        return check_reference(found.url, self._runner, self._open_compared, list_trained_weights)
-
-    def _open_compared(self) -> StreamedModel:
-        """Quantizing's cost is measured apart. A trainer's format is run before it is cut."""
-        if self._job.quantize:
-            return open_unquantized(self._job.source, self._context)
-        return self._export if self._job.target.is_pretrained else self._exact
+    def list_trained_weights(self) -> list[Node]:
+        assert self._plan.reference
+        if (url := self._plan.reference.checkpoint_url) != self._job.source:
+            return list(self._context.open(url).tensors.values())
+        return [*self._exact.selected.values(), *self._exact.live.values()]
 
     def _score(self) -> dict[str, float]:
         job = self._job

@@ -26,12 +26,12 @@ from ckptcore.containers.layout import TensorBytes
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.stream import stream
 from ckptcore.errors import GateError, OptionError, StorageError, redact, some
-from ckptcore.stages.manifest import write_manifest
 from ckptcore.storage import store, urls
 from ckptcore.tensors.checksums import Blob
 from ckptcore.util.sizes import format_size
 from ckptcore.workspace.plan_store import Workspace
 from ckptcore.workspace.run import pool_for
+from ckptcore.workspace.staged_manifest import write_manifest
 
 log = logging.getLogger(__name__)
 

@@ -55,8 +55,8 @@ def run_stages(run: Run, stages: Stages, per_file: PerFile) -> Result:
     if planned.is_published:
         with run.timed("verify", size):
             stages.verify_published(workspace)
-        ran = _evaluated(run, stages, planned)
-        return Result.of(run, planned, ran, _gated(run, stages, planned))
+        ran = _evaluate_if_needed(run, stages, planned)
+        return Result.of(run, planned, ran, _gate_if_needed(run, stages, planned))
     with _beside(run, partial(stages.check, workspace)) as checking:
         with run.timed("dedup"):
             savings = stages.dedup(workspace)
@@ -69,21 +69,21 @@ def run_stages(run: Run, stages: Stages, per_file: PerFile) -> Result:
     with run.timed("verify", size):
         not_finite = per_file(stages.verify_file, planned)
         stages.verify(workspace, [name for names in not_finite for name in names])
-    ran = _evaluated(run, stages, planned)
-    gated = _gated(run, stages, planned)
+    ran = _evaluate_if_needed(run, stages, planned)
+    gated = _gate_if_needed(run, stages, planned)
     with run.timed("publish"):
         stages.publish(workspace)
     return Result.of(run, planned, ran, gated, verdict, savings, written, rounding)
 
 
-def _evaluated(run: Run, stages: Stages, planned: PlanReceipt) -> ModelRun:
+def _evaluate_if_needed(run: Run, stages: Stages, planned: PlanReceipt) -> ModelRun:
     if not planned.needs_evaluation:
         return ModelRun()
     with run.timed("evaluate", planned.summary.size):
         return stages.evaluate(planned.workspace, planned.is_published)
 
 
-def _gated(run: Run, stages: Stages, planned: PlanReceipt) -> GateResult:
+def _gate_if_needed(run: Run, stages: Stages, planned: PlanReceipt) -> GateResult:
     if not run.job.gate:
         return GateResult(None, {})
     with run.timed("gate"):

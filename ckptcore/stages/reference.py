@@ -1,11 +1,10 @@
 """Holds an export against the output that its trainer recorded, if that applies to the job."""
 
-from collections.abc import Callable
-from typing import Literal
+from typing import Literal, Protocol
 
 from pydantic import Field
 
-from ckptcore.errors import OptionError, VerificationError, redact
+from ckptcore.errors import SourceError, VerificationError, redact
 from ckptcore.evaluation.agreement import Agreement, compare_with_reference
 from ckptcore.evaluation.messages import CannotRun
 from ckptcore.evaluation.reference import read_reference
@@ -33,28 +32,29 @@ class ReferenceCheck(Frozen):
 
 def choose_reference(job: Job, conversion: Conversion, context: Context) -> FoundReference | None:
     """Find the reference of the last thing that was trained: the last adapter, or the source."""
-    for trained in (*job.lora[-1:], job.source):
-        checkpoint = context.open(trained)
+    for checkpoint_url in (*job.lora[-1:], job.source):
+        checkpoint = context.open(checkpoint_url)
         file_name = urls.name(checkpoint.file) if checkpoint.file else None
-        if url := find_reference(file_name, context.own_folders(trained)):
+        if url := find_reference(file_name, context.own_folders(checkpoint_url)):
             context.inputs.check(url)
-            excuse = _find_excuse(job, conversion, trained)
-            if not excuse:
+            reason = _find_skip_reason(job, conversion, checkpoint_url)
+            if not reason:
                 read_reference(url)  # so that a damaged file is refused before anything is written
-            return FoundReference(url=url, trained=trained, excuse=excuse)
+            return FoundReference(url=url, checkpoint_url=checkpoint_url, skip_reason=reason)
     return None
 
 
-def _find_excuse(job: Job, conversion: Conversion, trained: str) -> str:
+def _find_skip_reason(job: Job, conversion: Conversion, checkpoint_url: str) -> str:
     """Say why the export is not meant to give the trainer's output. `--set` is no such reason."""
-    is_only_adapter = job.lora == (trained,) and not is_lora(conversion.source.tensors)
+    is_only_adapter = job.lora == (checkpoint_url,) and not is_lora(conversion.source.tensors)
+    has_further_adapter = job.lora and not is_only_adapter
+    is_edited_state = not job.target.is_pretrained and (job.include or job.exclude or job.rename)
     reasons = {
         "--no-reference was given": not job.reference,
         "an average is another model than the trainer's": job.average,
         "a diff gives another model than the trainer's": job.diff,
-        "a further adapter gives another model than the trainer's": job.lora
-        and not is_only_adapter,
-        "a renamed training state cannot be run": job.rename and not job.target.is_pretrained,
+        "a further adapter gives another model than the trainer's": has_further_adapter,
+        "a trainer's format with filtered or renamed tensors cannot be run": is_edited_state,
         "an adapter alone cannot be run": conversion.export.adapter_config is not None,
         "a model without a config cannot be run": not conversion.export.config,
     }
@@ -66,29 +66,37 @@ def not_applicable(reason: str) -> ReferenceCheck:
     return ReferenceCheck(status="not applicable", detail=detail)
 
 
-def check_reference(
-    url: str,
-    runner: Runner,
-    open_export: Callable[[], StreamedModel],
-    list_trained_weights: Callable[[], list[Node]],
-) -> ReferenceCheck:
+class Candidate(Protocol):
+    """The job's side of the comparison. Nothing is opened before it is needed."""
+
+    def open_model(self, is_trained_in_fp32: bool) -> tuple[StreamedModel, str]:
+        """Return the model to compare, and the words for it in a message."""
+
+    def list_trained_weights(self) -> list[Node]:
+        """Return the tensors among which the trainer's matrices should be."""
+
+
+def check_reference(url: str, runner: Runner, candidate: Candidate) -> ReferenceCheck:
     """Raise if the export's output differs from a reference that was recorded for this save."""
     reference = read_reference(url)
-    if reference.recording.bits == 8:
+    recording = reference.recording
+    if recording.bits == 8:
         return not_applicable("the trainer computed with quantized numbers")
     if not has_transformers():
         return _unchecked("transformers is not installed.")
     try:
-        agreement = compare_with_reference(runner, open_export(), reference)
-    except (CannotRun, OptionError) as error:  # such as a training state with two models
+        model, subject = candidate.open_model(is_trained_in_fp32=recording.bits == 32)
+        agreement = compare_with_reference(runner, model, reference)
+    except CannotRun as error:
         return _unchecked(error.cause)
+    except (SourceError, VerificationError) as error:
+        remedy = "To publish it without the comparison with its trainer, pass --no-reference."
+        raise type(error)(error.cause, error.remedy or remedy) from error
     if agreement.holds:
-        detail = f"The output matches the trainer's: {_describe(agreement)}."
+        detail = f"{subject} matches the trainer's: {_describe(agreement)}."
         return ReferenceCheck(status="matches", detail=detail, **agreement._asdict())
-    if not is_of_this_save(reference.recording, list_trained_weights(), runner):
-        return _unchecked(
-            f"{redact(url)} was recorded from other weights, such as an earlier save."
-        )
+    if not is_of_this_save(recording, candidate.list_trained_weights(), runner):
+        return _unchecked(f"{redact(url)} is of other weights, such as those of an earlier save.")
     raise VerificationError(
         f"The export does not give the output that the trainer recorded in {url}: "
         f"{_describe(agreement)}. So its config, its base or the layout of its weights is not the "

@@ -44,16 +44,19 @@ def call(
 
     `answer` replies to each `ask_parent` that the function makes meanwhile.
     """
-    child = _take_idle(needs_gpu) or _Child(needs_gpu)
+    child = (None if needs_gpu else _take_idle()) or _Child(needs_gpu)
     try:
-        kind, content = child.exchange((function, arguments), raise_if_stopped)
-        while kind == "question":
-            kind, content = child.exchange(answer(content), raise_if_stopped)
+        tag, content = child.exchange((function, arguments), raise_if_stopped)
+        while tag == "question":
+            tag, content = child.exchange(answer(content), raise_if_stopped)
     except BaseException:
         child.end()
         raise
-    _keep_idle(child)
-    if kind == "error":
+    if needs_gpu:  # whatever runs next, such as a gate, may need the GPU's memory
+        child.end()
+    else:
+        _keep_idle(child)
+    if tag == "error":
         raise content
     return content
 
@@ -83,7 +86,7 @@ class _Channel:
 
 class _Child:
     def __init__(self, has_gpu: bool) -> None:
-        self.has_gpu, self.timer = has_gpu, threading.Timer(0, self.end)
+        self.timer = threading.Timer(0, self.end)
         ours, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
@@ -117,10 +120,10 @@ _idle: list[_Child] = []
 _idle_lock = threading.Lock()
 
 
-def _take_idle(needs_gpu: bool) -> _Child | None:
+def _take_idle() -> _Child | None:
     with _idle_lock:
         for child in _idle:
-            if child.has_gpu == needs_gpu and child.process.poll() is None:
+            if child.process.poll() is None:
                 _idle.remove(child)
                 child.timer.cancel()
                 return child

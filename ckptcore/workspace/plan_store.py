@@ -73,8 +73,8 @@ class FoundReference(Frozen):
     """The output that a trainer has recorded beside a checkpoint."""
 
     url: str
-    trained: str = Field(description="The checkpoint beside which it lies.")
-    excuse: str = Field(description="Why it does not apply to the job; empty if it does.")
+    checkpoint_url: str = Field(description="The checkpoint beside which it lies.")
+    skip_reason: str = Field(description="Why it does not apply to the job; empty if it does.")
 
 
 class Plan(Frozen):

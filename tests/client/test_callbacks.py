@@ -99,7 +99,7 @@ def test_lightning_announces_each_save_and_the_final_model(announced, tmp_path, 
 
 
 def assert_recorded(convert, source, *options):
-    convert(source, *options, "--set", "hidden_act=sigmoid", code=4)
+    convert(source, *options, "--set", "hidden_act=sigmoid", "--overwrite", code=4)
     result = convert(source, *options, "--json", "--overwrite").json
     assert result["reference"]["status"] == "matches"
 

@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from peft import LoraConfig, get_peft_model
 
+from ckptcore.util import child
 from ckptflow.client import record_reference
 from tests.support import models, ranks, training
 
@@ -91,7 +92,8 @@ def test_rounding_is_not_refused(convert, tmp_path):
     ],
 )
 def test_other_kinds_of_class(convert, tmp_path, model_type, kind, fault):
-    source = recorded(tmp_path / "in", models.tiny(model_type, kind))
+    unpadded = {"pad_token_id": None} if model_type == "llama" else {}
+    source = recorded(tmp_path / "in", models.tiny(model_type, kind, **unpadded))
     convert(source, "--set", fault, code=4)
     assert status(convert, source) == "matches"
 
@@ -102,6 +104,28 @@ def test_a_reference_of_an_earlier_save_refuses_nothing(convert, tmp_path):
     models.step(source, train(model))
     os.utime(source / FILE)  # as after a copy
     assert status(convert, source) == "unchecked"
+
+
+def test_nor_does_one_from_before_a_step_that_trained_a_small_part(convert, tmp_path):
+    model = models.tiny("llama")
+    source = recorded(tmp_path / "in", model)
+    model.lm_head.weight.data += 0.1 * torch.randn_like(model.lm_head.weight)
+    assert status(convert, models.step(source, model)) == "unchecked"
+
+
+def test_a_lost_end_of_the_vocabulary_is_refused(convert, tmp_path):
+    model = models.tiny("llama", vocab_size=40)
+    state = {name: t[:37] if len(t) == 40 else t for name, t in model.state_dict().items()}
+    record_reference(model, models.step(tmp_path / "in", model, state, vocab_size=37))
+    assert "another vocabulary" in convert(tmp_path / "in", code=4).err
+
+
+def test_a_comparison_that_fails_publishes_nothing(convert, tmp_path, monkeypatch):
+    source = recorded(tmp_path / "in", models.tiny("llama"))
+    assert "cuda:99" in convert(source, "--device", "cuda:99", code=2).err
+    child.end_idle()
+    monkeypatch.setattr(child.sys, "executable", "false")  # a child that dies at once
+    assert "--no-reference" in convert(source, code=4).err
 
 
 def test_a_plain_function_with_a_padded_vocabulary(convert, tmp_path):
@@ -125,6 +149,8 @@ def test_a_job_that_changes_the_function_on_purpose(convert, tmp_path):
         assert status(convert, source, *change) == "not applicable"
     part = convert(source, "--include", "lm_head.*", "--json", dest=tmp_path / "part").json
     assert part["reference"]["status"] == "not applicable"
+    ranks_part = "--to", "dcp", "--exclude", "*.1.*", "--json"
+    assert convert(source, *ranks_part, dest=tmp_path / "dcp").json["reference"]["error"] is None
 
 
 def test_peft(convert, tmp_path):

@@ -63,7 +63,7 @@ def streamed(source, shape, ids=models.IDS, **options):
     with WorkerPool() as pool:
         runner = CountingRunner(pool, "cpu", lambda progress: None)
         found = runner.call("pick_outputs", [model], ids.numpy(), indices, None, "float32")
-    return torch.from_numpy(found).float(), model
+    return torch.from_numpy(found.values).float(), model
 
 
 def output_of(model, ids=models.IDS):
@@ -166,6 +166,7 @@ def lazy_copy(tensor, sizes, role="weight"):
         lambda x, w: torch.addmm(x[0, 0], x[0], w[-1]),
         lambda x, w: x @ w[2].T.float(),
         lambda x, w: torch.bmm(x, w),
+        lambda x, w: x @ w[1].view(2, -1, 24)[1].t(),
         lambda x, w: x @ w.transpose(1, 2)[0][:, 3:20],
     ],
 )

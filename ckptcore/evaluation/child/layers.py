@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,7 +31,7 @@ def reporting_progress(model: Any, forward_pass: int = 1, passes: int = 1) -> It
 
     with ExitStack() as hooks:
         for name, stack in model.named_modules():
-            if isinstance(stack, torch.nn.ModuleList) and _split(name)[1] is None:
+            if isinstance(stack, torch.nn.ModuleList) and _split(name).layer is None:
                 for number, layer in enumerate(stack, 1):
                     hook = partial(report, number, len(stack))
                     hooks.enter_context(layer.register_forward_pre_hook(hook))
@@ -53,7 +53,11 @@ def sampling_outputs(model: Any) -> Iterator[Samples]:
     with ExitStack() as hooks:
         for name, module in model.named_modules():
             # Rotary tables are no activations, and a fault in them shows in the first attention.
-            if name and "rotary" not in name and "." not in _split(name)[2].removeprefix("layer."):
+            if (
+                name
+                and "rotary" not in name
+                and "." not in _split(name).inner.removeprefix("layer.")
+            ):
                 hooks.enter_context(module.register_forward_hook(partial(keep, name)))
         yield samples
 
@@ -63,7 +67,7 @@ def compare_samples(ours: Samples, theirs: Samples) -> Iterator[Difference]:
         if name in theirs and theirs[name].shape == sample.shape:
             sizes = torch.maximum(sample.norm(dim=1), theirs[name].norm(dim=1)).clamp_min(1e-30)
             error = ((sample - theirs[name]).norm(dim=1) / sizes).mean().item()
-            yield Difference(name, _split(name)[1], _describe(name), error)
+            yield Difference(name, _split(name).layer, _describe(name), error)
 
 
 def _is_activation(output: Any) -> bool:
@@ -72,10 +76,17 @@ def _is_activation(output: Any) -> bool:
     return output.is_floating_point() and output.ndim > 1 and output.numel() > 0
 
 
-def _split(name: str) -> tuple[str, int | None, str]:
-    """Split a module's name at its layer's number. A module outside the layers has no number."""
+class _Place(NamedTuple):
+    """A module's name, split at its layer's number. A module outside the layers has no number."""
+
+    stack: str
+    layer: int | None
+    inner: str
+
+
+def _split(name: str) -> _Place:
     found = re.fullmatch(r"(.*?)\.([0-9]+)(?:\.(.*))?", name)
-    return (found[1], int(found[2]), found[3] or "") if found else (name, None, "")
+    return _Place(found[1], int(found[2]), found[3] or "") if found else _Place(name, None, "")
 
 
 def _describe(name: str) -> str:

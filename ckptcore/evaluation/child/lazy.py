@@ -9,7 +9,7 @@
 The class's own `forward` therefore runs unchanged, wherever it uses a weight.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
@@ -128,6 +128,25 @@ def _select(_: Any, tensor: Lazy, dim: int, index: int) -> Any:
     return tensor.derive(tuple(tensor.shape[1:]), read)
 
 
+def _split_rows(_: Any, tensor: Lazy, sizes: Sequence[int]) -> Any:
+    """DBRX keeps its experts below one another in one matrix, and views that as a stack."""
+    if tensor.ndim != 2 or len(sizes) != 3 or tensor.elements.is_transposed:
+        return NotImplemented
+    shape = tuple(torch.empty(tensor.shape, device="meta").view(sizes).shape)
+    if shape[2] != tensor.shape[1]:
+        return NotImplemented
+
+    def read(boxes: list[Box]) -> torch.Tensor:
+        matrices = [
+            Box((expert * shape[1] + box.start[1], box.start[2]), box.shape[1:])
+            for box in boxes
+            for expert in range(box.start[0], box.stop[0])
+        ]
+        return tensor.elements.read(matrices).reshape(len(boxes), *boxes[0].shape)
+
+    return tensor.derive(shape, read)
+
+
 def _slice(
     _: Any,
     tensor: Lazy,
@@ -157,15 +176,15 @@ def _embed(_: Any, table: Any, ids: Any, *for_training: Any) -> Any:
     return table.elements.read(boxes)[:, 0][places]
 
 
-def _linear(_: Any, inputs: Any, weight: Any, bias: Any = None) -> Any:
+def _linear(operation: Any, inputs: Any, weight: Any, bias: Any = None) -> Any:
     if isinstance(inputs, Lazy) or not isinstance(weight, Lazy) or weight.ndim != 2:
         return NotImplemented
-    product = _multiply(_, inputs, _transpose(_, weight))
+    product = _multiply(operation, inputs, _transpose(operation, weight))
     return product if bias is None else product + bias
 
 
-def _add_product(_: Any, bias: Any, inputs: Any, matrix: Any, **factors: Any) -> Any:
-    product = NotImplemented if factors else _multiply(_, inputs, matrix)
+def _add_product(operation: Any, bias: Any, inputs: Any, matrix: Any, **factors: Any) -> Any:
+    product = NotImplemented if factors else _multiply(operation, inputs, matrix)
     return product if product is NotImplemented else product + bias
 
 
@@ -222,8 +241,8 @@ def _elementwise(operation: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
 
     def capture(tensor: torch.Tensor) -> torch.Tensor:
-        is_fit = isinstance(tensor, Lazy) and tensor.shape == shape
-        return tensor if is_fit else read_whole(tensor).clone().expand(shape)
+        stays_lazy = isinstance(tensor, Lazy) and tensor.shape == shape
+        return tensor if stays_lazy else read_whole(tensor).clone().expand(shape)
 
     args, kwargs = tree_map_only(torch.Tensor, capture, (args, kwargs))
 
@@ -243,6 +262,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten._to_copy.default, aten.type_as.default), _convert),
     **dict.fromkeys((aten.t.default, aten.numpy_T.default, aten.transpose.int), _transpose),
     **dict.fromkeys((aten.matmul.default, aten.mm.default, aten.bmm.default), _multiply),
+    **dict.fromkeys((aten.view.default, aten.reshape.default), _split_rows),
     aten.select.int: _select,
     aten.slice.Tensor: _slice,
     aten.embedding.default: _embed,

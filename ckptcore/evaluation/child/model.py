@@ -42,20 +42,22 @@ class LazyModel:
         self._blueprint, self._dtype, self.device = blueprint, dtype, _find_device(device)
         self._tensors = blueprint.published | blueprint.weights
         self.name = blueprint.class_name
-        with self._naming_the_class():
+        with self._adding_class_name_to_errors():
             self.module = _build(_find_class(blueprint), blueprint.config, attention)
             self.name = type(self.module).__name__
             if self.module.main_input_name != "input_ids":
                 raise TakesNoText("it takes no text")
             self.unused = self._find_unused()
             self._attach_weights()
+        if self.task == "classifier" and getattr(self.text_config, "pad_token_id", 0) is None:
+            self.text_config.pad_token_id = -1  # without one, the class refuses several sequences
 
     @cached_property
     def text_config(self) -> Any:
         return self.module.config.get_text_config()
 
     @cached_property
-    def kind(self) -> str:
+    def task(self) -> str:
         module = self.module
         if self.name.endswith(("Classification", "QuestionAnswering")):
             return "classifier"
@@ -70,15 +72,15 @@ class LazyModel:
     def run(self, ids: torch.Tensor, decoder_ids: torch.Tensor | None = None) -> torch.Tensor:
         """Return the logits, or an encoder's last hidden state. The result may be lazy."""
         inputs = {"input_ids": ids}
-        if self.module.config.is_encoder_decoder and self.kind != "classifier":
+        if self.module.config.is_encoder_decoder and self.task != "classifier":
             inputs["decoder_input_ids"] = ids if decoder_ids is None else decoder_ids
-        with self._naming_the_class():
+        with self._adding_class_name_to_errors():
             output = self.module(**{key: each.to(self.device) for key, each in inputs.items()})
         found: torch.Tensor = next((output[name] for name in OUTPUTS if name in output), output[0])
         return found
 
     @contextmanager
-    def _naming_the_class(self) -> Iterator[None]:
+    def _adding_class_name_to_errors(self) -> Iterator[None]:
         try:
             yield
         except CannotRun as error:
@@ -107,7 +109,7 @@ class LazyModel:
         return self._dtype if tensor.is_floating_point() else tensor.dtype
 
     def _weight(self, name: str, empty: torch.Tensor, is_head: bool) -> torch.Tensor:
-        """A weight that is absent is an error only if it is used, as a vision tower is not."""
+        """Return a lazy weight. A missing one, as of a vision tower, raises only if it is read."""
         shape, dtype = tuple(empty.shape), self._dtype_for(empty)
         is_there = name in self._tensors
         if is_there and (found := self._tensors[name][1]) != shape:
@@ -143,14 +145,16 @@ def _find_device(name: str) -> torch.device:
 
 def _find_class(blueprint: Blueprint) -> Any:
     config = blueprint.config
-    kind = getattr(transformers, blueprint.class_name, None)
-    if kind is None and "auto_map" not in config:  # the Auto classes go by `model_type` alone
+    model_class = getattr(transformers, blueprint.class_name, None)
+    if (
+        model_class is None and "auto_map" not in config
+    ):  # the Auto classes go by `model_type` alone
         name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.get("model_type"), "")
-        kind = getattr(transformers, name, None)
-    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
+        model_class = getattr(transformers, name, None)
+    if transformers.PreTrainedModel not in getattr(model_class, "__mro__", ()):
         reason = f"transformers {transformers.__version__} has no such class"
         raise CannotRun(reason + (", and remote code is never run" if "auto_map" in config else ""))
-    return kind
+    return model_class
 
 
 def _without_loading_keys(value: Any) -> Any:
@@ -159,8 +163,8 @@ def _without_loading_keys(value: Any) -> Any:
     return {k: _without_loading_keys(v) for k, v in value.items() if not _LOADING_KEYS.fullmatch(k)}
 
 
-def _build(kind: Any, settings: dict[str, Any], attention: str | None) -> Any:
-    config = kind.config_class.from_dict(decode_config(_without_loading_keys(settings)))
+def _build(model_class: Any, settings: dict[str, Any], attention: str | None) -> Any:
+    config = model_class.config_class.from_dict(decode_config(_without_loading_keys(settings)))
     for holder in (config, config.get_text_config()):
         holder.use_cache = False  # a cache would grow with the number of layers
         holder.output_hidden_states = holder.output_attentions = False
@@ -169,10 +173,10 @@ def _build(kind: Any, settings: dict[str, Any], attention: str | None) -> Any:
     try:
         if _IS_VERSION_4:  # whose classes compute their buffers only when they are built
             with parameters_on_meta():
-                return kind._from_config(config, **choices).eval()
+                return model_class._from_config(config, **choices).eval()
         with torch.device("meta"):
             # Only the plain loop over the experts takes them one at a time.
-            module = kind._from_config(config, **choices, experts_implementation="eager")
+            module = model_class._from_config(config, **choices, experts_implementation="eager")
     except ImportError as error:
         raise CannotRun(f"it needs a package that is not installed ({brief(error)})") from error
     _compute_unsaved(module)

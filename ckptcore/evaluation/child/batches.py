@@ -42,7 +42,7 @@ def choose_window(model: LazyModel, text: Text, tokenizer: Any) -> int:
     limits = (
         text.window,
         context_length(model.text_config),
-        getattr(tokenizer, "model_max_length", None) if model.kind != "causal" else None,
+        getattr(tokenizer, "model_max_length", None) if model.task != "causal" else None,
     )
     return min(limit for limit in limits if isinstance(limit, int) and limit > 1)
 
@@ -71,11 +71,10 @@ def make_batches(model: LazyModel, text: Text) -> tuple[list[Batch], int]:
     if tokenizer is None:
         return [Batch(_probe(model, min(window, _PROBE_LENGTH)), ends_in_probe=True)], window
     sequences = _tokenize(model, tokenizer, text.content or BUILT_IN_TEXT, window)
-    if text.content is None and model.kind == "causal":
+    if text.content is None and model.task == "causal":
         ids = torch.cat([sequences[0][None], _probe(model, len(sequences[0]))])
         return [Batch(ids, ends_in_probe=True)], window
-    # A classifier without a padding token refuses more than one sequence.
-    most = 1 if model.kind == "classifier" else max(1, text.window // window)
+    most = max(1, text.window // window)
     full = [each for each in sequences if len(each) == window]
     groups = [full[start : start + most] for start in range(0, len(full), most)]
     groups += [[each] for each in sequences if len(each) < window]
