@@ -113,7 +113,7 @@ def _merge(site: Site, layers: list[_Layer]) -> tuple[dict[str, Any], list[str]]
     givers = {key: layer for layer in layers for key in layer.options}
     if site.defaults.runs_model and (fixed := [key for key in _OF_EVALUATION if key in givers]):
         raise OptionError(
-            f"Wrong in {givers[fixed[0]].origin}: the site runs every export, so it decides {fixed[0]}.",
+            f"Wrong in {givers[fixed[0]].origin}: the site decides {fixed[0]} for all exports.",
             "Leave that to the operator.",
         )
     typed = {key: layer.options[key] for key, layer in givers.items()}

@@ -47,6 +47,11 @@ def test_the_loss_is_transformers_own(cli, tmp_path, text, model_type, changes):
     assert outcome.json["tokens"] == 40 and "layer 1 of" in outcome.err
 
 
+def test_an_encoder_decoder_without_a_first_token_runs(convert, tmp_path):
+    source = models.step(tmp_path / "in", models.tiny("t5"))
+    assert convert(source, "--verify", "model", "--json").json["verified"] == "model"
+
+
 def test_a_text_longer_than_the_context_is_cut_into_windows(cli, tmp_path, text):
     model = models.tiny("gpt2")
     found = cli("eval", saved(tmp_path / "in", model), "--text", text, "--json").json

@@ -58,7 +58,7 @@ def test_the_site_runs_every_export_and_keeps_the_best_by_its_loss(team, tmp_pat
     steps = {step.name: step for step in team.steps().values()}
     assert steps[best].metrics["loss"] == pytest.approx(losses[best])
     assert steps[worst].state == "failed" and "--max-loss" in steps[worst].cause
-    with pytest.raises(OptionError, match="it decides window"):
+    with pytest.raises(OptionError, match="site decides window"):
         team.export(f"run/{worst}", options={"window": 8})
 
 

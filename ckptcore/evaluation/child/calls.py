@@ -1,6 +1,7 @@
 """The functions that the parent process calls."""
 
 from collections import defaultdict
+from contextlib import suppress
 from itertools import count
 
 import numpy as np
@@ -52,11 +53,10 @@ def _decoder_ids(model: LazyModel, labels: torch.Tensor) -> torch.Tensor | None:
     """Return what an encoder-decoder's own loss feeds its decoder."""
     if model.task != "encoder-decoder":
         return None
-    module = model.module
-    if hasattr(module, "prepare_decoder_input_ids_from_labels"):
-        shifted: torch.Tensor = module.prepare_decoder_input_ids_from_labels(labels)
+    with suppress(AttributeError, ValueError):  # there is no such rule, or no first token
+        shifted: torch.Tensor = model.module.prepare_decoder_input_ids_from_labels(labels)
         return shifted
-    first = getattr(module.config, "decoder_start_token_id", None) or 0
+    first = getattr(model.module.config, "decoder_start_token_id", None) or 0
     return torch.nn.functional.pad(labels[:, :-1], (1, 0), value=first)
 
 

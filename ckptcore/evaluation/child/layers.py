@@ -53,11 +53,8 @@ def sampling_outputs(model: Any) -> Iterator[Samples]:
     with ExitStack() as hooks:
         for name, module in model.named_modules():
             # Rotary tables are no activations, and a fault in them shows in the first attention.
-            if (
-                name
-                and "rotary" not in name
-                and "." not in _split(name).inner.removeprefix("layer.")
-            ):
+            is_deep = "." in _split(name).inner.removeprefix("layer.")  # T5's parts are in a list
+            if name and "rotary" not in name and not is_deep:
                 hooks.enter_context(module.register_forward_hook(partial(keep, name)))
         yield samples
 

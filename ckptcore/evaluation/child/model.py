@@ -87,8 +87,9 @@ class LazyModel:
             raise type(error)(f"{self.name} cannot be run: {error.cause}.") from error
 
     def _find_unused(self) -> list[str]:
-        wanted, live = self.module.state_dict().keys(), self._blueprint.weights.keys()
-        given = self._blueprint.published.keys() if _IS_VERSION_4 and not wanted <= live else live
+        wanted, given = self.module.state_dict().keys(), set(self._blueprint.weights)
+        if _IS_VERSION_4:  # whose live names are others, wherever the two namings differ
+            given &= self._blueprint.published.keys()
         ignored = "|".join((*OLD_BUFFERS, *(self.module._keys_to_ignore_on_load_unexpected or ())))
         return sorted(name for name in given - wanted if not re.search(ignored, name))
 
@@ -146,9 +147,8 @@ def _find_device(name: str) -> torch.device:
 def _find_class(blueprint: Blueprint) -> Any:
     config = blueprint.config
     model_class = getattr(transformers, blueprint.class_name, None)
-    if (
-        model_class is None and "auto_map" not in config
-    ):  # the Auto classes go by `model_type` alone
+    # The Auto classes go by `model_type` alone.
+    if model_class is None and "auto_map" not in config:
         name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.get("model_type"), "")
         model_class = getattr(transformers, name, None)
     if transformers.PreTrainedModel not in getattr(model_class, "__mro__", ()):
