@@ -54,10 +54,8 @@ class LightningExportCallback(Callback):  # type: ignore[misc]
             reference = self._recorder.run(_find_model(trainer.lightning_module))
         if not trainer.is_global_zero:
             return
-        # An asynchronous save may not have begun, and a folder must not take its file's name.
-        if os.path.exists(filepath):
-            self._recorder.write(reference, filepath)
-            _remove_orphans(Path(filepath).parent)
+        _remove_orphans(Path(filepath).parent)
+        self._recorder.write(reference, filepath)
         # `save_last` writes the step that was just announced once more, as last.ckpt.
         is_copy = os.path.basename(filepath).startswith("last")
         if not (is_copy and self._announced_step == trainer.global_step):

@@ -8,7 +8,7 @@ import torch
 
 from ckptcore.errors import redact
 from ckptcore.evaluation.reference import Reference
-from ckptflow.client.reference import run_live_model, takes_text, write_reference
+from ckptflow.client.reference import find_obstacle, run_live_model, write_reference
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ class Recorder:
 
     def run(self, model: Any) -> Reference | None:
         """Run the model, which every rank must do at the same time."""
-        if not self._is_on or model is None or not takes_text(model):
+        if not self._is_on or model is None or find_obstacle(model):
             return None
         try:
             return run_live_model(model)

@@ -26,6 +26,9 @@ _CLASSIFIER_ROWS = 8  # a classifier gives only a few numbers for each sequence
 _MATRICES = 1000  # at most so many get a checksum, which keeps the file small
 _LARGEST_MATRIX = 2**26  # each is gathered on every rank
 _SUMMED = 2**20  # elements at a time, since torch widens them to 64 bits
+# A forward pass in eval mode, or on a short input, changes these models for good.
+_CHANGED_BY_RUNNING = ("big_bird", "bigbird_pegasus", "nllb-moe", "reformer", "rwkv")
+_FILE_ENDINGS = (".bin", ".ckpt", ".pt", ".pth", ".safetensors")
 
 
 def record_reference(
@@ -47,14 +50,18 @@ def record_reference(
         write_reference(reference, folder)
 
 
-def takes_text(model: torch.nn.Module) -> bool:
-    return getattr(_unwrap(model), "main_input_name", "input_ids") == "input_ids"
+def find_obstacle(model: torch.nn.Module) -> str | None:
+    """Say why the model can have no reference, if it cannot."""
+    if getattr(_unwrap(model), "main_input_name", "input_ids") != "input_ids":
+        return "it takes no text"
+    types = (getattr(getattr(each, "config", None), "model_type", "") for each in model.modules())
+    return "running it would change it" if any(t in _CHANGED_BY_RUNNING for t in types) else None
 
 
 def run_live_model(model: torch.nn.Module | Forward, length: int = LENGTH) -> Reference:
     module = _unwrap(model) if isinstance(model, torch.nn.Module) else None
-    if module is not None and not takes_text(module):
-        raise OptionError(f"{type(module).__name__} takes no text, so it has no reference.")
+    if module is not None and (obstacle := find_obstacle(module)):
+        raise OptionError(f"{type(module).__name__} can have no reference: {obstacle}.")
     config = getattr(module, "config", None)
     config = config if hasattr(config, "get_text_config") else None
     forward = model if module is None else _forward_of(module, config)
@@ -79,8 +86,9 @@ def write_reference(reference: Reference, checkpoint: str | os.PathLike[str]) ->
     url = urls.normalize(os.fspath(checkpoint))
     with storage_faults():
         place = store(url)
-        if (entry := place.stat(url)) and not entry.is_folder:
-            files, target = [entry], url + SUFFIX
+        entry = place.stat(url)  # an asynchronous save may not have begun
+        if not entry.is_folder if entry else url.endswith(_FILE_ENDINGS):
+            files, target = [entry] if entry else [], url + SUFFIX
         else:
             place.make_folder(url)
             files, target = list(place.walk(url)), urls.join(url, IN_FOLDER)
@@ -118,8 +126,8 @@ def _is_classifier(module: Any) -> bool:
 
 def _choose_input(forward: Forward, module: Any, config: Any, length: int) -> Any:
     if config is None:
-        vocabulary = _find_output(forward(torch.zeros(1, length, dtype=torch.int64))).shape[-1]
-        return make_probe(1, length, vocabulary)
+        width = _find_output(forward(torch.zeros(1, length, dtype=torch.int64))).shape[-1]
+        return make_probe(1, length, max(width // 2, 1))  # the upper part may be padding
     text = config.get_text_config()
     rows = _CLASSIFIER_ROWS if _is_classifier(module) else 1
     return make_probe(rows, min(length, context_length(text) or length), text.vocab_size, text)

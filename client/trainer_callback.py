@@ -55,6 +55,7 @@ class ExportCallback(TrainerCallback):  # type: ignore[misc]
         reference = self._recorder.run(model)
         if state.is_world_process_zero:
             folder = Path(args.output_dir).absolute()
+            self._recorder.write(reference, folder)  # at once, for a script that converts it next
             arguments = (folder, _find_models(folder), reference)
             threading.Thread(target=self._await_final_model, args=arguments, daemon=False).start()
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ckptcore.engine.pool import WorkerPool
-from ckptcore.errors import redact, some, storage_faults
+from ckptcore.errors import OptionError, redact, some, storage_faults
 from ckptcore.evaluation import scores
-from ckptcore.evaluation.messages import Progress
+from ckptcore.evaluation.messages import CannotRun, Progress
 from ckptcore.evaluation.runner import Runner
-from ckptcore.evaluation.streamed import open_model
+from ckptcore.evaluation.streamed import StreamedModel, open_model
 from ckptcore.formats.steps import with_steps_chosen
 from ckptcore.job.options import Job, Options, checkpoints_read
 from ckptcore.report import Report
@@ -30,7 +30,7 @@ def evaluate(
         context, other_url = Context(job), against and urls.normalize(against)
         model = open_model(job.source, context)
         other_context = Context(Options(assets=job.assets))
-        other = open_model(other_url, other_context) if other_url else None
+        other = _open_other(other_url, other_context) if other_url else None
         remote = any(map(urls.protocol, (*checkpoints_read(job), other_url or "")))
         with WorkerPool(job.workers, job.memory, remote) as pool:
             evaluation = scores.evaluate(Runner(pool, job.device, show_progress), model, other, job)
@@ -46,3 +46,11 @@ def evaluate(
         **evaluation.public(),
         "warnings": list(map(str, report.warnings)),
     }
+
+
+def _open_other(url: str, context: Context) -> StreamedModel:
+    try:
+        return open_model(url, context)
+    except CannotRun as error:
+        remedy = "The options describe SOURCE, so give the adapter there, with --base."
+        raise OptionError(error.cause, remedy) from error

@@ -22,7 +22,10 @@ def is_of_this_save(recording: Recording, weights: Sequence[Node], runner: Runne
     A later step changes the values of most matrices. A faulty save only moves their elements, or
     changes a few of them. But a step that trains a part of the model also changes only a few.
     """
-    recorded, found = len(recording.checksums), _count_found(recording.checksums, weights, runner)
+    # An adapter's factors say nothing about a model into which the adapter was merged.
+    sizes = {node.numel for node in weights if len(node.shape) > 1}
+    checksums = [each for each in recording.checksums if each.elements in sizes]
+    recorded, found = len(checksums), _count_found(checksums, weights, runner)
     if recorded and (found == recorded or 2 * found <= recorded):
         return found == recorded
     return recording.saved_at is None or _last_written(weights) <= recording.saved_at

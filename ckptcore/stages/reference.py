@@ -14,7 +14,6 @@ from ckptcore.evaluation.streamed import StreamedModel
 from ckptcore.formats.peft.keys import is_lora
 from ckptcore.formats.reference_file import find_reference
 from ckptcore.job.options import Job
-from ckptcore.storage import urls
 from ckptcore.tensors.node import Node
 from ckptcore.transforms.context import Context
 from ckptcore.transforms.export import Conversion
@@ -34,8 +33,7 @@ def choose_reference(job: Job, conversion: Conversion, context: Context) -> Foun
     """Find the reference of the last thing that was trained: the last adapter, or the source."""
     for checkpoint_url in (*job.lora[-1:], job.source):
         checkpoint = context.open(checkpoint_url)
-        file_name = urls.name(checkpoint.file) if checkpoint.file else None
-        if url := find_reference(file_name, context.own_folders(checkpoint_url)):
+        if url := find_reference(checkpoint.file, context.own_folders(checkpoint_url)):
             context.inputs.check(url)
             reason = _find_skip_reason(job, conversion, checkpoint_url)
             if not reason:

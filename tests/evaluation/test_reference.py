@@ -1,5 +1,6 @@
 """`record_reference`, and what `convert` makes of its file."""
 
+import copy
 import json
 import os
 import random
@@ -12,6 +13,7 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from peft import LoraConfig, get_peft_model
 
+from ckptcore import OptionError
 from ckptcore.util import child
 from ckptflow.client import record_reference
 from tests.support import models, ranks, training
@@ -132,7 +134,7 @@ def test_a_plain_function_with_a_padded_vocabulary(convert, tmp_path):
     model = models.tiny("llama")
 
     def forward(ids):
-        return torch.nn.functional.pad(model(ids).logits, (0, 3), value=-torch.inf)
+        return torch.nn.functional.pad(model(ids).logits, (0, 11), value=-torch.inf)
 
     record_reference(forward, source := models.step(tmp_path / "in", model))
     convert(source, *WRONG_BASE, code=4)
@@ -169,6 +171,26 @@ def test_peft(convert, tmp_path):
     assert status(convert, adapter, "--base", base) == "unchecked"
 
 
+def test_a_merged_adapter_is_held_against_the_adapters_reference(convert, tmp_path):
+    lora = LoraConfig(target_modules="all-linear", init_lora_weights=False, r=3)
+    tuned = get_peft_model(models.tiny("llama"), lora)
+    copy.deepcopy(tuned).merge_and_unload().save_pretrained(source := tmp_path / "in")
+    record_reference(tuned, source)
+    convert(source, *WRONG_BASE, code=4)
+    assert status(convert, source) == "matches"
+
+
+@pytest.mark.parametrize("name", ["RwkvForCausalLM", "BigBirdForMaskedLM"])
+def test_a_model_that_running_would_change_is_not_run(tmp_path, name):
+    kind, sizes = getattr(transformers, name), {"hidden_size": 12, "num_hidden_layers": 2}
+    model = kind(kind.config_class(vocab_size=37, intermediate_size=8, rescale_every=1, **sizes))
+    before = copy.deepcopy(model)
+    with pytest.raises(OptionError, match="would change it"):
+        record_reference(model, tmp_path)
+    assert repr(model) == repr(before)
+    torch.testing.assert_close(model.state_dict(), before.state_dict(), atol=0, rtol=0)
+
+
 def test_recording_leaves_no_trace_and_a_small_file(tmp_path):
     model = models.tiny("llama", vocab_size=200_000, attention_dropout=0.5).train()
     model.model.layers[0].eval()
@@ -189,7 +211,9 @@ def test_each_single_file_has_its_own_reference(convert, tmp_path):
         (model := models.tiny("llama", seed=seed)).config.save_pretrained(tmp_path / "run")
         torch.save({"state_dict": model.state_dict()}, tmp_path / f"run/{seed}.ckpt")
         record_reference(model, tmp_path / f"run/{seed}.ckpt")
-    assert {status(convert, tmp_path / f"run/{seed}.ckpt") for seed in (1, 2)} == {"matches"}
+    (tmp_path / "run/last.ckpt").symlink_to("1.ckpt")
+    names = ("1", "2", "last")
+    assert {status(convert, tmp_path / f"run/{name}.ckpt") for name in names} == {"matches"}
 
 
 def test_a_damaged_reference_is_named(convert, tmp_path):
