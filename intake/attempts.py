@@ -65,6 +65,7 @@ class Attempts(NamedTuple):
 
 def _state(site: Site, source: str, dest: str | None, paths: list[str], listings: Listings) -> str:
     inputs = identify_inputs(site, source, paths, listings)
-    in_the_way = dest and listings.file(dest, manifest.NAME)
+    export = dest and listings.file(dest, manifest.NAME)
+    in_the_way = dest and export and [export, sorted(listings.folder(dest).entries)]
     options = identify_options(site, source, listings)
     return digest([inputs, options, dest, in_the_way, VERSION])

@@ -16,6 +16,7 @@ from ckptflow.intake.decisions import (
     RememberBestStep,
     RememberCancellation,
     RemoveExport,
+    RemovePointer,
     decide,
 )
 from ckptflow.intake.facts import Export
@@ -41,6 +42,8 @@ def do_chores(site: Site, actions: Iterable[Action]) -> None:
                         site.records("best").put(run, best._asdict())
                     case PointAt(folder, name, export):
                         _point_at(site, urls.join(folder, name), export.dest)
+                    case RemovePointer(folder, name):
+                        _remove_pointer(site, urls.join(folder, name))
                     case RemoveExport(export):
                         _remove(site, export)
         except CkptError as error:
@@ -65,9 +68,13 @@ def _remove(site: Site, export: Export) -> None:
     if not store(export.dest).stat(urls.join(export.dest, manifest.NAME)):
         return  # another run has removed it meanwhile
     require_unedited(site, export.dest)
+    observer = Observer(site, site.cache())
+    heading = observer.heading(export.dest)
+    # If the checkpoint has been saved again since, that save still deserves its export.
+    is_current = not (heading and export.has_source and observer.staleness(heading).is_stale())
     for source in export.sources:  # first, so that no sweep brings the export back
         about = {"dest": export.dest, "source": source, "metrics": export.metrics}
-        record = {"save": identify_save(source, Listings())}
+        record = {"save": identify_save(source, Listings()) if is_current else ""}
         site.records("removed").put(source, record | about if source == export.source else record)
     remove_export(export.dest)
     if urls.is_local(export.dest):
@@ -89,3 +96,11 @@ def _point_at(site: Site, url: str, dest: str) -> None:
         return
     records.put(url, {"texts": [held or text, text]})
     store(url).write_bytes(url, text.encode())
+
+
+def _remove_pointer(site: Site, url: str) -> None:
+    records = site.records("exports")
+    texts = records.get(url).get("texts", ())
+    if texts and (read_bytes(url, 4096) or b"").decode(errors="replace") in texts:
+        store(url).remove(url)
+        records.drop(url)

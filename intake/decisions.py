@@ -78,12 +78,19 @@ class PointAt(NamedTuple):
     export: Export
 
 
+class RemovePointer(NamedTuple):
+    """Remove the file `name` in `folder`, which has no export to name any more."""
+
+    folder: str
+    name: str
+
+
 class RemoveExport(NamedTuple):
     export: Export
 
 
 Attempt = ExportSave | ReplaceExport | ReportError
-Chore = RememberCancellation | RememberBestStep | PointAt | RemoveExport
+Chore = RememberCancellation | RememberBestStep | PointAt | RemovePointer | RemoveExport
 Action = Attempt | Chore
 
 
@@ -203,4 +210,6 @@ def _decide_retention(site: Site, observation: Observation) -> Iterator[Chore]:
             yield PointAt(series.folder, LATEST, retention.select_latest(series.ages))
             if best_export := retention.select_best(site, series.ages):
                 yield PointAt(series.folder, BEST, best_export)
+            else:
+                yield RemovePointer(series.folder, BEST)
         yield from map(RemoveExport, retention.select_removable(site, series, observation))

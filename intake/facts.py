@@ -29,7 +29,9 @@ class Export:
     has_own_name: bool  # it lies at its source's path
     is_ours: bool  # the service made it, or it lies where the service would put it
     loads: bool | None
+    lost: Sequence[str]  # files that are gone, or are weights of another size
     metrics: Mapping[str, float]
+    evaluator: str  # stands for the gate and the text that gave the metrics
     saved_at: float  # when its source was saved; when it was made, if the source is gone
     has_source: bool
 

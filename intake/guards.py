@@ -1,7 +1,7 @@
 """What the service refuses to publish, beyond what `convert` refuses.
 
-It publishes no export that does not load, never replaces a model by a worse one, and never
-replaces files that somebody has edited.
+It publishes no export that does not load, never replaces a model by one that lacks its files, and
+never replaces files that somebody has edited.
 """
 
 from collections.abc import Iterator
@@ -21,6 +21,9 @@ from ckptflow.intake.ownership import note_as_ours, require_unedited
 from ckptflow.intake.records import Record
 from ckptflow.intake.site import Site
 
+# With another value for one of these options, an export may rightly have other side files.
+_CHOOSING_FILES = ("to", "assets", "prefer_assets", "base", "lora", "dequantize")
+
 
 def guard_stages(site: Site, note: Record, stages: Stages) -> Stages:
     """Wrap the stages in the service's checks, which so run while the destination is locked.
@@ -29,7 +32,7 @@ def guard_stages(site: Site, note: Record, stages: Stages) -> Stages:
     """
 
     def plan(job: Job) -> PlanReceipt:
-        with _refusing_for_good(job):
+        with _blaming_the_checkpoint(job):
             planned = stages.plan(job)
         _check(site, job, planned.summary)  # before any weight is written
         return planned
@@ -46,7 +49,7 @@ def guard_stages(site: Site, note: Record, stages: Stages) -> Stages:
     def publish(workspace: Workspace) -> None:
         if export_at(workspace.dest):
             require_unedited(site, workspace.dest)  # again, since a gate may take hours
-        with _refusing_for_good(workspace.plan().job):
+        with _blaming_the_checkpoint(workspace.plan().job):
             stages.publish(workspace)
         note_as_ours(site, workspace.dest, note)
 
@@ -56,7 +59,7 @@ def guard_stages(site: Site, note: Record, stages: Stages) -> Stages:
 
 
 @contextmanager
-def _refusing_for_good(job: Job) -> Iterator[None]:
+def _blaming_the_checkpoint(job: Job) -> Iterator[None]:
     """Blame the checkpoint when ckptcore refuses to replace a model by a worse export.
 
     The sweep then waits for the checkpoint's files to change.
@@ -78,14 +81,14 @@ def _check(site: Site, job: Job, new: Summary) -> None:
 
 
 def _refuse_lost_files(job: Job, old: manifest.Manifest, new: Summary) -> None:
-    """Refuse a replacement that lacks a config or tokenizer file which the same job had before.
+    """Refuse a replacement that lacks a config or tokenizer file which the export has.
 
     A trainer deletes an old checkpoint file by file, and each state looks like a new save.
     """
-    options = job.output_options() | {"source": old["job"]["source"]}
-    is_same_job = all(old["job"].get(key) == value for key, value in options.items())
+    options = job.output_options()
+    takes_other_files = any(old["job"].get(key) != options.get(key) for key in _CHOOSING_FILES)
     lost = set(filter(is_shared, old["files"])) - {file.name for file in new.files}
-    if lost and is_same_job:
+    if lost and not takes_other_files:
         raise SourceError(
             f"{new.source} has lost {some(sorted(lost))}, so {new.dest} is not replaced.",
             _restore_or_delete(job),

@@ -125,6 +125,7 @@ class Observer:
         saved_at = self._listings.saved_at(source)
         written = self._listings.file(dest, manifest.NAME)
         assert written
+        lost = [name for name, size in export["sizes"].items() if self._is_lost(dest, name, size)]
         return Export(
             dest=dest,
             source=source,
@@ -132,11 +133,18 @@ class Observer:
             has_own_name=is_own_name,
             is_ours=is_own_name
             or self._notes.get(dest).get("fingerprint") == export["fingerprint"],
-            loads=export["loads"],
+            loads=False if any(map(_is_needed_to_load, lost)) else export["loads"],
+            lost=lost,
             metrics=export["metrics"],
+            evaluator=export["evaluator"],
             saved_at=saved_at or written.modified,
             has_source=bool(saved_at),
         )
+
+    def _is_lost(self, dest: str, name: str, size: int) -> bool:
+        """People edit side files on purpose, so only a weights file must keep its size."""
+        file = self._listings.file(dest, name)
+        return file is None or (file.size != size and detection.is_weight_file(name))
 
     def _save(
         self,
@@ -219,6 +227,10 @@ class Observer:
                 step = self._cache.get(file.url, file, lambda: _read_best_step(file))
                 return BestStep(file.modified, step)
         return None
+
+
+def _is_needed_to_load(name: str) -> bool:
+    return name == "config.json" or detection.is_weight_file(name)
 
 
 def _read_best_step(trainer_state: Entry) -> int | None:

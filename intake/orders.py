@@ -34,7 +34,7 @@ class Order(BaseModel, frozen=True):
     job: Job
     source: str  # the checkpoint whose records the export changes
     own_options: list[str]  # the options that are not inherited from the site or the run's files
-    is_events: bool = False
+    is_from_event: bool = False
 
     @classmethod
     def of_event(cls, site: Site, payload: Payload, job: Job) -> Self:
@@ -45,7 +45,7 @@ class Order(BaseModel, frozen=True):
             old = observer.heading(job.dest) if site.refresh else None
             if old and source in old["sources"] and observer.staleness(old).is_stale():
                 job = job.model_copy(update={"overwrite": True})
-        return cls(job=job, source=source, own_options=own_options_of(payload), is_events=True)
+        return cls(job=job, source=source, own_options=own_options_of(payload), is_from_event=True)
 
 
 def own_options_of(payload: Payload) -> list[str]:
@@ -59,7 +59,7 @@ def fulfil(site: Site, order: Order, run_job: RunJob, is_cancelled: Callable[[],
     job, listings = order.job, Listings()
     with storage_faults():
         site.write_down()
-        if order.is_events:  # an event always tries
+        if order.is_from_event:  # an event always tries
             site.records("attempts").drop(order.source)
             site.records("cancelled").drop(order.source)
         save = identify_save(order.source, listings)
@@ -87,10 +87,10 @@ def fulfil(site: Site, order: Order, run_job: RunJob, is_cancelled: Callable[[],
 
 def _record_failure(site: Site, order: Order, before: Attempts, error: BaseException) -> None:
     """Count the failure against the checkpoint, unless the checkpoint is not to blame."""
-    is_events_fault = order.is_events and (
+    blames_event = order.is_from_event and (
         isinstance(error, OptionError) or any(getattr(order.job, key) for key in PICKING)
     )
-    if _is_stop(error) or isinstance(error, BusyError) or is_events_fault:
+    if _is_stop(error) or isinstance(error, BusyError) or blames_event:
         before.write(site)
     else:
         before.fail(error if isinstance(error, CkptError) else CkptError(repr(error))).write(site)

@@ -39,7 +39,11 @@ class KeepLatest:
 
 @dataclass(frozen=True)
 class KeepBest:
-    """Keeps the exports with the best value of a metric. Of two equal ones, the newer is better."""
+    """Keeps the exports with the best value of a metric. Of two equal ones, the newer is better.
+
+    Values from different gates or texts cannot be compared, so each of those has its own best
+    exports. Those of the newest export's evaluator come first.
+    """
 
     count: int
     metric: str
@@ -47,8 +51,14 @@ class KeepBest:
 
     def select(self, ages: Ages) -> list[Export]:
         sign = 1 if self.is_lower_better else -1
-        rated = [e for e in _flatten(ages) if self.metric in e.metrics and e.loads is not False]
-        return sorted(rated, key=lambda export: sign * export.metrics[self.metric])[: self.count]
+        rated = defaultdict(list)
+        for export in _flatten(ages):
+            if self.metric in export.metrics and export.loads is not False:
+                rated[export.evaluator].append(export)
+        ranked = (
+            sorted(each, key=lambda e: sign * e.metrics[self.metric]) for each in rated.values()
+        )
+        return [export for each in ranked for export in each[: self.count]]
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,8 @@ class Heading(TypedDict):
     has_config: bool
     loads: bool | None
     metrics: dict[str, float]
+    evaluator: str
+    sizes: dict[str, int]  # of the files that lie directly in the export's folder
 
 
 def read_heading(dest: str, found: manifest.Manifest) -> Heading:
@@ -46,6 +48,8 @@ def read_heading(dest: str, found: manifest.Manifest) -> Heading:
         "has_config": "config.json" in found["files"],
         "loads": found["model"]["loads"] if "model" in found else None,
         "metrics": found.get("metrics", {}),
+        "evaluator": f"{found.get('gate')} {found.get('text')}",
+        "sizes": {name: file["size"] for name, file in found["files"].items() if "/" not in name},
     }
 
 

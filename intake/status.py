@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from ckptcore.checkpoint.names import natural_key
+from ckptcore.errors import some
 from ckptflow.intake import retention
 from ckptflow.intake.decisions import Outcome, Status, decide
 from ckptflow.intake.facts import Export, Observation, Save, TrainersBest
@@ -127,11 +128,15 @@ def _describe_run(site: Site, run: str, rows: list[_Row], trainers: TrainersBest
         export, number = row.export, step_number(row.source, site.sources)
         path = row.path or site.name_of(row.source)
         cause, remedy = row.outcome[1:] if row.outcome else ("", "")
+        if is_damaged := bool(export and export.lost and export.loads is False):
+            assert export
+            cause = f"Its export has lost {some(export.lost)}."
+            remedy = f"Delete {export.dest}, and the next sweep exports the checkpoint again."
         steps.append(
             StepStatus(
                 name=path.removeprefix(site.name_of(run)).strip("/") or "final",
                 step=number,
-                state=row.state,
+                state="failed" if is_damaged else row.state,
                 source=row.source,
                 dest=export.dest if export else None,
                 metrics=export.metrics if export else row.metrics or {},

@@ -8,8 +8,10 @@ from typing import Any
 from uuid import UUID
 
 from ckptcore.errors import OptionError, redact
+from ckptcore.evaluation.scores import read_text
 from ckptcore.stages.gate import require_program
 from ckptcore.storage import urls
+from ckptcore.storage.folder import Inputs
 from ckptflow.client.api import Api
 from ckptflow.client.settings import api_setting
 from ckptflow.intake.site import Site
@@ -30,11 +32,12 @@ def serve(site: Site, schedules: dict[str, str | None], port: int, limit: int) -
         raise OptionError(f"With --limit {limit} nothing would run.", "Give at least 1.")
     if site.defaults.gate:
         require_program(site.defaults.gate)
-    elif site.keep_best:
+    elif site.keep_best and not site.defaults.runs_model:
         raise OptionError(
-            "--keep-best ranks exports by a metric that the gate prints, and there is no gate.",
-            "Add --gate.",
+            "--keep-best ranks exports by a metric, and nothing gives one.", "Add --text or --gate."
         )
+    if text := site.defaults.absolute().text:
+        read_text(text, Inputs())
     servers.quiet_defaults()
     configured = api_setting("url")
     os.environ["PREFECT_API_URL"] = configured or servers.api_address(port)

@@ -49,6 +49,7 @@ class Manifest(TypedDict):
     model: NotRequired[ModelRecord]  # since 0.2.0
     gate: NotRequired[str]  # a hash of the command that passed it
     metrics: NotRequired[dict[str, float]]  # of running the model, and what that command printed
+    text: NotRequired[str]  # a hash of the text and the window on which the model was run
     reference: NotRequired[dict[str, Any]]  # the comparison with the trainer's recorded output
     files: dict[str, FileRecord]
 

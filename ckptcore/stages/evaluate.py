@@ -4,6 +4,7 @@ import logging
 from functools import cached_property
 
 from pydantic import Field
+from xxhash import xxh3_64_hexdigest
 
 from ckptcore.containers import manifest
 from ckptcore.engine.pool import WorkerPool
@@ -64,7 +65,8 @@ def evaluate(workspace: Workspace, is_published: bool) -> ModelRun:
         stage = _Stage(workspace, is_published, pool)
         run = stage.run()
         if not is_published:
-            write_manifest(workspace, _with_results(stage.manifest, run), pool)
+            staged = _with_results(stage.manifest, run, workspace.plan().job)
+            write_manifest(workspace, staged, pool)
     if run.reference and run.reference.status != "unchecked":
         log.info(run.reference.detail)
     for warning in run.warnings:
@@ -72,12 +74,15 @@ def evaluate(workspace: Workspace, is_published: bool) -> ModelRun:
     return run
 
 
-def _with_results(staged: manifest.Manifest, run: ModelRun) -> manifest.Manifest:
+def _with_results(staged: manifest.Manifest, run: ModelRun, job: Job) -> manifest.Manifest:
     staged["model"]["warnings"] += map(str, run.warnings)
     if staged["job"]["verify"] == "model" and not run.is_scored:
         staged["job"]["verify"] = "reload"
     if run.metrics:
         staged["metrics"] = run.metrics
+    if job.text:  # so that retention compares no losses on different texts
+        content = scores.read_text(job.text, Inputs(job.within))
+        staged["text"] = xxh3_64_hexdigest(f"{job.window} {content}".encode())
     if run.reference:
         staged["reference"] = run.reference.model_dump()
     return staged

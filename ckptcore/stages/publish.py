@@ -3,9 +3,8 @@
 import logging
 
 from ckptcore.containers import manifest
-from ckptcore.stages.repeat import reproduces
 from ckptcore.workspace import destination, overwrite
-from ckptcore.workspace.plan_store import Workspace, changed_during_run
+from ckptcore.workspace.plan_store import Workspace
 from ckptcore.workspace.run import Run, pool_for
 
 log = logging.getLogger(__name__)
@@ -15,8 +14,6 @@ def publish(workspace: Workspace) -> None:
     run = Run.holding(workspace.dest)
     with pool_for(workspace) as pool:
         plan, staged = workspace.plan(), manifest.require(workspace.export)
-        if (touched := plan.touched_inputs()) and not reproduces(workspace, staged, pool):
-            raise changed_during_run(touched[0])
         run.lock.check()
         # Both checks ran in the plan stage. Since then somebody may have put files at the
         # destination, and transformers may have found that the export does not load.

@@ -23,7 +23,7 @@ from ckptcore.tensors.assembly import parts
 from ckptcore.tensors.boxes import Region, Shape, range_boxes
 from ckptcore.tensors.dtypes import BY_NAME
 from ckptcore.tensors.reader import Reader
-from ckptcore.workspace.plan_store import Workspace
+from ckptcore.workspace.plan_store import Workspace, changed_during_run
 from ckptcore.workspace.run import pool_for
 
 log = logging.getLogger(__name__)
@@ -49,6 +49,10 @@ def verify(workspace: Workspace, not_finite: list[str]) -> None:
             _refuse_not_finite(not_finite, manifest.require(workspace.export))
         checked = frozenset(plan.summary.weight_files)
         check_export(workspace.export, pool, plan.job, checked, workspace.url)
+        # From here on the export is known to be of one save, so the trainer may delete that save.
+        staged = manifest.require(workspace.export)
+        if (touched := plan.touched_inputs()) and not repeat.reproduces(workspace, staged, pool):
+            raise changed_during_run(touched[0])
 
 
 def _refuse_not_finite(not_finite: list[str], export: Manifest) -> None:

@@ -62,6 +62,30 @@ def test_the_site_runs_every_export_and_keeps_the_best_by_its_loss(team, tmp_pat
         team.export(f"run/{worst}", options={"window": 8})
 
 
+def test_a_new_save_is_exported_although_its_old_export_was_removed(team):
+    team.settings |= {"defaults": {"gate": GATE}, "keep_best": {"count": 1, "metric": "loss"}}
+    for step, loss in ((1, 2), (2, 3)):
+        save(team, f"run/step-{step}", step, loss=loss)
+    team.sweep()
+    save(team, "run/step-2", 9, loss=1)
+    save(team, "run/step-3", 3, loss=4)
+    team.export("run/step-3")
+    team.sweep()
+    assert (team.models / "run/best").read_text() == "step-2\n"
+
+
+def test_metrics_of_different_gates_are_not_compared_and_best_does_not_dangle(team):
+    team.settings |= {"keep_best": {"count": 1, "metric": "loss"}}
+    for step, loss, gate in ((1, 5, GATE), (2, 1, f"env {GATE}"), (3, 2, f"env {GATE}")):
+        team.settings["defaults"] = {"gate": gate}
+        save(team, f"run/step-{step}", step, loss=loss)
+        team.sweep()
+    assert len(team.exports()) == 3 and (team.models / "run/best").read_text() == "step-2\n"
+    team.settings |= {"keep_best": None, "keep": 1}
+    team.sweep()
+    assert team.exports() == ["run/step-3"] and not (team.models / "run/best").exists()
+
+
 def test_a_mistyped_metric_removes_nothing(team):
     team.settings |= {"defaults": {"gate": GATE}, "keep_best": {"count": 1, "metric": "min:los"}}
     for step in (1, 2, 3):

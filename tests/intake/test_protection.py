@@ -161,3 +161,46 @@ def test_an_idle_sweep_asks_storage_in_proportion_to_its_checkpoints(team, monke
 
     few, many = cost(4), cost(40)
     assert many <= 10 * few and many <= 40 * 16
+
+
+def test_an_export_that_has_lost_its_weights_displaces_no_other(team):
+    team.settings["keep"] = 1
+    save(team.runs / "run/step-2")
+    team.sweep()
+    (team.models / "run/step-2/model.safetensors").unlink()
+    want = save(team.runs / "run/step-1", seed=1)
+    team.export("run/step-1")
+    team.sweep()
+    assert (team.models / "run/latest").read_text() == "step-1\n"
+    assert_same(exported(team.models / "run/step-1"), want)
+    damaged = team.steps()["run/step-2"]
+    assert damaged.state == "failed" and "model.safetensors" in damaged.cause
+
+
+def test_a_changed_option_does_not_excuse_a_lost_file(team):
+    team.settings["refresh"] = True
+    save(team.runs / "run/last")
+    team.sweep()
+    (team.runs / "run/last/generation_config.json").unlink()
+    (team.runs / "run/ckptflow.yaml").write_text("dtype: bf16")
+    assert team.sweep() == {"run/last": "failed"}
+    assert (team.models / "run/last/generation_config.json").exists()
+
+
+def test_a_refresh_is_tried_again_once_a_users_file_is_moved_away(team):
+    team.settings["refresh"] = True
+    save(team.runs / "run/last")
+    team.sweep()
+    (team.models / "run/last/notes.txt").write_text("mine")
+    want = save(team.runs / "run/last", seed=1)
+    assert team.sweep() == {"run/last": "failed"}
+    (team.models / "run/last/notes.txt").unlink()
+    team.sweep()
+    assert_same(exported(team.models / "run/last"), want)
+
+
+def test_the_trainer_may_delete_its_checkpoint_during_the_gate(team):
+    want = save(team.runs / "run/step-1")
+    team.settings["defaults"] = {"gate": ["sh", "-c", f"rm -r {team.runs}/run/step-1"]}
+    team.export("run/step-1")
+    assert_same(exported(team.models / "run/step-1"), want)
