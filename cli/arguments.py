@@ -135,6 +135,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     run = command("eval", "Run a checkpoint's model, in constant memory.", source="A path or URL.")
     run.add_argument("--against", metavar="OTHER", help="Compare the output with this model's.")
     _add_options(run, _EVAL_OPTIONS)
+    command("families", "List the model types, and the trainers' names that each one has.")
     clean = command(
         "clean",
         "List the staging data of interrupted runs.",

@@ -104,6 +104,12 @@ def _eval(args: Namespace) -> None:
     _emit(args, found, output.evaluation)
 
 
+def _families(args: Namespace) -> None:
+    from ckptcore.api.families import list_families
+
+    _emit(args, list_families(), output.families)
+
+
 def _clean(args: Namespace) -> None:
     from ckptcore.workspace.leftovers import leftovers
 
@@ -190,6 +196,7 @@ _COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "verify": _verify,
     "diff": _diff,
     "eval": _eval,
+    "families": _families,
     "clean": _clean,
     "notify": _notify,
     "serve": _serve,

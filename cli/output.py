@@ -177,6 +177,15 @@ def evaluation(found: dict[str, Any]) -> Iterator[str]:
         yield "  No layer differs by more than rounding"
 
 
+def families(found: dict[str, Any]) -> Iterator[str]:
+    rows = [["model_type", *found["namings"]]]
+    for name, namings in found["families"].items():
+        rows.append([name, *(", ".join(ways) or "-" for ways in namings.values())])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()
+
+
 def delivery(found: dict[str, Any]) -> Iterator[str]:
     source = found["source"]
     yield f"Delivered event {found['event']} for {source}. The Prefect UI shows how its run ends."

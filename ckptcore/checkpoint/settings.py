@@ -44,7 +44,8 @@ class TrainerSettings:
         """Whether the checkpoint has any settings of its own."""
         return False
 
-    def extract_model(self, stored: Tensors) -> ExtractedModel:
+    def extract_model(self, stored: Tensors, config: Config) -> ExtractedModel:
+        """`config` is empty if the model has none."""
         raise NotImplementedError
 
     def unknown_settings(self) -> list[str]:

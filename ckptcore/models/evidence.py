@@ -17,6 +17,7 @@ from ckptcore.models.check.request import OTHER_CONFIG
 from ckptcore.models.config.keys import decides_function
 from ckptcore.models.config.restate import restate
 from ckptcore.models.config.version_4 import keys_for
+from ckptcore.models.family import Family
 from ckptcore.report import Report
 
 COMMON = ("hidden_act", "tie_word_embeddings", "rope_scaling")  # every family has these keys
@@ -36,6 +37,7 @@ _PLAIN: dict[str, Any] = {
     "topk_group": 1,
 }
 _SHOWN_BY_WEIGHTS = ("tie_word_embeddings", "vocab_size", "num_labels")
+_NOT_OF_SCALING = ("type", "rope_theta", "mrope_section", "mrope_interleaved")
 _YARN_DEFAULTS = {"beta_fast": 32.0, "beta_slow": 1.0}
 
 
@@ -46,16 +48,17 @@ def settle(
     if not (statements := list(statements)):
         return
     settings, family = settings_of(config), identify(config).family
+    keyless = _keyless(family) if family and family.text.settings else set()
     for key, value, origin, is_size in statements:
-        if _is_same(stated := settings.get(key, ABSENT), value) or stated is ABSENT:
+        if is_same(stated := settings.get(key, ABSENT), value) or stated is ABSENT:
             continue
-        typed = json.dumps(None if (key, value) == ("sliding_window", 0) else value)
+        typed = json.dumps(None if key.endswith("sliding_window") and value == 0 else value)
         conflict = f"config.json has {key} as {json.dumps(stated)}, but it is {typed} by {origin}."
         if is_size:
             raise SourceError(conflict, OTHER_CONFIG)
         if key in set_keys:
             report.warn(f"--set changes {key}, which is {typed} by {origin}.")
-        elif family and family.settings and key in _PLAIN.keys() - {*COMMON, *family.settings}:
+        elif family and key in keyless:
             raise SourceError(
                 f"{key} is {typed} by {origin}, which a {family.model_type} cannot have."
             )
@@ -67,9 +70,14 @@ def settle(
             )
 
 
-def _is_same(a: Any, b: Any) -> bool:
+def _keyless(family: Family) -> set[str]:
+    """The settings for which the family's config has no key, so that no `--set` can give them."""
+    return set(map(family.text_key, _PLAIN.keys() - {*COMMON, *family.text.settings}))
+
+
+def is_same(a: Any, b: Any) -> bool:
     if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(_is_same(a[key], b[key]) for key in a)
+        return a.keys() == b.keys() and all(is_same(a[key], b[key]) for key in a)
     is_number = isinstance(a, int | float) and isinstance(b, int | float)
     return isclose(a, b, rel_tol=1e-6) if is_number else bool(a == b)  # a file may round to fp32
 
@@ -84,14 +92,39 @@ def settings_of(config: Config) -> dict[str, Any]:
         return found
     for name, size in family.sizes.items():
         value = architecture.sizes[name]
-        found |= dict.fromkeys(size.key, bool(value) if size.switch else value)
-    if family.settings:
-        defaults = {key: _PLAIN[key] for key in COMMON} | family.settings
-        found |= _PLAIN | family.fixed | {key: found.get(key, v) for key, v in defaults.items()}
-        found["sliding_window"] = found["sliding_window"] or 0
-        if found["n_group"] == found["topk_group"] or not found["topk_group"]:
-            found |= {"n_group": 1, "topk_group": 1}
+        if not size.counts:
+            found |= dict.fromkeys(size.key, bool(value) if size.switch else value)
+    if family.text.settings:
+        found |= {family.text_key(k): v for k, v in _text_settings(family, config, found).items()}
     return found
+
+
+def text_settings_of(config: Config) -> dict[str, Any]:
+    """The settings of a family's language model, under the keys that Llama's config would have."""
+    family = identify(config).family
+    assert family
+    return _text_settings(family, config, dict(_stated(config)))
+
+
+def _text_settings(family: Family, config: Config, stated: Config) -> dict[str, Any]:
+    defaults = {key: _PLAIN[key] for key in COMMON} | family.text.settings
+    found = {key: stated.get(family.text_key(key), value) for key, value in defaults.items()}
+    found = _PLAIN | found | family.text.fixed
+    # TOML has no null, so a family's file says false for a setting that is off by default.
+    found |= {key: False for key, value in defaults.items() if value is False and not found[key]}
+    found["sliding_window"] = found["sliding_window"] or 0
+    if found["n_group"] == found["topk_group"] or not found["topk_group"]:
+        found |= {"n_group": 1, "topk_group": 1}
+    if "sliding_attention" in family.layer_kinds:
+        windowed = family.layers_of("sliding_attention", config)
+        found["layer_types"] = layer_types(
+            i in windowed for i in range(family.sizes_in(config)["layers"])
+        )
+    return found
+
+
+def layer_types(has_window: Iterable[object]) -> list[str]:
+    return ["sliding_attention" if each else "full_attention" for each in has_window]
 
 
 def _stated(config: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -105,6 +138,8 @@ def _stated(config: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
             continue
         if key == "rope_scaling":
             yield prefix + key, tidy_scaling(value)
+            if isinstance(value, dict) and "mrope_section" in value:
+                yield f"{prefix}mrope_section", value["mrope_section"]
         elif isinstance(value, dict):
             yield from _stated(value, f"{prefix}{key}.")
         else:
@@ -118,10 +153,12 @@ def tidy_scaling(scaling: Any) -> dict[str, Any] | None:
     kind = scaling.get("rope_type", scaling.get("type", "default"))
     if kind == "default" or scaling.get("factor") == 1:
         return None
-    stated = {k: v for k, v in scaling.items() if k not in ("type", "rope_theta") and v is not None}
+    stated = {k: v for k, v in scaling.items() if k not in _NOT_OF_SCALING and v is not None}
     tidy = {"rope_type": kind} | stated
     if kind == "yarn":
         tidy = _YARN_DEFAULTS | tidy
+        if tidy.get("truncate"):  # which is the default
+            del tidy["truncate"]
         if not tidy.get("mscale_all_dim"):  # transformers then takes mscale for 1
             tidy = {key: value for key, value in tidy.items() if not key.startswith("mscale")}
     return tidy

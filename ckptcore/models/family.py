@@ -1,17 +1,18 @@
 """A family file: every tensor of a kind of model, with its shape in the sizes of a config."""
 
 from collections.abc import Iterator, Mapping
-from fnmatch import fnmatchcase
 from functools import cache
 from itertools import product
 from math import prod
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from ckptcore.checkpoint.config import Config, lookup
+from ckptcore.checkpoint.config import Config
 from ckptcore.errors import SourceError
-from ckptcore.models.data import Data, Several, files_in, read_toml
+from ckptcore.models.data import Data, Several, files_in
+from ckptcore.models.family_files import read_fields
+from ckptcore.models.layer_kinds import LayerKind, find_layers
 from ckptcore.models.names.rules import Rule
 from ckptcore.models.names.templates import fill, holes
 from ckptcore.models.sizes import Size, Sizes, resolve
@@ -28,7 +29,7 @@ class Tensor(Data):
         shape: Sizes and numbers, with commas between them.
         when: The tensor exists only if this size is not 0.
         unless: The tensor exists only if this size is 0.
-        layers: The tensor exists only in the layers with experts, or only in those without.
+        layers: The tensor exists only in the layers of this kind.
         heads: The tensor exists only in the classes whose names end with one of these.
         fp8: The tensor may be quantized. vLLM fuses a layer's tensors that have the same word
             here, so if one of them stays unquantized, all of them do.
@@ -37,7 +38,7 @@ class Tensor(Data):
     shape: str
     when: str | None = None
     unless: str | None = None
-    layers: Literal["dense", "sparse"] | None = None
+    layers: str | None = None
     heads: Several = ()
     fp8: str | None = None
 
@@ -47,14 +48,6 @@ TensorTable = dict[
 ]
 
 
-class Sparse(Data):
-    """Which layers have experts, if the size `experts` is not 0: by default, all."""
-
-    first: str | None = None  # a size
-    every: str | None = None  # a size: of each so many layers, the last
-    except_listed: str | None = None  # a key of the config
-
-
 class InNaming(Data):
     """How a family appears in a trainer's naming."""
 
@@ -62,6 +55,23 @@ class InNaming(Data):
     needs: str | None = None  # a size that must not be 0
     rules: tuple[Rule, ...] = ()  # they come before the naming's own
     always: dict[str, Any] = {}  # config keys that the trainer never varies, with their values
+    arguments: dict[str, Any] = {}  # the trainer's settings that this family needs
+    needs_config: bool = False  # whether the trainer's settings are too few to make a config from
+
+
+class Part(Data):
+    """A model inside another, such as a vision tower. The whole has its tensors and its sizes.
+
+    Attributes:
+        config: The key of the whole's config under which the part has its own config.
+        published: Each beginning of the part's published names, with what the whole has there.
+        native: For each trainer's naming, what stands before the part's names.
+    """
+
+    family: "Family"
+    config: str
+    published: dict[str, str]
+    native: dict[str, str] = {}
 
 
 class Family(Data):
@@ -69,19 +79,34 @@ class Family(Data):
 
     model_type: str  # that the catalogue has its classes under
     body: str | None = None
-    heads: tuple[str, ...]
+    heads: tuple[str, ...] = ()
+    parts: dict[str, Part] = {}
     namings: dict[str, InNaming] = {}
-    settings: dict[str, bool | int | float] = {}
+    settings: dict[str, Any] = {}
+    spellings: dict[str, str] = {}
     fixed: dict[str, str] = {}
     engine_keys: dict[str, str | int] = {}
     ties: dict[str, str] = {}
     rotary: dict[str, str] = {}
-    sparse: Sparse = Sparse()
+    zero_centered: tuple[str, ...] = ()
+    layer_kinds: dict[str, LayerKind] = {}
     extra_layers: str | None = None
     extra_tensors: tuple[str, ...] = ()
+    extra_names: dict[str, str] = {}
     sizes: dict[str, Size]
-    defaults: dict[str, int | bool] = {}
+    defaults: dict[str, int | bool | list[str]] = {}
     tensors: TensorTable
+
+    @property
+    def text(self) -> "Family":
+        """The family of the language model, which is this family unless it has parts."""
+        return self.parts["text"].family if self.parts else self
+
+    def text_key(self, key: str) -> str:
+        """Return the key of this family's config for a language model's usual `key`."""
+        is_inner = self.parts and key != "tie_word_embeddings"
+        prefix = f"{self.parts['text'].config}." if is_inner else ""
+        return prefix + self.text.spellings.get(key, key)
 
     def sizes_in(self, config: Config) -> Sizes:
         stated = {"labels": Size(key=("num_labels",))}
@@ -97,37 +122,39 @@ class Family(Data):
         sizes = self.sizes_in(config)
         shapes: dict[str, Shape] = {}
         counts = (prod(sizes.get(f"{hole}s", 0) for hole in holes(name)) for name in table)
-        if max(sum(counts), sizes["layers"]) > MAX_TENSORS:
+        if sum(counts) > MAX_TENSORS:
             raise SourceError(f"config.json calls for more than {MAX_TENSORS:,} tensors.")
-        sparse = self.sparse_layers(sizes, config)
+        kinds = {kind: self.layers_of(kind, config) for kind in self.layer_kinds}
         for template, tensor in table.items():
-            if _exists(tensor, sizes, head, bool(sparse)):
+            if _exists(tensor, sizes, head, kinds):
                 terms = (term.strip() for term in tensor.shape.split(","))
                 shape = tuple(int(term) if term.isdigit() else sizes[term] for term in terms)
-                shapes |= dict.fromkeys(_names(template, tensor, sizes, sparse), shape)
+                shapes |= dict.fromkeys(_names(template, tensor, sizes, kinds), shape)
         return shapes
 
-    def sparse_layers(self, sizes: Sizes, config: Config) -> set[int]:
-        first, every, key = self.sparse.first, self.sparse.every, self.sparse.except_listed
-        listed = (lookup(config, key) if key else None) or []
-        if not isinstance(listed, list) or any(type(layer) is not int for layer in listed):
-            raise SourceError(f"config.json must give {key} as a list of layers, not {listed!r}.")
-        step = sizes[every] if every else 1
-        layers = range(sizes[first] if first else 0, sizes["layers"])
-        has_any = sizes.get("experts") and step
-        return {layer for layer in layers if has_any and (layer + 1) % step == 0} - set(listed)
+    def layers_of(self, kind: str, config: Config) -> set[int]:
+        """Return the numbers of the layers of a kind. A kind that the family lacks has none."""
+        if kind not in self.layer_kinds:
+            return set()
+        sizes = self.sizes_in(config)
+        if sizes["layers"] > MAX_TENSORS:
+            raise SourceError(f"config.json calls for more than {MAX_TENSORS:,} tensors.")
+        return find_layers(kind, self.layer_kinds, sizes, config, self.defaults)
 
 
-def _exists(tensor: Tensor, sizes: Sizes, head: str, has_experts: bool) -> bool:
+Kinds = Mapping[str, set[int]]  # the layers of each kind
+
+
+def _exists(tensor: Tensor, sizes: Sizes, head: str, kinds: Kinds) -> bool:
     is_on = (not tensor.when or sizes[tensor.when]) and not (tensor.unless and sizes[tensor.unless])
     in_class = not tensor.heads or head in tensor.heads
-    return bool(is_on and in_class and (has_experts or tensor.layers != "sparse"))
+    return bool(is_on and in_class and (not tensor.layers or kinds[tensor.layers]))
 
 
-def _names(template: str, tensor: Tensor, sizes: Sizes, sparse: set[int]) -> Iterator[str]:
+def _names(template: str, tensor: Tensor, sizes: Sizes, kinds: Kinds) -> Iterator[str]:
     for values in product(*(range(sizes[f"{hole}s"]) for hole in holes(template))):
         numbers = dict(zip(holes(template), values, strict=True))
-        if not tensor.layers or (numbers["layer"] in sparse) == (tensor.layers == "sparse"):
+        if not tensor.layers or numbers["layer"] in kinds[tensor.layers]:
             yield fill(template, numbers)
 
 
@@ -138,36 +165,4 @@ def model_types() -> list[str]:
 @cache
 def family_of(model_type: str | None) -> Family | None:
     """The family comes from the config, never from names: Qwen3 has Llama's, with other rows."""
-    return Family.model_validate(_fields(model_type)) if model_type in model_types() else None
-
-
-def _fields(model_type: str) -> dict[str, Any]:
-    own = read_toml(files_in("families")[model_type])
-    fields = _fields(own.pop("extends")) if "extends" in own else {}
-    if not own.pop("alias", False):
-        # Whether a trainer has this family, and in which order of rows, is never assumed.
-        # Neither are the defaults of its settings.
-        fields |= {"model_type": model_type, "namings": {}, "settings": {}}
-    if inside := own.pop("inside", None):
-        fields = _inside(fields, **inside)
-    without = own.pop("without", ())
-    inherited = fields.get("tensors", {}).items()
-    fields["tensors"] = {n: t for n, t in inherited if not any(fnmatchcase(n, g) for g in without)}
-    for key, value in own.items():
-        fields[key] = fields.get(key, {}) | value if isinstance(value, dict) else value
-    return fields
-
-
-def _inside(fields: dict[str, Any], prefix: str, config: str) -> dict[str, Any]:
-    """A family as one part of a larger model."""
-
-    def moved(size: dict[str, Any]) -> dict[str, Any]:
-        return size | {"key": [f"{config}.{key}" for key in Size(**size).key]}
-
-    return fields | {
-        "body": None,
-        "ties": {prefix + copy: prefix + kept for copy, kept in fields["ties"].items()},
-        "sizes": {name: moved(size) for name, size in fields["sizes"].items()},
-        "defaults": {f"{config}.{key}": value for key, value in fields["defaults"].items()},
-        "tensors": {prefix + name: tensor for name, tensor in fields["tensors"].items()},
-    }
+    return Family.model_validate(read_fields(model_type)) if model_type in model_types() else None

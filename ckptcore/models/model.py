@@ -53,7 +53,11 @@ class Model:
     @cached_property
     def trainer(self) -> FamilyNaming | None:
         """The rules of `naming` for this model. Raises if the naming does not have its family."""
-        return in_naming(self.architecture, self.naming, self.url) if self.naming else None
+        return (
+            in_naming(self.architecture, self.naming, self.url, self.stored)
+            if self.naming
+            else None
+        )
 
     @cached_property
     def as_saved(self) -> Translation:

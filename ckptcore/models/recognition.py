@@ -100,5 +100,10 @@ def _not_in_family(model: Model, untranslated: Collection[str]) -> list[str]:
         for name in model.as_saved.tensors
         if name not in (architecture.shapes or ()) and name not in untranslated
         if not model.is_trainers_own(name)
-        if not (model.naming.has_extra_layers and architecture.is_extra_layer(name))
+        if not (model.naming.has_extra_layers and _is_for_drafting(architecture, name))
     ]
+
+
+def _is_for_drafting(architecture: Architecture, name: str) -> bool:
+    """Qwen3-Next's config does not declare its layer for multi-token prediction."""
+    return architecture.is_extra_layer(name) or name.startswith("mtp.")

@@ -15,11 +15,13 @@ class Size(Data):
 
     The first of the keys `key` that the config has gives the size. If the config has none of them,
     or has null, the size is a `product`, a `sum` or a `quotient` of other sizes and numbers, or
-    else 0. A `switch` is true or false in the config, and 1 or 0 here.
+    else 0. A `switch` is true or false in the config, and 1 or 0 here. A size that `counts` is the
+    length of a list or a text there.
     """
 
     key: Several = ()
     switch: bool = False
+    counts: bool = False
     product: tuple[str | int, ...] = ()
     sum: tuple[str | int, ...] = ()
     quotient: tuple[str | int, str | int] | None = None
@@ -49,9 +51,13 @@ def resolve(sizes: Mapping[str, Size], config: Config, defaults: Config) -> dict
 def _stated(size: Size, config: Config, defaults: Config) -> int | None:
     given = ((key, lookup(config, key, ABSENT)) for key in size.key)
     assumed = ((key, defaults.get(key, ABSENT)) for key in size.key)
+    if size.counts:  # of such keys a config may have one that is null, beside one that is not
+        given = (pair for pair in given if pair[1] is not None)
     key, value = next((pair for pair in (*given, *assumed) if pair[1] is not ABSENT), ("", None))
     if value is None:
         return None
+    if size.counts and isinstance(value, list | str):
+        return len(value)
     if type(value) is not (bool if size.switch else int) or value < 0:
         kind = "true or false" if size.switch else "a whole number"
         raise SourceError(f"config.json must give {key} as {kind}, not {value!r}.")

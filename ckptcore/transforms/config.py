@@ -7,7 +7,7 @@ from ckptcore.checkpoint.config import Config, lookup
 from ckptcore.checkpoint.settings import Statement
 from ckptcore.errors import OptionError, some
 from ckptcore.formats import assets
-from ckptcore.models.architecture import HEAD, body_for, classifier_for, identify
+from ckptcore.models.architecture import HEAD, body_for, classifier_for, identify, is_task_head
 from ckptcore.models.config import restate
 from ckptcore.models.config.overrides import apply_overrides, set_keys
 from ckptcore.models.evidence import settle
@@ -55,13 +55,15 @@ def configure(model: Model, source: Input, context: Context) -> Model:
 def _hold_against_trainer(model: Model, source: Input, fixed: set[str], context: Context) -> None:
     """Hold the config against the settings that the trainer of these names never varies."""
     family, naming = model.architecture.family, model.naming
-    variant = family.namings.get(naming.name) if family and naming else None
-    if not (naming and variant and variant.always) or context.options.naming == "stored":
+    variant = family.text.namings.get(naming.name) if family and naming else None
+    if not (family and naming and variant and variant.always) or context.options.naming == "stored":
         return
     if source.provenance.naming == naming.name:
         return  # ckptflow gave the model these names, and the trainer has not run it
     origin = f"{naming.title} own code"
-    statements = [Statement(key, value, origin) for key, value in variant.always.items()]
+    statements = [
+        Statement(family.text_key(key), value, origin) for key, value in variant.always.items()
+    ]
     settle(model.config, statements, fixed, context.report)
 
 
@@ -132,7 +134,9 @@ def _refuse_open_untying(before: Config, after: Config) -> None:
 
 def _name_class(model: Model) -> Edit:
     architecture = model.architecture
-    name = classifier_for(architecture, model.stored) or body_for(architecture, model.stored)
+    has_head = model.naming and any(map(is_task_head, model.stored))
+    names = model.published.tensors if has_head else model.stored
+    name = classifier_for(architecture, names) or body_for(architecture, names)
     if name is None:
         return None
     return {

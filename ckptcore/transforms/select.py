@@ -51,7 +51,7 @@ def select(checkpoint: Checkpoint, wanted: str, config: Config, report: Report) 
         return split_state(checkpoint, config)
     settings = checkpoint.settings
     if settings.extracts_model and wanted == "model":
-        return _extract(checkpoint, report)
+        return _extract(checkpoint, config, report)
     selection = _unwrap_diffusers(_find(checkpoint, wanted, config), config, checkpoint.url)
     _refuse_opaque_weights(checkpoint, selection)
     place = f"under {selection.prefix}" if selection.prefix else "at the top level"
@@ -99,8 +99,8 @@ def _unwrap_diffusers(selection: Selection, config: Config, url: str) -> Selecti
     )
 
 
-def _extract(checkpoint: Checkpoint, report: Report) -> Selection:
-    taken, tensors = checkpoint.settings.extract_model(checkpoint.tensors)
+def _extract(checkpoint: Checkpoint, config: Config, report: Report) -> Selection:
+    taken, tensors = checkpoint.settings.extract_model(checkpoint.tensors, config)
     if not tensors:
         raise SourceError(f"{checkpoint.url} holds no model weights.")
     report.note(f"Selected {len(taken)} tensors")

@@ -41,6 +41,11 @@ CHANGES = [
     {"num_experts": 5},
     {"num_local_experts": 5},
     {"num_labels": 5},
+    {"mlp_layer_types": ["sparse", "dense"]},
+    {"layer_types": ["full_attention", "linear_attention"]},
+    {"indexer_types": ["full", "shared"]},
+    {"index_topk_freq": 2, "index_skip_topk_offset": 1},
+    {"moe_latent_size": 9, "mlp_bias": True},
     *({key: value} for key, value in product(("attention_bias", "mlp_bias"), (True, False))),
 ]
 
@@ -99,6 +104,9 @@ def test_shapes_of_each_class_that_the_file_covers(model_type):
 @pytest.mark.parametrize("model_type", BREADTH)
 def test_each_naming_goes_there_and_back(convert, cli, tmp_path, out, model_type, tied):
     model = models.tiny(model_type, tie_word_embeddings=tied)
+    for name, tensor in model.state_dict().items():
+        if name.endswith("linear_attn.norm.weight"):  # near 1, so that Megatron's `w - 1` is exact
+            tensor += 1
     source, want = models.step(tmp_path / "in", model), models.saved(tmp_path / "saved", model)
     result = convert(source, "--json", "--verify", "source").json
     assert (result["checked"], result["loads"], result["warnings"]) == ("family", True, [])
@@ -108,7 +116,7 @@ def test_each_naming_goes_there_and_back(convert, cli, tmp_path, out, model_type
     for naming in family_of(model_type).namings:
         there = tmp_path / naming
         target = ("--to", "dcp", "--names", naming) if naming == "torchtitan" else ("--to", naming)
-        unwindowed = ("--set", "+sliding_window=null")  # which params.json cannot say
+        unwindowed = ("--set", "+sliding_window=null") * (naming == "meta")  # params.json has none
         convert(source, *target, *unwindowed, "--verify", "source", dest=there)
         cli("diff", source, there)
         convert(there, "--overwrite")
@@ -141,7 +149,8 @@ def test_kimi_k2_is_deepseek_v3(convert, tmp_path, out):
 
 @pytest.fixture
 def own_folder(tmp_path, monkeypatch):
-    shutil.copytree(data.FOLDER / "families", tmp_path / "data" / "families")
+    for name in ("families", "parts"):
+        shutil.copytree(data.FOLDER / name, tmp_path / "data" / name)
     monkeypatch.setattr(data, "FOLDER", tmp_path / "data")
     yield tmp_path / "data"
     family.family_of.cache_clear()

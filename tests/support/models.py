@@ -38,6 +38,19 @@ _SPEECH = {"vocab_size": 37, "d_model": 16, "pad_token_id": 0, "decoder_start_to
 for _side in ("encoder", "decoder"):
     _SPEECH |= {f"{_side}_layers": 1, f"{_side}_attention_heads": 2, f"{_side}_ffn_dim": 8}
 
+_DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 5}
+_DELTA |= {"linear_value_head_dim": 7, "full_attention_interval": 2, "head_dim": 24}
+_SHARED = _SPARSE | {"num_experts": 3, "shared_expert_intermediate_size": 22}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_interleaved": True}
+_QWEN3_5 = _DECODER | _DELTA | {"rope_parameters": _MROPE | {"mrope_section": [1, 1, 1]}}
+_QWEN3_VL = _DECODER | {"head_dim": 8, "rope_parameters": _MROPE | {"mrope_section": [2, 1, 1]}}
+_TOWER = {"depth": 2, "hidden_size": 16, "intermediate_size": 14, "num_heads": 2, "patch_size": 3}
+_TOWER |= {"out_hidden_size": 48, "num_position_embeddings": 25}
+_DEEP_TOWER = _TOWER | {"deepstack_visual_indexes": [0, 1]}
+_MAMBA = {"mamba_num_heads": 4, "mamba_head_dim": 6, "n_groups": 2, "ssm_state_size": 5}
+_MAMBA |= {"layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"]}
+_MAMBA |= {"n_routed_experts": 3, "moe_shared_expert_intermediate_size": 22, "chunk_size": 8}
+
 SETTINGS = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "phi3", "granite", "olmo2", "smollm3"), _DECODER),
     **dict.fromkeys(("qwen3", "gemma", "gemma2", "gemma3_text"), _DECODER | {"head_dim": 8}),
@@ -48,6 +61,20 @@ SETTINGS = {
     "qwen3_moe": _DECODER | _SPARSE | {"num_experts": 3},
     "glm4_moe": _DECODER | _GROUPED,
     "deepseek_v3": _DECODER | _GROUPED | _LATENT,
+    "glm4_moe_lite": _DECODER | _GROUPED | _LATENT,
+    "glm_moe_dsa": _DECODER | _GROUPED | _LATENT | {"index_n_heads": 3, "index_head_dim": 10},
+    "hy_v3": _DECODER | _SPARSE | {"num_experts": 3, "head_dim": 8},
+    "nemotron_h": _DECODER | _SPARSE | _MAMBA | {"head_dim": 8},
+    "qwen3_next": _DECODER | _DELTA | _SHARED,
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5 | _SHARED,
+    "qwen3_5": {"text_config": _QWEN3_5, "vision_config": _TOWER},
+    "qwen3_5_moe": {"text_config": _QWEN3_5 | _SHARED, "vision_config": _TOWER},
+    "qwen3_vl": {"text_config": _QWEN3_VL, "vision_config": _DEEP_TOWER},
+    "qwen3_vl_moe": {
+        "text_config": _QWEN3_VL | _SPARSE | {"num_experts": 3},
+        "vision_config": _DEEP_TOWER,
+    },
     "gemma3": {
         "text_config": _DECODER | {"head_dim": 8},
         "vision_config": _VISION | {"vision_use_head": False},
@@ -67,6 +94,10 @@ SETTINGS = {
 }
 _CLASSES = {
     "gemma3": "Gemma3ForConditionalGeneration",
+    "qwen3_5": "Qwen3_5ForConditionalGeneration",
+    "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
+    "qwen3_vl": "Qwen3VLForConditionalGeneration",
+    "qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration",
     "bert": "BertForMaskedLM",
     "vit": "ViTForImageClassification",
     "t5": "T5ForConditionalGeneration",

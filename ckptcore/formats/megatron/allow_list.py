@@ -13,8 +13,10 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from ckptcore.errors import SourceError, some
+from ckptcore.formats.megatron import NAMING
 from ckptcore.formats.megatron.args import Args
 from ckptcore.models.data import Data, read_toml
+from ckptcore.models.family import Family
 
 COPY_AS_STORED = "--select all copies its tensors under their stored names."
 
@@ -61,9 +63,22 @@ def unknown_settings(fields: Mapping[str, Any]) -> list[str]:
     return [name for name in unclassified(fields) if not _is_off(fields[name])]
 
 
-def require_plain(fields: Mapping[str, Any], args: Args, url: str) -> None:
-    """Refuse a run with a known setting that makes it compute what no family does."""
-    names = _not_plain(fields)
+def arguments_of(family: Family | None) -> dict[str, list[Any]]:
+    """Return the settings in which a family is not plain, each with the values that it may have.
+
+    The first value is the one to write. `*` allows any value: the setting is then translated, or
+    the tensors show it.
+    """
+    variants = (each.namings.get(NAMING) for each in ((family.text, family) if family else ()))
+    stated = {k: v for variant in variants if variant for k, v in variant.arguments.items()}
+    return {name: value if isinstance(value, list) else [value] for name, value in stated.items()}
+
+
+def require_plain(fields: Mapping[str, Any], args: Args, family: Family | None, url: str) -> None:
+    """Refuse a run with a known setting that makes it compute what its family does not."""
+    own = {k: frozenset(str(each).lower() for each in v) for k, v in arguments_of(family).items()}
+    names = _not_plain({name: value for name, value in fields.items() if name not in own})
+    names += [n for n in own if "*" not in own[n] and not _is_among(fields.get(n), own[n])]
     if "swiglu" in fields and "activation_func" in names:  # the flag decides the activation
         names.remove("activation_func")
     stated = [f"{name}={str(_function_or_value(fields[name]))[:100]}" for name in names]
@@ -76,10 +91,16 @@ def require_plain(fields: Mapping[str, Any], args: Args, url: str) -> None:
         _LATENT_EPSILON,
     ):
         stated.append(f"attention_latent_norm_epsilon={epsilon}")
-    if stated:
-        raise SourceError(
-            f"{url} was trained with {some(stated)}, which no supported family has.", COPY_AS_STORED
-        )
+    if not stated:
+        return
+    if family and NAMING in family.namings:
+        cause = f"{url} was trained with {some(stated)}, which a {family.model_type} does not have."
+        raise SourceError(cause, COPY_AS_STORED)
+    raise SourceError(
+        f"{url} was trained with {some(stated)}, which only some families have, or none.",
+        "If `ckptflow families` lists the model's type for Megatron, pass --assets with a folder "
+        f"that has its config.json. {COPY_AS_STORED}",
+    )
 
 
 def _not_plain(fields: Mapping[str, Any]) -> list[str]:

@@ -22,6 +22,17 @@ def _parse_list(value: Any) -> Any:
     return value.strip("[] ").split(",") if isinstance(value, str) and "," in value else value
 
 
+Pattern = Annotated[Count | list[Count] | None, BeforeValidator(_parse_list)]  # over the layers
+
+
+class VisionArgs(BaseModel, defer_build=True):
+    """The settings of a vision tower that its shapes do not show."""
+
+    num_heads: Count | None = None
+    hidden_act: str | None = None
+    deepstack_visual_indexes: list[Count] | None = None
+
+
 class Args(BaseModel):
     """A field is None if the run does not state it. Other settings are in `model_extra`."""
 
@@ -47,9 +58,15 @@ class Args(BaseModel):
     make_vocab_size_divisible_by: Count | None = None
     seq_length: Count | None = None
     max_position_embeddings: Count | None = None
-    window_size: tuple[int, int] | None = None
+    window_size: tuple[int, int] | Count | None = None  # one number is Gemma 3's whole window
+    window_attn_skip_freq: Pattern = None
+    interleaved_attn_pattern: tuple[Count, Count] | None = None  # layers with a window, and without
+    softmax_scale: float | None = None
+    activation_func_clamp_value: float | None = None
 
-    rotary_base: float | None = None
+    position_embedding_type: str | None = None
+    rotary_base: float | tuple[float, float] | None = None  # a pair is Gemma 3's local and global
+    mrope_section: list[Count] | None = None
     rotary_percent: float | None = None
     partial_rotary_factor: float | None = None  # ms-swift's name for rotary_percent
     rotary_interleaved: bool | None = None
@@ -63,10 +80,17 @@ class Args(BaseModel):
     low_freq_factor: float | None = None
     high_freq_factor: float | None = None
     old_context_len: Count | None = None
+    yarn_rotary_scaling_factor: float | None = None
+    yarn_original_max_position_embeddings: Count | None = None
+    yarn_beta_fast: float | None = None
+    yarn_beta_slow: float | None = None
+    yarn_mscale: float | None = None
+    yarn_mscale_all_dim: float | None = None
+    yarn_correction_range_round_to_int: bool | None = None
 
     num_experts: Count | None = _spelled("num_experts", "num_moe_experts")
     moe_ffn_hidden_size: Count | None = None
-    moe_layer_freq: Annotated[Count | list[Count] | None, BeforeValidator(_parse_list)] = None
+    moe_layer_freq: Pattern = None
     moe_shared_expert_intermediate_size: Count | None = None
     moe_router_topk: Count | None = None
     moe_router_pre_softmax: bool | None = None
@@ -90,6 +114,21 @@ class Args(BaseModel):
     beta_slow: float | None = None
     attention_latent_norm_epsilon: float | None = None
     mla_down_proj_fusion: bool | None = None
+
+    experimental_attention_variant: str | None = None
+    dsa_indexer_n_heads: Count | None = None
+    dsa_indexer_head_dim: Count | None = None
+    dsa_indexer_topk: Count | None = None
+    linear_num_key_heads: Count | None = None
+    linear_num_value_heads: Count | None = None
+    linear_key_head_dim: Count | None = None
+    linear_value_head_dim: Count | None = None
+    linear_conv_kernel_dim: Count | None = None
+    mamba_num_heads: Count | None = None
+    mamba_head_dim: Count | None = None
+    mamba_num_groups: Count | None = None
+    mamba_state_dim: Count | None = None
+    vision_config: VisionArgs | None = None
 
     tensor_model_parallel_size: Count | None = None
     pipeline_model_parallel_size: Count | None = None

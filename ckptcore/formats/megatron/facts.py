@@ -8,13 +8,29 @@ from math import inf
 from typing import Any
 
 from ckptcore.errors import SourceError
-from ckptcore.formats.megatron.allow_list import COPY_AS_STORED
+from ckptcore.formats.megatron.allow_list import COPY_AS_STORED, arguments_of
 from ckptcore.formats.megatron.args import Args
-from ckptcore.models.evidence import tidy_scaling
+from ckptcore.models.evidence import is_same, layer_types, tidy_scaling
+from ckptcore.models.family import Family
 
 Facts = dict[str, Any]
 
+_MOST_LAYERS = 4096
 YARN = {"original_max_position_embeddings": 4096, "beta_fast": 32.0, "beta_slow": 1.0}
+# The sizes that only some families have, by their arguments. Every run has defaults for them.
+MIXER_SIZES = {
+    "dsa_indexer_n_heads": "index_heads",
+    "dsa_indexer_head_dim": "index_dim",
+    "linear_num_key_heads": "key_heads",
+    "linear_num_value_heads": "value_heads",
+    "linear_key_head_dim": "key_dim",
+    "linear_value_head_dim": "value_dim",
+    "linear_conv_kernel_dim": "conv_kernel",
+    "mamba_num_heads": "mamba_heads",
+    "mamba_head_dim": "mamba_dim",
+    "mamba_num_groups": "mamba_groups",
+    "mamba_state_dim": "mamba_state",
+}
 
 
 def sizes_of(args: Args) -> dict[str, int]:
@@ -27,6 +43,7 @@ def sizes_of(args: Args) -> dict[str, int]:
         "qkv_bias": args.add_bias_linear or args.add_qkv_bias,
         "mlp_bias": args.add_bias_linear,
     }
+    sizes |= {size: getattr(args, name) for name, size in MIXER_SIZES.items()}
     if args.multi_latent_attention:
         sizes |= {"q_latent": args.q_lora_rank or 0, "kv_latent": args.kv_lora_rank}
         sizes |= {"nope_dim": args.qk_head_dim, "rope_dim": args.qk_pos_emb_head_dim}
@@ -47,17 +64,44 @@ def settings_of(args: Args) -> Facts:
     is_whole_rotary = args.multi_latent_attention and args.rope_type != "rope"
     stated = {
         "rms_norm_eps": args.layernorm_epsilon,
-        "rope_theta": args.rotary_base,
         "partial_rotary_factor": None if is_whole_rotary else args.rotary_fraction,
+        "mrope_section": args.mrope_section,
         "hidden_act": "silu" if args.has("swiglu") or args.has("activation_func") else None,
+        "query_pre_attn_scalar": args.softmax_scale and round(args.softmax_scale**-2, 3),
+        "index_topk": args.dsa_indexer_topk,
         "tie_word_embeddings": tied,
     }
     facts: Facts = {key: value for key, value in stated.items() if value is not None}
-    if args.has("window_size") or args.is_of_megatron_lm:
-        # Megatron counts the tokens before the current one, and transformers includes it.
-        window = args.window_size[0] + 1 if args.window_size else 0
-        facts |= {"sliding_window": window, "use_sliding_window": False}
-    return facts | _scaling_of(args) | (_routing_of(args) if args.num_experts else {})
+    if args.has("activation_func_clamp_value"):
+        facts["swiglu_limit"] = args.activation_func_clamp_value
+    if args.has("softmax_scale") and args.softmax_scale is None and args.head_dim:
+        facts["query_pre_attn_scalar"] = args.head_dim
+    facts |= _rotary_of(args) | _window_of(args)
+    return facts | (_routing_of(args) if args.num_experts else {})
+
+
+def _rotary_of(args: Args) -> Facts:
+    if isinstance(args.rotary_base, tuple):  # only the layers without a window are scaled
+        scaling = tidy_scaling({"rope_type": "linear", "factor": args.rope_scaling_factor or 1})
+        local, base = args.rotary_base
+        return {"rope_local_base_freq": local, "rope_theta": base, "rope_scaling": scaling}
+    bases = dict.fromkeys(("rope_theta", "rope_local_base_freq"), args.rotary_base)
+    return (bases if args.rotary_base else {}) | _scaling_of(args)
+
+
+def _window_of(args: Args) -> Facts:
+    if not (args.has("window_size") or args.is_of_megatron_lm):
+        return {}
+    # Megatron's pair counts the tokens before the current one, and transformers includes it.
+    size = args.window_size or 0
+    window = size[0] + 1 if isinstance(size, tuple) else size
+    pattern = args.interleaved_attn_pattern
+    skipped = sum(pattern) if pattern else args.window_attn_skip_freq
+    if not isinstance(skipped, list):
+        layers = range(1, min(args.num_layers or 0, _MOST_LAYERS) + 1)
+        skipped = [not skipped or number % skipped for number in layers]
+    types = {"layer_types": layer_types(window and each for each in skipped)} if skipped else {}
+    return {"sliding_window": window, "use_sliding_window": False} | types
 
 
 def _routing_of(args: Args) -> Facts:
@@ -85,6 +129,8 @@ def _routing_of(args: Args) -> Facts:
 def _scaling_of(args: Args) -> Facts:
     if isinstance(args.rope_scaling, dict):
         return {"rope_scaling": tidy_scaling(args.rope_scaling)}
+    if args.position_embedding_type == "yarn":
+        return {"rope_scaling": _plain_yarn_of(args)}
     if args.multi_latent_attention:
         return {"rope_scaling": _yarn_of(args)} if args.rotary_scaling_factor else {}
     if args.scale_factor or args.use_rope_scaling or args.rope_scaling:
@@ -112,6 +158,14 @@ def _uses_scaling_factor(args: Args) -> bool:
     )
 
 
+def _plain_yarn_of(args: Args) -> Facts | None:
+    """YaRN without latent attention has arguments of its own."""
+    scaling = {key: getattr(args, f"yarn_{key}") or default for key, default in YARN.items()}
+    scaling |= {"mscale": args.yarn_mscale, "mscale_all_dim": args.yarn_mscale_all_dim}
+    scaling |= {"truncate": args.yarn_correction_range_round_to_int}
+    return tidy_scaling({"rope_type": "yarn", "factor": args.yarn_rotary_scaling_factor, **scaling})
+
+
 def _yarn_of(args: Args) -> Facts | None:
     factor, mscale, all_dim = args.rotary_scaling_factor or 1, args.mscale, args.mscale_all_dim
     is_yarn = args.rope_type in (None, "yarn")
@@ -131,7 +185,7 @@ def _yarn_of(args: Args) -> Facts | None:
     return tidy_scaling({"rope_type": "yarn", **scaling}) if is_yarn else None
 
 
-def differences(args: Args, settings: Facts) -> dict[str, Any]:
+def differences(args: Args, settings: Facts, family: Family) -> dict[str, Any]:
     """The run's value for each of `settings` that would make the model compute something else."""
     length = args.seq_length or inf
 
@@ -140,8 +194,11 @@ def differences(args: Args, settings: Facts) -> dict[str, Any]:
         is_window = key == "sliding_window" and isinstance(value, int)
         return min(value or inf, length) if is_window else value
 
+    found = settings_of(args)
+    if "activation_func" in arguments_of(family):  # which the allow-list has checked
+        found.pop("hidden_act", None)
     return {
         key: value
-        for key, value in settings_of(args).items()
-        if key in settings and effect(key, value) != effect(key, settings[key])
+        for key, value in found.items()
+        if key in settings and not is_same(effect(key, value), effect(key, settings[key]))
     }

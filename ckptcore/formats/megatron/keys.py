@@ -1,13 +1,15 @@
 """Extracts the model from a Megatron checkpoint, under the keys that naming.toml has.
 
-The optimizer and `_extra_state` are left out, and a leading `module.` is removed. Then:
+The optimizer and `_extra_state` are left out, and a leading `model.` or `module.` is removed.
+A part of the model, such as `language_model.`, keeps its prefix. Then:
 
 1. `linear_fc1.weight_w` and `weight_v`, each [ffn, hidden], become `weight` [2 * ffn, hidden].
 2. `experts.<e>.*`, each [out, in], become `experts.experts.*` [experts, out, in].
 3. `decoder.layers.*` [layers, ...] becomes one `decoder.layers.<i>.*` [...] for each layer.
 4. `mtp.layers.<k>.*` becomes `decoder.layers.<layers + k>.*`.
 5. A sigmoid router without an `expert_bias` gets one of zeros [experts].
-6. layout.py undoes interleaved rotary rows and zero-centred norms.
+6. A critic's `output_layer` [1, hidden] becomes `score`.
+7. layout.py undoes interleaved rotary rows and zero-centred norms.
 """
 
 import re
@@ -17,31 +19,61 @@ from ckptcore.errors import SourceError, concerning
 from ckptcore.formats.megatron import NAMING, layout
 from ckptcore.formats.megatron.args import Args
 from ckptcore.formats.registry import namings
+from ckptcore.models.architecture import Architecture
+from ckptcore.models.names.naming import FamilyNaming
 from ckptcore.tensors.assembly import concatenate
 from ckptcore.tensors.cutting import stack, unstack
 from ckptcore.tensors.dtypes import F32
 from ckptcore.tensors.node import Fill, Node, Tensors
 
 _OPTIMIZER = re.compile(r"(chained_[0-9]+\.)*optimizer\..*")
-_WRAPPERS = re.compile(r"(module\.)*")
-_STACKED = re.compile(r"decoder\.layers\.(?![0-9])(.*)")
-_LAYER = re.compile(r"decoder\.layers\.([0-9]{1,6})\..*")
-_EXTRA = re.compile(r"mtp\.layers\.([0-9]{1,6})\.(?:transformer_layer\.|mtp_model_layer\.)?(.*)")
-_EXPERT = re.compile(r"(.*\.mlp\.experts)\.([0-9]{1,6})\.(.*)")
+_WRAPPERS = re.compile(r"(model\.)?(module\.)*")
+PART = r"((?:language_model\.|vision_model\.)?)"
+_STACKED = re.compile(rf"{PART}decoder\.layers\.(?![0-9])(.*)")
+_LAYER = re.compile(r"(?:language_model\.)?decoder\.layers\.([0-9]{1,6})\..*")
+_EXTRA = re.compile(
+    rf"{PART}mtp\.layers\.([0-9]{{1,6}})\.(?:transformer_layer\.|mtp_model_layer\.)?(.*)"
+)
+_EXPERT = re.compile(r"(.*\.mlp\.experts)\.(?:local_experts\.)?([0-9]{1,6})\.(.*)")
+# Megatron-FSDP keeps the modules' own names, in which a grouped expert's number comes last.
+_GROUPED_EXPERT = re.compile(r"(\.mlp\.experts\.)(linear_fc[12]\.(?:weight|bias))([0-9]{1,6})")
 _MOST_LAYERS = 4096
 
 
-def extract_model(stored: Tensors, args: Args) -> ExtractedModel:
+def extract_model(stored: Tensors, args: Args, architecture: Architecture) -> ExtractedModel:
     derived = namings()[NAMING].is_derived
     taken = [name for name in stored if not (_OPTIMIZER.fullmatch(name) or derived(name))]
-    tensors = {_WRAPPERS.sub("", name, count=1): stored[name] for name in taken}
+    taken = [name for name in taken if name.startswith("model.")] or taken
+    tensors = {
+        _GROUPED_EXPERT.sub(r"\1\3.\2", _WRAPPERS.sub("", name, count=1)): stored[name]
+        for name in taken
+    }
     tensors = _stack_experts(_fuse_gate_and_up(tensors))
     tensors = _renumber_prediction_layers(_unstack_layers(tensors), args)
     if args.moe_router_score_function == "sigmoid":  # transformers always has this bias
         for name in [name for name in tensors if name.endswith(".router.weight")]:
             zeros = Fill(F32, tensors[name].shape[:1])
             tensors.setdefault(name.replace(".weight", ".expert_bias"), zeros)
-    return ExtractedModel(taken, layout.to_plain(tensors, args))
+    tensors = _name_value_head(tensors, architecture)
+    return ExtractedModel(taken, layout.to_plain(tensors, args, centered_in(architecture)))
+
+
+def centered_in(architecture: Architecture) -> layout.IsCentered:
+    family = architecture.family
+    if not (family and NAMING in family.namings and family.text.zero_centered):
+        return lambda name: False
+    return FamilyNaming(namings()[NAMING], family, architecture.config).is_zero_centered
+
+
+def _name_value_head(tensors: dict[str, Node], architecture: Architecture) -> dict[str, Node]:
+    """No setting says that a run is a critic's or a reward model's. Its head has one row."""
+    head = tensors.get("output_layer.weight")
+    if head is None or head.shape[:1] != (1,):
+        return tensors
+    named = {re.sub(r"^output_layer\.", "score.", name): node for name, node in tensors.items()}
+    if (architecture.name or "").endswith("ForTokenClassification"):  # whose head has a bias
+        named.setdefault("score.bias", Fill(head.dtype, (1,)))
+    return named
 
 
 def _fuse_gate_and_up(tensors: Tensors) -> dict[str, Node]:
@@ -75,7 +107,9 @@ def _unstack_layers(tensors: Tensors) -> dict[str, Node]:
     result: dict[str, Node] = {}
     for name, node in tensors.items():
         if (found := _STACKED.fullmatch(name)) and node.shape and node.shape[0] <= _MOST_LAYERS:
-            result |= {f"decoder.layers.{i}.{found[1]}": one for i, one in enumerate(unstack(node))}
+            result |= {
+                f"{found[1]}decoder.layers.{i}.{found[2]}": t for i, t in enumerate(unstack(node))
+            }
         else:
             result[name] = node
     return result
@@ -88,6 +122,6 @@ def _renumber_prediction_layers(tensors: Tensors, args: Args) -> dict[str, Node]
 
     def rename(name: str) -> str:
         found = _EXTRA.fullmatch(name)
-        return f"decoder.layers.{first + int(found[1])}.{found[2]}" if found else name
+        return f"{found[1]}decoder.layers.{first + int(found[2])}.{found[3]}" if found else name
 
     return {rename(name): node for name, node in tensors.items()}

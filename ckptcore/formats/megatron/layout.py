@@ -2,11 +2,12 @@
 
 - `rotary_interleaved`: in each head of q and k, and in their norms, the rotated rows
   [0, 1, 2, 3, ...] become [0, 2, ..., 1, 3, ...]. The rows of v stay. Shapes do not change.
-- `layernorm_zero_centered_gamma`: a norm's weight [hidden] gets 1 added, and becomes fp32.
+- `layernorm_zero_centered_gamma`: a norm's weight [hidden] is stored as its difference from 1. Some
+  families keep some norms that way too. Where run and family differ, 1 is added or taken, in fp32.
 """
 
 import re
-from dataclasses import replace
+from collections.abc import Callable
 
 from ckptcore.errors import SourceError
 from ckptcore.formats.megatron.args import Args
@@ -17,44 +18,63 @@ from ckptcore.tensors.transposing import inverse
 from ckptcore.tensors.views import shuffle
 
 _NORM = re.compile(r".*(norm\.|\.layer_norm_)weight")
+_NEVER_CENTERED = re.compile(r"vision_model\..*|.*\.mixer\.norm\.weight")  # whatever the run says
 _QKV = re.compile(r".*\.linear_qkv\.(weight|bias)")
 _HEAD_NORM = re.compile(r".*\.[qk]_layernorm\.weight")
 
 
-def to_plain(tensors: Tensors, args: Args) -> dict[str, Node]:
-    """The tensors as a run without those two arguments would store the same model."""
-    return {name: _convert(name, node, args, is_back=False) for name, node in tensors.items()}
+IsCentered = Callable[
+    [str], bool
+]  # whether the family keeps a norm zero-centred, by Megatron's key
 
 
-def from_plain(tensors: Tensors, args: Args) -> dict[str, Node]:
+def to_plain(tensors: Tensors, args: Args, is_centered: IsCentered) -> dict[str, Node]:
+    """The tensors with the values that transformers has for them."""
+    return {
+        name: _add(_reorder(name, node, _row_order(name, args)), _offset(name, args, is_centered))
+        for name, node in tensors.items()
+    }
+
+
+def from_plain(tensors: Tensors, args: Args, is_centered: IsCentered) -> dict[str, Node]:
     """The inverse of `to_plain`."""
-    return {name: _convert(name, node, args, is_back=True) for name, node in tensors.items()}
+    return {
+        name: _reorder(
+            name, _add(node, -_offset(name, args, is_centered)), inverse(_row_order(name, args))
+        )
+        for name, node in tensors.items()
+    }
 
 
-def _convert(name: str, node: Node, args: Args, is_back: bool) -> Node:
-    is_shifted = args.apply_layernorm_1p and _NORM.fullmatch(name) and can_compute(node)
-    if is_shifted and is_back:
-        node = _minus_one(node)
-    if args.rotary_interleaved and (order := _row_order(name, args)):
-        if not node.shape or node.shape[0] % len(order):
-            raise SourceError(f"Tensor {name} is {list(node.shape)}, which its heads do not fill.")
-        node = shuffle(node, inverse(order) if is_back else order)
-    if is_shifted and not is_back:  # in fp32, since bf16 would lose most digits of a small weight
-        node = Compute(F32, node.shape, ((1.0, node),), offset=1.0)
-    return node
+def _offset(name: str, args: Args, is_centered: IsCentered) -> int:
+    """What must be added to a stored tensor to give transformers' tensor."""
+    if not _NORM.fullmatch(name) or _NEVER_CENTERED.fullmatch(name):
+        return 0
+    return bool(args.apply_layernorm_1p) - is_centered(name)
 
 
-def _minus_one(node: Node) -> Node:
-    if isinstance(node, Compute) and node.offset == 1:
+def _add(node: Node, offset: int) -> Node:
+    """Add in fp32, since bf16 would lose most digits of a small weight."""
+    if not offset or not can_compute(node):
+        return node
+    if isinstance(node, Compute) and node.offset == -offset:  # this only undoes the reading
         stored = node.terms[0][1]
         return stored if node.dtype is F32 else cast(stored, node.dtype)
     exact = node.recast(F32, cast) or node
-    return replace(Compute(node.dtype, node.shape, ((1.0, exact),)), offset=-1.0)
+    return Compute(F32, node.shape, ((1.0, exact),), offset=float(offset))
+
+
+def _reorder(name: str, node: Node, order: tuple[int, ...]) -> Node:
+    if not order:
+        return node
+    if not node.shape or node.shape[0] % len(order):
+        raise SourceError(f"Tensor {name} is {list(node.shape)}, which its heads do not fill.")
+    return shuffle(node, order)
 
 
 def _row_order(name: str, args: Args) -> tuple[int, ...]:
     """The new order of the rows in one group of heads. Empty if the tensor's rows stay."""
-    if not (_QKV.fullmatch(name) or _HEAD_NORM.fullmatch(name)):
+    if not (args.rotary_interleaved and (_QKV.fullmatch(name) or _HEAD_NORM.fullmatch(name))):
         return ()
     size, heads, groups = args.head_dim, args.num_attention_heads, args.kv_heads
     if not (size and heads and groups) or size * heads > 2**20:

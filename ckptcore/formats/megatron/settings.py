@@ -8,6 +8,7 @@ from ckptcore.checkpoint.config import Config
 from ckptcore.checkpoint.settings import ExtractedModel, Statement, TrainerSettings
 from ckptcore.formats.megatron import NAMING, allow_list, keys, to_config
 from ckptcore.formats.megatron.args import Args
+from ckptcore.models.architecture import identify
 from ckptcore.report import Report
 from ckptcore.tensors.node import Tensors
 
@@ -29,9 +30,10 @@ class MegatronRun(TrainerSettings):
     def args(self) -> Args:
         return Args.parse(self.fields, self.url)
 
-    def extract_model(self, stored: Tensors) -> ExtractedModel:
-        allow_list.require_plain(self.fields, self.args, self.url)
-        return keys.extract_model(stored, self.args)
+    def extract_model(self, stored: Tensors, config: Config) -> ExtractedModel:
+        architecture = identify(config)
+        allow_list.require_plain(self.fields, self.args, architecture.family, self.url)
+        return keys.extract_model(stored, self.args, architecture)
 
     def unknown_settings(self) -> list[str]:
         return allow_list.unknown_settings(self.fields)

@@ -1,4 +1,4 @@
-"""Reads Megatron-Core checkpoints: `torch_dist`, which is a DCP, or legacy files per rank."""
+"""Reads Megatron's checkpoints: the DCPs `torch_dist` and `fsdp_dtensor`, and legacy files."""
 
 import re
 from contextlib import suppress
@@ -21,6 +21,8 @@ RELEASE = "release"
 
 _STEP = re.compile(rf"iter_[0-9]{{7,}}|{RELEASE}")
 _COMMON_ITEM = "common_state/shard_0_1"  # from 0.19, this item of the DCP replaces common.pt
+# Megatron-FSDP writes a plain DCP, without the marker.
+_OF_FSDP = re.compile(r"model\.(module\.)+(language_model\.)?embedding\.word_embeddings\.")
 _PARALLEL_SIZES = {
     "tensor_model_parallel_size": "tp",
     "pipeline_model_parallel_size": "pp",
@@ -53,10 +55,16 @@ def describe(folder: Folder) -> Checkpoint:
         checkpoint, common = legacy.describe(Checkpoint(folder.url, format=NAME), folder)
     else:
         checkpoint = dcp.describe(folder)
-        if not _read_marker(folder):
+        if _read_marker(folder):
+            common = _common_state(checkpoint, folder)
+        elif any(map(_OF_FSDP.match, checkpoint.tensors)):
+            common = {
+                n: checkpoint.value(n) for n in ("args", "iteration") if n in checkpoint.values
+            }
+        else:
             _refuse_unfinished(checkpoint)
-            return checkpoint  # a plain DCP, of Megatron's FSDP trainers or of another program
-        checkpoint.format, common = NAME, _common_state(checkpoint, folder)
+            return checkpoint  # a plain DCP of another program
+        checkpoint.format = NAME
     fields = folders.find_settings(common, folder)
     checkpoint.side_folders = folders.side_folders(folder)
     checkpoint.details = _details(common, fields)

@@ -14,8 +14,9 @@ from ckptcore.errors import OptionError
 from ckptcore.formats.dcp import target as dcp
 from ckptcore.formats.export import Export
 from ckptcore.formats.megatron import NAMING
+from ckptcore.formats.megatron.keys import PART
 from ckptcore.formats.megatron.source import COMMON, MARKER, RELEASE, TRACKER
-from ckptcore.formats.megatron.target_keys import as_stored, has_keys_per_layer, source_args
+from ckptcore.formats.megatron.target_keys import as_stored, has_keys_per_layer, layout_args
 from ckptcore.formats.megatron.to_args import to_args
 from ckptcore.formats.target import Target
 from ckptcore.job.options import Options
@@ -25,9 +26,11 @@ from ckptcore.storage.folder import Inputs
 from ckptcore.tensors.boxes import Box, Region, Shape
 from ckptcore.tensors.node import Tensors
 
-_STACKED = re.compile(r"decoder\.layers\.(?![0-9]).*")
+_STACKED = re.compile(rf"{PART}decoder\.(layers|deepstack_merger_list)\.(?![0-9]).*")
 # Transformer Engine's modules, each of which wants an `_extra_state`.
-_HAS_STATE = re.compile(r"(.*(?:\.linear_\w+|norm|eh_proj))\.weight")
+_HAS_STATE = re.compile(
+    r"(.*(?:\.linear_\w+|norm|(?:eh|in|out)_proj|output_layer))\.weight(?:\.z)?"
+)
 _LEAST_FILES = 8
 
 
@@ -61,7 +64,7 @@ def lay_out(export: Export, options: Options, inputs: Inputs) -> list[FileLayout
 
 
 def _args(export: Export, options: Options) -> dict[str, Any]:
-    args, own = to_args(identify(export.config)), source_args(export)
+    args, own = to_args(identify(export.config)), layout_args(export)
     if has_keys_per_layer(export, options) and args.get("moe_layer_freq") == 1:
         args["moe_layer_freq"] = [1] * args["num_layers"]
     centred = bool(own.apply_layernorm_1p)

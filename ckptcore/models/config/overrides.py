@@ -137,7 +137,9 @@ def _family_keys(config: Config) -> dict[str, Types]:
     if (family := family_of(config["model_type"])) is None:
         return {}
     sizes = (key for size in family.sizes.values() for key in size.key)
-    return dict.fromkeys((*sizes, *family.settings, *family.engine_keys), _ANY)
+    return dict.fromkeys(
+        (*sizes, *map(family.text_key, family.settings), *family.engine_keys), _ANY
+    )
 
 
 def _refuse_unknown(override: Override, key: str, known: dict[str, Types], whose: str) -> None:

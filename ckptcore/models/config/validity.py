@@ -65,7 +65,8 @@ def check_values(architecture: Architecture) -> None:
                 *_type_faults(holder),
                 *faults,
                 *_activation_faults(holder),
-                *_rope_faults(holder),
+                # A vision tower has rotary types of its own.
+                *(() if prefix == "vision_config." else _rope_faults(holder)),
             ]
         for key, fault in (*faults, *_token_faults(holder, has_family=bool(architecture.family))):
             raise SourceError(

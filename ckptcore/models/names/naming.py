@@ -1,17 +1,22 @@
 """A naming file: how a trainer names and lays out the tensors of the families that it has."""
 
 import re
-from collections.abc import Collection, Iterator
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterator
+from fnmatch import fnmatchcase
+from functools import cached_property, partial
+from typing import Any
 
 from ckptcore.checkpoint.config import Config
+from ckptcore.checkpoint.names import skeleton
 from ckptcore.errors import OptionError, SourceError, some
 from ckptcore.models.architecture import Architecture
 from ckptcore.models.data import Data
-from ckptcore.models.family import Family, TensorTable, family_of, model_types
+from ckptcore.models.family import Family, Part, TensorTable
+from ckptcore.models.family_files import move
 from ckptcore.models.names.rules import Rule
 from ckptcore.models.names.templates import Matcher, fill
 from ckptcore.models.names.translation import RuleSet, Translation, rename
+from ckptcore.models.sizes import Sizes
 from ckptcore.tensors.dtypes import F32
 from ckptcore.tensors.node import Fill, Node, Tensors
 
@@ -71,9 +76,11 @@ class FamilyNaming:
                 f"config.json turns {family.sizes[variant.needs].key[0]} off, and {naming.title} "
                 f"{family.model_type} has it on, so the rows would be in the wrong order."
             )
-        rotary = family.rotary if variant.interleaved else {}
-        rules = [_with_rotary(rule, rotary) for rule in (*variant.rules, *naming.rules)]
-        self._rules = RuleSet([rule for rule in rules if _belongs_to(rule, family)], sizes)
+        parts = list(family.parts.values()) or [Part(family=family, config="", published={})]
+        self._rules = RuleSet([r for part in parts for r in _rules_of(part, naming, sizes)], sizes)
+        self._zero_centered = [move(g, p.published) for p in parts for g in p.family.zero_centered]
+        self._extra = _ExtraNames(parts[0], sizes["layers"])
+        self.text_prefix = parts[0].native.get(naming.name, "")
         homeless = {t: spec for t, spec in naming.unplaced.items() if not self._places(t)}
         self._homeless = Matcher((template, template) for template in homeless)
         self.unplaced = family.shapes(homeless, config)
@@ -82,15 +89,27 @@ class FamilyNaming:
         return any(template in rule.side(native=True) for rule in self._rules.rules)
 
     def covers(self, name: str, native: bool) -> bool:
-        found = self._rules.match(name, native)
+        found = self._rules.match(name if native else self._extra.to_numbered(name), native)
         return found.rest in _LEAVES if found else self._unplaced_name(name) in self.unplaced
+
+    def is_zero_centered(self, native: str) -> bool:
+        """Whether transformers keeps this norm's weight as its difference from 1."""
+        if not self._zero_centered or not (found := self._rules.match(native, native=True)):
+            return False
+        published = found.value[0].side(native=False)[0] + found.rest
+        return any(fnmatchcase(published, glob) for glob in self._zero_centered)
 
     def to_published(self, tensors: Tensors) -> Translation:
         translated = self._rules.apply(tensors, True, lambda name: self.covers(name, True))
-        return translated.then(lambda published: rename(published, self._unplaced_name))
+        return translated.then(partial(rename, new_name=self._final_name))
 
     def from_published(self, tensors: Tensors) -> Translation:
-        return self._rules.apply(tensors, False, lambda name: self.covers(name, False))
+        return rename(tensors, self._extra.to_numbered).then(
+            lambda numbered: self._rules.apply(numbered, False, lambda n: self.covers(n, False))
+        )
+
+    def _final_name(self, name: str) -> str:
+        return self._extra.to_published(self._unplaced_name(name))
 
     def respelled(self, name: str) -> str:
         """A native name in the spelling that is written."""
@@ -105,8 +124,31 @@ class FamilyNaming:
         return fill(found.value, found.numbers) + found.rest if found else name
 
 
-def in_naming(architecture: Architecture, naming: Naming, url: str) -> FamilyNaming:
-    """The naming's rules for this model. Raises unless the trainer has the config's family."""
+class _ExtraNames:
+    """The rules number a layer for multi-token prediction on from the last layer.
+
+    Some families publish that layer under names of its own.
+    """
+
+    def __init__(self, text: Part, layers: int) -> None:
+        layer = move(f"model.layers.{layers}.", text.published)
+        self._published = {layer + tail: name for tail, name in text.family.extra_names.items()}
+        self._numbered = {name: numbered for numbered, name in self._published.items()}
+
+    def to_published(self, name: str) -> str:
+        return move(name, self._published)
+
+    def to_numbered(self, name: str) -> str:
+        return move(name, self._numbered)
+
+
+def in_naming(
+    architecture: Architecture, naming: Naming, url: str, names: Collection[str] = ()
+) -> FamilyNaming:
+    """The naming's rules for this model. Raises unless the trainer has the config's family.
+
+    `names` are the model's names in this naming, for the message.
+    """
     family = architecture.family
     if family and naming.name in family.namings:
         return FamilyNaming(naming, family, architecture.config)
@@ -117,11 +159,35 @@ def in_naming(architecture: Architecture, naming: Naming, url: str) -> FamilyNam
             "wrong order the model would load and talk nonsense.",
             "Pass --assets with a folder that has its config.json.",
         )
-    known = [t for t in model_types() if (each := family_of(t)) and naming.name in each.namings]
+    ruleless = dict.fromkeys(skeleton(name) for name in names if not naming.knows(name))
     raise OptionError(
-        f"{naming.title} names are known for the model types {some(known, 20)}, and config.json's "
-        f"is {architecture.model_type}. Taken for another family, {url} would load and be wrong."
+        f"{naming.title} names are not known for the model type {architecture.model_type}. Taken "
+        f"for another family, {url} would load and be wrong."
+        + (f" No rule has {some(ruleless, 6)}." if ruleless else ""),
+        "`ckptflow families` lists the known types."
+        + (" For another type, give your own rules with --source-names." if names else ""),
     )
+
+
+def _rules_of(part: Part, naming: Naming, sizes: Sizes) -> Iterator[Rule]:
+    """Yield the rules for a part's tensors, under the names that they have in the whole model."""
+    family, prefix = part.family, part.native.get(naming.name, "")
+    variant = family.namings[naming.name]
+    for rule in (*variant.rules, *naming.rules):
+        if _belongs_to(rule, family) and (not rule.when or sizes.get(rule.when)):
+            rule = _with_rotary(rule, family.rotary if variant.interleaved else {})
+            native = _each(rule.native, lambda name: prefix + name)
+            published = _each(rule.published, partial(move, prefixes=part.published))
+            is_moved = prefix or part.published
+            yield _changed(rule, native=native, published=published) if is_moved else rule
+
+
+def _each(names: str | tuple[str, ...], change: Callable[[str], str]) -> str | tuple[str, ...]:
+    return change(names) if isinstance(names, str) else tuple(map(change, names))
+
+
+def _changed(rule: Rule, **fields: Any) -> Rule:
+    return Rule(**rule.model_dump() | fields)
 
 
 def _belongs_to(rule: Rule, family: Family) -> bool:
@@ -134,4 +200,4 @@ def _belongs_to(rule: Rule, family: Family) -> bool:
 
 def _with_rotary(rule: Rule, rotary: dict[str, str]) -> Rule:
     heads = tuple(rotary.get(template, "") for template in rule.side(native=False))
-    return Rule(**rule.model_dump() | {"rotary": heads}) if any(heads) else rule
+    return _changed(rule, rotary=heads) if any(heads) else rule

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, product
+from math import prod
 
 from ckptcore.models.data import Data
 from ckptcore.models.names.templates import holes
 from ckptcore.models.sizes import Sizes
 from ckptcore.tensors.assembly import concatenate
-from ckptcore.tensors.boxes import chunk, with_item
+from ckptcore.tensors.boxes import Shape, chunk, with_item
 from ckptcore.tensors.cutting import narrow, transpose, unstack
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.transposing import inverse
@@ -34,8 +35,12 @@ class Rule(Data):
         dim: Cut this dim into the parts: evenly, or in the proportion of the sizes `shares`. With
             `groups`, each of that many groups of rows holds its share of every part.
         rotary: Per part, the size that counts its heads. In each head the even rows go first.
+        swap: Three sizes. The rows of the first part are seen as a grid of them, and the second
+            and third dims of that grid are exchanged.
+        unflatten: Give the last dim the shape of these sizes.
         shards: A hole that only the parts have counts along dim 0: one index each, as stacked
             experts do, or the pieces of `torch.chunk` if this size says how many.
+        when: The rule holds only for a model in which this size is not 0.
         tp_dim: The dim of the weight that tensor parallelism cuts.
     """
 
@@ -48,7 +53,10 @@ class Rule(Data):
     shares: tuple[str, ...] = ()
     groups: str | None = None
     rotary: tuple[str, ...] = ()
+    swap: tuple[str | int, str | int, str | int] | None = None
+    unflatten: tuple[str, ...] = ()
     shards: str | None = None
+    when: str | None = None
     tp_dim: int | None = None
 
     @property
@@ -67,7 +75,8 @@ class Rule(Data):
 
     @cached_property
     def only_renames(self) -> bool:
-        is_plain = not (self.pad or self.transpose or any(self.rotary) or self.index)
+        reorders = self.transpose or any(self.rotary) or self.swap or self.unflatten
+        is_plain = not (self.pad or reorders or self.index)
         return is_plain and self.interleave is None and len(self._parts) == 1
 
     @property
@@ -86,10 +95,20 @@ class Rule(Data):
         if self.interleave is not None:
             whole = _regroup(whole, self.interleave, to_halves=True)
         parts = self._reordered(self._cut(whole, sizes, lengths), sizes, to_halves=True)
+        if self.swap:
+            parts[0] = _swap(parts[0], *self._grid(sizes))
+        if self.unflatten:
+            parts[0] = _unflatten(parts[0], tuple(sizes[size] for size in self.unflatten))
         return [self._unstack(part, sizes) if self.index else [part] for part in parts]
 
     def put_together(self, grid: Grid, sizes: Sizes) -> Node:
         parts = [self._stack(nodes) if self.index else nodes[0] for nodes in grid]
+        if self.unflatten:
+            kept = parts[0].shape[: -len(self.unflatten)]
+            parts[0] = reshape(parts[0], (*kept, prod(parts[0].shape[len(kept) :])))
+        if self.swap:
+            outer, first, second = self._grid(sizes)
+            parts[0] = _swap(parts[0], outer, second, first)
         whole = self._join(self._reordered(parts, sizes, to_halves=False), sizes)
         if max(self.interleave or 0, *(self.transpose or (0,))) >= len(whole.shape):
             raise Unfit(f"it is {list(whole.shape)}")
@@ -98,6 +117,9 @@ class Rule(Data):
         if self.transpose:
             whole = transpose(whole, *self.transpose)
         return whole
+
+    def _grid(self, sizes: Sizes) -> list[int]:
+        return [size if isinstance(size, int) else sizes[size] for size in self.swap or ()]
 
     def _cut(self, whole: Node, sizes: Sizes, lengths: Sequence[int]) -> list[Node]:
         count, total = len(self._parts), whole.shape[self.dim]
@@ -170,6 +192,25 @@ def _regroup(node: Node, dim: int, to_halves: bool) -> Node:
         raise Unfit(f"it is {list(node.shape)}, which is not pairs")
     grouped = _grouped(node, dim, node.shape[dim] // 2 if to_halves else 2)
     return _ungrouped(transpose(grouped, dim, dim + 1), dim)
+
+
+def _swap(node: Node, outer: int, first: int, second: int) -> Node:
+    """Turn rows that go as [outer, first, second, inner] into [outer, second, first, inner]."""
+    cells = outer * first * second
+    if not (cells and node.numel and node.shape) or node.shape[0] % cells:
+        raise Unfit(f"it is {list(node.shape)}, which is not {outer} x {first} x {second} heads")
+    inner = node.shape[0] // cells
+    order = (
+        (a * second + b) * inner + row
+        for b, a, row in product(range(second), range(first), range(inner))
+    )
+    return shuffle(node, tuple(order))
+
+
+def _unflatten(node: Node, inner: Shape) -> Node:
+    if node.shape[-1] != prod(inner):
+        raise Unfit(f"it is {list(node.shape)}, whose rows are not {list(inner)}")
+    return reshape(node, (*node.shape[:-1], *inner))
 
 
 def _rotary(node: Node, heads: int, to_halves: bool) -> Node:

@@ -1,0 +1,222 @@
+"""The newer families, in checkpoints that Megatron-Bridge's own `pretrain` saved."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+import transformers
+import yaml
+from safetensors.torch import load_file
+
+import ckptcore
+from tests.support import models
+from tests.support.tensors import FIXTURES, assert_same, exported, load_dcp, save_hf
+
+NAMES = ("fsdp", "gemma3", "glm45-mtp", "glm5", "gpt-oss", "nemotron-h")
+NAMES += ("qwen35", "qwen3next", "qwen3vl")
+STEP = "checkpoint/iter_0000003"
+
+
+def fixture_of(name):
+    return FIXTURES / f"bridge-{name}"
+
+
+def weights_in(folder):
+    """The model's tensors as torch loads them, and the modules that have an `_extra_state`."""
+    checkpoint = ckptcore.open_checkpoint(folder)
+    names = [n for n in checkpoint.tensors if "optimizer" not in n and "_extra_state" not in n]
+    reader = torch.distributed.checkpoint.FileSystemReader(folder)
+    state = {n: torch.empty(checkpoint.tensors[n].shape, dtype=torch.float32) for n in names}
+    torch.distributed.checkpoint.load(state, storage_reader=reader, no_dist=True)
+    return state, {name for name in checkpoint.values if "_extra_state" in name}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_the_trainers_weights_and_logits(convert, out, name):
+    fixture = fixture_of(name)
+    result = convert(
+        fixture / "checkpoint", "--assets", fixture, "--verify", "source", "--json"
+    ).json
+    assert (result["checked"], result["loads"], result["warnings"]) == ("family", True, [])
+    assert_same(exported(out), load_file(fixture / "expected-hf.safetensors"))
+    recorded = "expected-text-forward" if name == "qwen3vl" else "expected-logits"
+    want = load_file(fixture / f"{recorded}.safetensors")
+    kind = getattr(transformers, models.config_in(out)["architectures"][0])
+    with torch.no_grad():
+        logits = kind.from_pretrained(out, dtype=torch.float32)(want["input_ids"]).logits
+    torch.testing.assert_close(logits, want["logits"], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", NAMES[1:])
+def test_what_is_written_is_what_megatron_saved(convert, tmp_path, out, name):
+    """Megatron loads by these keys and shapes, so its own save shows what it asks for."""
+    fixture, source = fixture_of(name), tmp_path / "hf"
+    source.mkdir()
+    shutil.copy(fixture / "config.json", source)
+    shutil.copy(fixture / "expected-hf.safetensors", source / "model.safetensors")
+    convert(source, "--to", "megatron")
+    (ours, our_states), (theirs, their_states) = map(weights_in, (out / "release", fixture / STEP))
+    assert_same(ours, theirs)
+    assert our_states >= their_states
+    convert(out, dest=tmp_path / "back")
+    assert_same(exported(tmp_path / "back"), exported(source))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("gemma3", "query_pre_attn_scalar", 16),
+        ("gemma3", "sliding_window", 5),
+        ("gemma3", "hidden_activation", "silu"),
+        ("gemma3", "final_logit_softcapping", 30.0),
+        ("gemma3", "layer_types", ["sliding_attention", "full_attention"] * 3),
+        ("gemma3", "rope_parameters.sliding_attention.rope_theta", 2e4),
+        ("gemma3", "rope_parameters.full_attention.factor", 4.0),
+        ("gpt-oss", "swiglu_limit", 6.0),
+        ("gpt-oss", "rope_parameters.truncate", True),
+        ("gpt-oss", "layer_types", ["full_attention", "sliding_attention"]),
+        ("glm5", "index_topk", 5),
+        ("nemotron-h", "mlp_hidden_act", "relu"),
+        ("nemotron-h", "layer_norm_epsilon", 1e-6),
+        ("nemotron-h", "routed_scaling_factor", 1.0),
+        ("qwen3next", "rope_parameters.partial_rotary_factor", 0.5),
+        ("qwen35", "text_config.rope_parameters.rope_theta", 1e6),
+        ("qwen35", "text_config.rope_parameters.mrope_section", [1, 2, 1]),
+        ("qwen3vl", "vision_config.num_heads", 4),
+        ("qwen3vl", "vision_config.deepstack_visual_indexes", [1, 2]),
+    ],
+)
+def test_a_config_that_the_run_contradicts(convert, tmp_path, name, key, value):
+    holder = config = models.config_in(fixture_of(name))
+    *path, last = key.split(".")
+    for part in path:
+        holder = holder[part]
+    holder[last] = value
+    (tmp_path / "assets").mkdir()
+    (tmp_path / "assets/config.json").write_text(json.dumps(config))
+    error = convert(fixture_of(name) / "checkpoint", "--assets", tmp_path / "assets", code=3).err
+    assert re.search("config.json has .* but it is", error)
+
+
+def with_settings(name, folder, **changes):
+    shutil.copytree(fixture_of(name) / STEP, folder)
+    document = yaml.safe_load((folder / "run_config.yaml").read_text())
+    document["model"] |= changes
+    (folder / "run_config.yaml").write_text(yaml.safe_dump(document))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("gpt-oss", {"glu_linear_offset": 0.0}),
+        ("gpt-oss", {"softmax_type": "off-by-one"}),
+        ("glm5", {"dsa_indexer_rope_interleaved": False}),
+        ("nemotron-h", {"position_embedding_type": "rope"}),
+        ("qwen3next", {"rotary_interleaved": True}),
+        ("glm45-mtp", {"attention_output_gate": True}),
+    ],
+)
+def test_a_setting_that_the_family_does_not_have(convert, tmp_path, name, change):
+    source = with_settings(name, tmp_path / "in", **change)
+    assert next(iter(change)) in convert(source, "--assets", fixture_of(name), code=3).err
+
+
+def test_a_gemma_whose_run_has_plain_norms_loses_their_one(convert, tmp_path, out):
+    source = with_settings("gemma3", tmp_path / "in", layernorm_zero_centered_gamma=False)
+    convert(source, "--assets", fixture_of("gemma3"))
+    want = load_file(fixture_of("gemma3") / "expected-hf.safetensors")
+    assert_same(exported(out), {n: t.float() - 1 if "norm" in n else t for n, t in want.items()})
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen35"])
+def test_without_its_config_such_a_run_asks_for_it(convert, name):
+    assert "--assets" in convert(fixture_of(name) / "checkpoint", code=3).err
+
+
+@pytest.mark.parametrize("name", ["fsdp", "qwen35"])
+def test_a_lost_file_is_refused(convert, tmp_path, name):
+    source = with_settings(name, tmp_path / "in")
+    next(source.glob("__1_*.distcp")).unlink()
+    assert "missing" in convert(source, "--assets", fixture_of(name), code=3).err
+
+
+def test_the_layer_for_multi_token_prediction_of_qwen(convert, tmp_path, out):
+    weights = load_file(fixture_of("qwen3next") / "expected-hf.safetensors")
+    last = {n: t.clone() for n, t in weights.items() if n.startswith("model.layers.3.")}
+    weights |= {n.replace("model.layers.3", "mtp.layers.0"): t for n, t in last.items()}
+    for norm in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        weights[f"mtp.{norm}.weight"] = torch.rand(32).bfloat16()
+    weights["mtp.fc.weight"] = torch.rand(32, 64).bfloat16()
+    source = save_hf(weights, tmp_path / "in", models.config_in(fixture_of("qwen3next")))
+    convert(source, "--to", "megatron")
+    written = load_dcp(out / "release")
+    assert torch.equal(
+        written["mtp.layers.0.enorm.weight"], weights["mtp.pre_fc_norm_embedding.weight"]
+    )
+    convert(out, dest=tmp_path / "back")
+    assert_same(exported(tmp_path / "back"), weights)
+
+
+@pytest.mark.parametrize("kind", ["Sequence", "Token"])
+def test_a_critic(convert, tmp_path, out, kind):
+    name = f"Qwen3For{kind}Classification"
+    critic = models.tiny("qwen3", name, num_labels=1, tie_word_embeddings=True)
+    want = models.saved(tmp_path / "hf", critic)
+    convert(tmp_path / "hf", "--to", "megatron", dest=tmp_path / "run")
+    assert load_dcp(tmp_path / "run/release")["output_layer.weight"].shape == (1, 48)
+    (tmp_path / "run/config.json").unlink()
+    models.tiny("qwen3", tie_word_embeddings=True).config.save_pretrained(tmp_path / "actor")
+    convert(tmp_path / "run", "--assets", tmp_path / "actor")
+    assert_same(exported(out), want)
+    loaded = getattr(transformers, name).from_pretrained(out)
+    assert loaded.config.architectures == [name]
+    torch.testing.assert_close(models.logits(loaded), models.logits(critic))
+
+
+def test_another_family_needs_the_users_own_rules(convert, tmp_path, out):
+    """Seed-OSS has no family file, and has a Llama's tensors."""
+    model = models.tiny("llama")
+    convert(models.step(tmp_path / "in", model), "--to", "megatron", dest=(run := tmp_path / "run"))
+    config = models.config_in(run) | {
+        "model_type": "seed_oss",
+        "architectures": ["SeedOssForCausalLM"],
+    }
+    config |= {"attention_bias": False, "attention_out_bias": False}
+    (run / "config.json").write_text(json.dumps(config))
+    assert "--source-names" in convert(run, code=2).err
+    layer, ours = "decoder.layers.{layer}.", "model.layers.{layer}."
+    names = {
+        "self_attention.linear_qkv.layer_norm_weight": "input_layernorm.weight",
+        "mlp.linear_fc1.layer_norm_weight": "post_attention_layernorm.weight",
+        "self_attention.linear_proj": "self_attn.o_proj",
+        "mlp.linear_fc2": "mlp.down_proj",
+    }
+    rules = [{"native": layer + native, "published": ours + new} for native, new in names.items()]
+    rules += [
+        {"native": "embedding.word_embeddings", "published": "model.embed_tokens"},
+        {"native": "decoder.final_layernorm", "published": "model.norm"},
+        {"native": "output_layer", "published": "lm_head"},
+        {
+            "native": f"{layer}mlp.linear_fc1",
+            "published": [f"{ours}mlp.{x}_proj" for x in ("gate", "up")],
+        },
+        {
+            "native": f"{layer}self_attention.linear_qkv",
+            "published": [f"{ours}self_attn.{x}_proj" for x in "qkv"],
+            "groups": "num_key_value_heads",
+            "shares": ["num_attention_heads", "num_key_value_heads", "num_key_value_heads"],
+        },
+    ]
+    (tmp_path / "names.json").write_text(json.dumps({"rules": rules, "interleaved": False}))
+    convert(run, "--source-names", tmp_path / "names.json")
+    assert_same(exported(out), model.state_dict())
+
+
+def test_the_docs_table_is_that_of_the_command(cli):
+    page = (FIXTURES.parents[1] / "docs/families.md").read_text()
+    assert cli("families").out in page
+    listed = cli("families", "--json").json["families"]
+    assert (listed["qwen3_5"]["megatron"], listed["phi3"]["megatron"]) == (["read", "write"], [])
