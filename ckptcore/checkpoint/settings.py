@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from ckptcore.checkpoint.adapter import NamedBase, NativeAdapter
 from ckptcore.checkpoint.config import Config
 from ckptcore.report import Report
 from ckptcore.tensors.node import Node, Tensors
@@ -45,6 +46,15 @@ class TrainerSettings:
         return False
 
     def extract_model(self, stored: Tensors) -> ExtractedModel:
+        raise NotImplementedError
+
+    @property
+    def named_base(self) -> NamedBase | None:
+        """None unless the checkpoint has an adapter under the trainer's own names."""
+        return None
+
+    def extract_adapter(self, tensors: Tensors) -> NativeAdapter:
+        """The adapter among the model's `tensors`, for a run that has a `named_base`."""
         raise NotImplementedError
 
     def unknown_settings(self) -> list[str]:

@@ -24,6 +24,7 @@ from ckptcore.storage.folder import Folder
 from ckptcore.tensors.node import Tensors
 from ckptcore.transforms.context import Context
 from ckptcore.transforms.dequantize import dequantize
+from ckptcore.transforms.lora.named_base import base_folders, choose_base
 from ckptcore.transforms.select import Selection, select
 from ckptcore.transforms.source_names import apply_source_names
 from ckptcore.transforms.unknown_settings import judge_unknown_settings
@@ -62,8 +63,17 @@ def load_source(url: str, context: Context) -> Input:
     adapters = [folder for lora in reversed(options.lora) for folder in context.own_folders(lora)]
     trained = _with_run_folder([*adapters, *context.own_folders(url)], context)
     folders = [*context.assets, *trained] if options.prefer_assets else [*trained, *context.assets]
-    folders += context.own_folders(options.base) if options.base else []
-    return _load(url, options.selection, folders, None, context, context.report)
+    folders += base_folders(context.open(url), context)
+    like = _base_for_config(context.open(url), folders, context)
+    return _load(url, options.selection, folders, like, context, context.report)
+
+
+def _base_for_config(source: Checkpoint, folders: list[Folder], context: Context) -> Input | None:
+    """An adapter has too few tensors to make a config from, so its base must make the config."""
+    base = choose_base(source, context)
+    if not (base and source.settings.named_base) or assets.find_config(folders):
+        return None
+    return _load(base, "model", context.own_folders(base), None, context, Report())
 
 
 def load(url: str, context: Context, like: Input, selection: str = "model") -> Input:
@@ -143,6 +153,8 @@ def _make_config(
     settings: TrainerSettings, tensors: Tensors, wanted: str, context: Context, report: Report
 ) -> dict[str, Any]:
     options = context.options
+    if settings.named_base:
+        return {}
     try:
         return settings.make_config(tensors, values_of(options.set), report) or {}
     except OptionError:

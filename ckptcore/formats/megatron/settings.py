@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ckptcore.checkpoint.adapter import NamedBase, NativeAdapter
 from ckptcore.checkpoint.config import Config
 from ckptcore.checkpoint.settings import ExtractedModel, Statement, TrainerSettings
 from ckptcore.formats.megatron import NAMING, allow_list, keys, to_config
+from ckptcore.formats.megatron.adapters import AdapterRun
 from ckptcore.formats.megatron.args import Args
 from ckptcore.report import Report
 from ckptcore.tensors.node import Tensors
@@ -18,6 +20,7 @@ class MegatronRun(TrainerSettings):
 
     url: str
     fields: dict[str, Any]
+    adapter: AdapterRun | None = None
     naming = NAMING
     extracts_model = True
 
@@ -32,6 +35,14 @@ class MegatronRun(TrainerSettings):
     def extract_model(self, stored: Tensors) -> ExtractedModel:
         allow_list.require_plain(self.fields, self.args, self.url)
         return keys.extract_model(stored, self.args)
+
+    @property
+    def named_base(self) -> NamedBase | None:
+        return self.adapter.named_base if self.adapter else None
+
+    def extract_adapter(self, tensors: Tensors) -> NativeAdapter:
+        assert self.adapter
+        return self.adapter.extract(tensors, self.args)
 
     def unknown_settings(self) -> list[str]:
         return allow_list.unknown_settings(self.fields)

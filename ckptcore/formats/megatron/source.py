@@ -9,7 +9,8 @@ from ckptcore.containers import torchzip
 from ckptcore.containers.documents import read_json
 from ckptcore.errors import IncompleteError, SourceError, parsing
 from ckptcore.formats.dcp import source as dcp
-from ckptcore.formats.megatron import folders, legacy
+from ckptcore.formats.megatron import adapters, folders, legacy
+from ckptcore.formats.megatron.adapter_settings import is_verls_copy
 from ckptcore.formats.megatron.settings import MegatronRun
 from ckptcore.formats.source import Source
 from ckptcore.storage import read_bytes, urls
@@ -60,7 +61,8 @@ def describe(folder: Folder) -> Checkpoint:
     fields = folders.find_settings(common, folder)
     checkpoint.side_folders = folders.side_folders(folder)
     checkpoint.details = _details(common, fields)
-    checkpoint.settings = MegatronRun(folder.url, fields)
+    adapter = adapters.find_adapter_run(checkpoint.tensors, folder, fields)
+    checkpoint.settings = MegatronRun(folder.url, fields, adapter)
     return checkpoint
 
 
@@ -116,5 +118,5 @@ SOURCE = Source(
     describe,
     inner_folders=re.compile(rf"iter_[0-9]{{7,}}|dist_ckpt|{legacy.FOLDER.pattern}"),
     latest=latest,
-    holds_no_model=folders.holds_random_state,
+    holds_no_model=lambda folder: folders.holds_random_state(folder) or is_verls_copy(folder),
 )

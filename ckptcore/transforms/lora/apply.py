@@ -23,6 +23,7 @@ from ckptcore.transforms.lora.base import (
     refuse_wrong_base,
 )
 from ckptcore.transforms.lora.merge import merge_adapter
+from ckptcore.transforms.lora.named_base import choose_base
 from ckptcore.transforms.lora.own_weights import take_own_weights
 from ckptcore.transforms.lora.read import TrainedAdapter, read_adapter
 
@@ -31,16 +32,18 @@ def apply_own_adapter(loaded: Input, context: Context) -> Model:
     """The input's model with its own adapter merged, or that adapter alone if there is no base."""
     options, model = context.options, loaded.model
     names = keys.with_peft_spelling(model.stored) if options.base else model.stored
-    if not keys.is_lora(names):
+    if not (keys.is_lora(names) or model.settings.named_base):
         return _without_factors(loaded, context)
     trained = read_adapter(loaded, [*loaded.own_folders, *loaded.run_folders], context)
-    is_whole = trained.adapter.has_base()
-    if options.to == "peft" or not (is_whole or options.base):
+    is_whole, base = trained.adapter.has_base(), choose_base(loaded.checkpoint, context)
+    if options.to == "peft" or not (is_whole or base):
         saved = _take_adapter_out(loaded, trained, context) if is_whole else trained.as_saved({})
         alone = _alone(model, saved, trained.document, context)
         return replace(alone, side_files=trained.side_weights)
-    if options.base:
-        return _merge_into(_load_base(options.base, loaded, context), trained, context)
+    if base:
+        if not options.base:
+            context.report.note(f"Base: {base}, which the run's settings name")
+        return _merge_into(_load_base(base, loaded, context), trained, context)
     return _merge_in_place(model, trained, context)
 
 
@@ -70,7 +73,7 @@ def _load_base(url: str, source: Input, context: Context) -> Model:
     base = load(url, context, source)
     beside = find_adapter_beside(base, context)
     is_another = beside and urls.parent(beside) != source.checkpoint.url
-    if keys.is_lora(base.model.stored) or is_another:
+    if keys.is_lora(base.model.stored) or base.model.settings.named_base or is_another:
         raise OptionError(
             f"--base {url} holds an adapter itself.",
             "To merge both adapters, give the base as the source and this adapter with --lora.",

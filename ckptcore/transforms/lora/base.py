@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from xxhash import xxh3_64
 
+from ckptcore.checkpoint.config import Config
 from ckptcore.checkpoint.names import natural_key
 from ckptcore.errors import CkptError, SourceError, redact, some
 from ckptcore.formats import detection, registry
@@ -70,7 +71,7 @@ def _holds_frozen_weights(base: Model, adapter: Adapter) -> bool:
 def _hold_against_name(base: Model, name: str, adapter_url: str, context: Context) -> None:
     if os.path.realpath(name) == os.path.realpath(base.url):
         return
-    named = _model_at(name, context)
+    named = _model_at(name, context, base.config)
     compared = _compare(base, named.published.tensors if named else {})
     if differing := [weight for weight, differs in compared.items() if differs]:
         cause = f"{adapter_url} names {name} as its base, and {differing[0]} differs in {base.url}."
@@ -93,12 +94,19 @@ def _hold_against_name(base: Model, name: str, adapter_url: str, context: Contex
         )
 
 
-def _model_at(url: str, context: Context) -> Model | None:
-    """The model in a local folder. It is only looked at, so it is no input of the job."""
+def _model_at(url: str, context: Context, config: Config) -> Model | None:
+    """The model in a local folder. It is only looked at, so it is no input of the job.
+
+    `config` is for a trainer's checkpoint, whose names cannot be translated without a config.
+    """
     if os.path.isdir(url):
         with suppress(CkptError):
             inputs = Inputs(context.inputs.roots)
             checkpoint = detection.open_source(url, inputs)
+            if (settings := checkpoint.settings).extracts_model:
+                tensors = settings.extract_model(checkpoint.tensors).tensors
+                model = recognize(url, tensors, config, registry.namings(), settings.naming)
+                return model if model.trainer else None
             found = find_config([Folder(checkpoint.url, inputs)])
             return recognize(
                 url, checkpoint.tensors, found.config if found else {}, registry.namings()
@@ -110,7 +118,11 @@ def find_base(loaded: Input, trained: TrainedAdapter, context: Context) -> Model
     """The weights of `--assets`, or else those of the folder that the adapter names."""
     places = [folder.url for folder in context.assets if has_weights(folder)]
     places += filter(None, [trained.settings.base_model_name_or_path])
-    found = (_model_at(url, context) for url in places if url != loaded.checkpoint.url)
+    found = (
+        _model_at(url, context, loaded.model.config)
+        for url in places
+        if url != loaded.checkpoint.url
+    )
     return next(filter(None, found), None)
 
 

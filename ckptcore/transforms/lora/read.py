@@ -21,6 +21,8 @@ from ckptcore.storage.folder import Folder
 from ckptcore.tensors.node import Node
 from ckptcore.transforms.context import Context
 from ckptcore.transforms.load import Input
+from ckptcore.transforms.lora import native
+from ckptcore.transforms.lora.named_base import locate
 
 _COMPONENTS = ("unet", "transformer", "text_encoder", "text_encoder_2", "text_encoder_3")
 
@@ -55,6 +57,8 @@ class TrainedAdapter:
 
 def read_adapter(loaded: Input, folders: list[Folder], context: Context) -> TrainedAdapter:
     """`folders` may have the adapter's settings. No other input's folder may be among them."""
+    if loaded.model.settings.named_base:
+        return _read_native(loaded, context)
     url, tensors = loaded.checkpoint.url, keys.with_peft_spelling(loaded.model.stored)
     found = stored_settings(folders)
     if found and not keys.is_lora(tensors):
@@ -70,6 +74,26 @@ def read_adapter(loaded: Input, folders: list[Folder], context: Context) -> Trai
     return TrainedAdapter(
         tensors, adapter, document, LoraSettings.parse(document, origin), side_weights
     )
+
+
+def _read_native(loaded: Input, context: Context) -> TrainedAdapter:
+    """An adapter that has a trainer's own names and settings."""
+    model, url, named = loaded.model, loaded.checkpoint.url, loaded.model.settings.named_base
+    assert named
+    own = model.settings.extract_adapter(model.stored)
+    alpha, origin = native.choose_alpha(own, context.options.lora_alpha, url)
+    context.report.note(f"LoRA: alpha {alpha:g}, from {origin}")
+    tensors = native.to_peft_tensors(own, model)
+    adapter = keys.take_apart(tensors, url)
+    document = native.to_peft_settings(adapter.parts, alpha, named.release or named.weights)
+    if context.options.to == "peft" and named.weights not in (None, named.release):
+        context.report.note(
+            f"The adapter fits the weights of {named.weights}, which its run loaded"
+        )
+    # PEFT can load only the release, but a base is held against the weights that the run loaded.
+    weights = locate(named.weights, loaded.checkpoint, context) or named.weights
+    settings = LoraSettings.parse(document | {"base_model_name_or_path": weights}, origin)
+    return TrainedAdapter(tensors, adapter, document, settings, {})
 
 
 def _unwrapped(tensors: dict[str, Node], url: str) -> Adapter:
