@@ -176,6 +176,40 @@ def test_a_critic(convert, tmp_path, out, kind):
     torch.testing.assert_close(models.logits(loaded), models.logits(critic))
 
 
+def test_slimes_spec_holds_transformers_own_modules(convert, tmp_path, out):
+    fixture, source = fixture_of("qwen3next"), tmp_path / "in"
+    want, (state, _) = load_file(fixture / "expected-hf.safetensors"), weights_in(fixture / STEP)
+    state = {n: t for n, t in state.items() if not re.match(r"decoder.layers.[012].self_att", n)}
+    for name, tensor in want.items():
+        if found := re.fullmatch(r"model.(layers.[012]).((linear_attn|input_layernorm).*)", name):
+            state[f"decoder.{found[1]}.self_attention.{found[2]}"] = tensor
+    spec = ["slime_plugins.models.qwen3_next", "get_qwen3_next_spec"]
+    with_settings("qwen3next", source, spec=spec, linear_num_key_heads=16)
+    for file in (*source.glob("*.distcp"), source / ".metadata"):
+        file.unlink()
+    torch.distributed.checkpoint.save(state, checkpoint_id=source, no_dist=True)
+    (source / "metadata.json").write_text('{"sharded_backend": "torch_dist"}')
+    convert(source, "--assets", fixture)
+    torch.testing.assert_close(exported(out), want, atol=0, rtol=0, check_dtype=False)
+
+
+def test_the_experts_of_megatron_fsdp(convert, tmp_path, out):
+    fixture, source, state = fixture_of("glm5"), tmp_path / "in", {}
+    for name, tensor in weights_in(fixture / STEP)[0].items():
+        own = f"model.module.{name}".replace("experts.experts", "experts")
+        for number, expert in enumerate(tensor if "experts.experts" in name else ()):
+            halves = zip(("_w", "_v"), expert.chunk(2), strict=True)
+            state |= {
+                f"{own}{number}{end}": t for end, t in (halves if "fc1" in name else [("", expert)])
+            }
+        state |= {} if "experts.experts" in name else {own: tensor}
+    torch.distributed.checkpoint.save(state, checkpoint_id=source, no_dist=True)
+    shutil.copy(fixture / STEP / "run_config.yaml", source)
+    convert(source, "--assets", fixture)
+    want = load_file(fixture / "expected-hf.safetensors")
+    torch.testing.assert_close(exported(out), want, atol=0, rtol=0, check_dtype=False)
+
+
 def test_another_family_needs_the_users_own_rules(convert, tmp_path, out):
     """Seed-OSS has no family file, and has a Llama's tensors."""
     model = models.tiny("llama")

@@ -66,12 +66,17 @@ def unknown_settings(fields: Mapping[str, Any]) -> list[str]:
 def arguments_of(family: Family | None) -> dict[str, list[Any]]:
     """Return the settings in which a family is not plain, each with the values that it may have.
 
-    The first value is the one to write. `*` allows any value: the setting is then translated, or
-    the tensors show it.
+    The first value is the one to write, unless it is `unset` or `*`. That star allows any value:
+    the setting is then translated, or the tensors show it.
     """
     variants = (each.namings.get(NAMING) for each in ((family.text, family) if family else ()))
     stated = {k: v for variant in variants if variant for k, v in variant.arguments.items()}
     return {name: value if isinstance(value, list) else [value] for name, value in stated.items()}
+
+
+def arguments_to_write(family: Family) -> dict[str, Any]:
+    firsts = {name: values[0] for name, values in arguments_of(family).items()}
+    return {name: value for name, value in firsts.items() if value not in ("unset", "*")}
 
 
 def require_plain(fields: Mapping[str, Any], args: Args, family: Family | None, url: str) -> None:

@@ -115,7 +115,7 @@ class Args(BaseModel):
     attention_latent_norm_epsilon: float | None = None
     mla_down_proj_fusion: bool | None = None
 
-    experimental_attention_variant: str | None = None
+    spec: Any = None
     dsa_indexer_n_heads: Count | None = None
     dsa_indexer_head_dim: Count | None = None
     dsa_indexer_topk: Count | None = None

@@ -43,7 +43,8 @@ def sizes_of(args: Args) -> dict[str, int]:
         "qkv_bias": args.add_bias_linear or args.add_qkv_bias,
         "mlp_bias": args.add_bias_linear,
     }
-    sizes |= {size: getattr(args, name) for name, size in MIXER_SIZES.items()}
+    if not args.spec:  # slime's own modules take their sizes from transformers' config
+        sizes |= {size: getattr(args, name) for name, size in MIXER_SIZES.items()}
     if args.multi_latent_attention:
         sizes |= {"q_latent": args.q_lora_rank or 0, "kv_latent": args.kv_lora_rank}
         sizes |= {"nope_dim": args.qk_head_dim, "rope_dim": args.qk_pos_emb_head_dim}

@@ -18,7 +18,10 @@ from ckptcore.tensors.transposing import inverse
 from ckptcore.tensors.views import shuffle
 
 _NORM = re.compile(r".*(norm\.|\.layer_norm_)weight")
-_NEVER_CENTERED = re.compile(r"vision_model\..*|.*\.mixer\.norm\.weight")  # whatever the run says
+# The run's setting does not reach a vision tower, Mamba's norm, or transformers' modules in slime.
+_AS_IN_TRANSFORMERS = re.compile(
+    r"vision_model\..*|.*\.(mixer\.norm|linear_attn\.norm|self_attention\.input_layernorm)\.weight"
+)
 _QKV = re.compile(r".*\.linear_qkv\.(weight|bias)")
 _HEAD_NORM = re.compile(r".*\.[qk]_layernorm\.weight")
 
@@ -31,9 +34,13 @@ IsCentered = Callable[
 def to_plain(tensors: Tensors, args: Args, is_centered: IsCentered) -> dict[str, Node]:
     """The tensors with the values that transformers has for them."""
     return {
-        name: _add(_reorder(name, node, _row_order(name, args)), _offset(name, args, is_centered))
+        name: _add(to_plain_rows(name, node, args), _offset(name, args, is_centered))
         for name, node in tensors.items()
     }
+
+
+def to_plain_rows(name: str, node: Node, args: Args) -> Node:
+    return _reorder(name, node, _row_order(name, args))
 
 
 def from_plain(tensors: Tensors, args: Args, is_centered: IsCentered) -> dict[str, Node]:
@@ -48,7 +55,7 @@ def from_plain(tensors: Tensors, args: Args, is_centered: IsCentered) -> dict[st
 
 def _offset(name: str, args: Args, is_centered: IsCentered) -> int:
     """What must be added to a stored tensor to give transformers' tensor."""
-    if not _NORM.fullmatch(name) or _NEVER_CENTERED.fullmatch(name):
+    if not _NORM.fullmatch(name) or _AS_IN_TRANSFORMERS.fullmatch(name):
         return 0
     return bool(args.apply_layernorm_1p) - is_centered(name)
 

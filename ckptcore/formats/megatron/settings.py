@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from ckptcore.checkpoint.adapter import NamedBase, NativeAdapter
 from ckptcore.checkpoint.config import Config
 from ckptcore.checkpoint.settings import ExtractedModel, Statement, TrainerSettings
 from ckptcore.formats.megatron import NAMING, allow_list, keys, to_config
+from ckptcore.formats.megatron.adapters import AdapterRun
 from ckptcore.formats.megatron.args import Args
 from ckptcore.models.architecture import identify
 from ckptcore.report import Report
@@ -19,6 +21,7 @@ class MegatronRun(TrainerSettings):
 
     url: str
     fields: dict[str, Any]
+    adapter: AdapterRun | None = None
     naming = NAMING
     extracts_model = True
 
@@ -34,6 +37,14 @@ class MegatronRun(TrainerSettings):
         architecture = identify(config)
         allow_list.require_plain(self.fields, self.args, architecture.family, self.url)
         return keys.extract_model(stored, self.args, architecture)
+
+    @property
+    def named_base(self) -> NamedBase | None:
+        return self.adapter.named_base if self.adapter else None
+
+    def extract_adapter(self, tensors: Tensors) -> NativeAdapter:
+        assert self.adapter
+        return self.adapter.extract(tensors, self.args)
 
     def unknown_settings(self) -> list[str]:
         return allow_list.unknown_settings(self.fields)

@@ -5,7 +5,7 @@ from typing import Any
 from ckptcore.checkpoint.config import lookup
 from ckptcore.errors import OptionError, some
 from ckptcore.formats.megatron import NAMING, facts
-from ckptcore.formats.megatron.allow_list import arguments_of
+from ckptcore.formats.megatron.allow_list import arguments_to_write
 from ckptcore.formats.megatron.args import Args
 from ckptcore.models import evidence
 from ckptcore.models.architecture import Architecture
@@ -64,7 +64,7 @@ def to_args(architecture: Architecture) -> dict[str, Any]:
         args |= {"multi_latent_attention": True, "group_query_attention": False}
     if family.layers_of("sparse", config):
         args |= _experts(architecture, settings)
-    args |= {name: values[0] for name, values in arguments_of(family).items() if values[0] != "*"}
+    args |= arguments_to_write(family)
     lacking = list(facts.differences(Args.parse(args, "config.json"), settings, family))
     always = family.text.namings[NAMING].always
     lacking += [key for key, value in always.items() if not evidence.is_same(settings[key], value)]

@@ -80,9 +80,10 @@ class UserNaming(Naming):
         sizes = {key: value for key, value in architecture.config.items() if type(value) is int}
         sizes |= architecture.sizes
         for rule in self.rules:
-            for size in filter(
-                None, (rule.pad, rule.groups, rule.shards, *rule.shares, *rule.rotary)
-            ):
+            named = (rule.pad, rule.groups, rule.shards, *rule.shares, *rule.rotary)
+            for size in (*named, *rule.unflatten, *(rule.swap or ())):
+                if not size or isinstance(size, int):
+                    continue
                 if size not in sizes:
                     raise OptionError(
                         f"{self.name} uses the size {size}, which is no key of config.json and no "
@@ -126,5 +127,7 @@ def _faults(rule: Rule) -> Iterator[str]:
         yield "must have the same holes on both sides, and at most one more in the parts"
     if any(len(each) not in (0, len(parts)) for each in (rule.shares, rule.rotary)):
         yield "must have one entry of `shares` and of `rotary` for each part"
+    if rule.when:
+        yield "cannot have `when`, since the file is for one model"
     if min(rule.dim, rule.interleave or 0, *(rule.transpose or (0,))) < 0:
         yield "must count dims from 0"
