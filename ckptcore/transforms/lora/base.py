@@ -104,7 +104,7 @@ def _model_at(url: str, context: Context, config: Config) -> Model | None:
             inputs = Inputs(context.inputs.roots)
             checkpoint = detection.open_source(url, inputs)
             if (settings := checkpoint.settings).extracts_model:
-                tensors = settings.extract_model(checkpoint.tensors).tensors
+                tensors = settings.extract_model(checkpoint.tensors, config).tensors
                 model = recognize(url, tensors, config, registry.namings(), settings.naming)
                 return model if model.trainer else None
             found = find_config([Folder(checkpoint.url, inputs)])
