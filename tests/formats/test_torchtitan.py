@@ -26,7 +26,8 @@ OLDER = [
 
 def trainers(fixture):
     """The model's tensors as torchtitan had them."""
-    tensors = load_file(fixture / "expected.safetensors")
+    whole = fixture / "expected.safetensors"
+    tensors = load_file(whole) if whole.exists() else load_dcp(fixture / "checkpoint")
     return {n: t for n, t in tensors.items() if not n.startswith(("optimizer.", "train_state."))}
 
 
@@ -116,7 +117,7 @@ def test_stored_names_are_untouched(convert, out):
 def test_a_family_that_torchtitan_does_not_have(convert, tmp_path):
     for change in ("model_type=granite", "model_type=unheard_of"):
         error = convert(LLAMA / "checkpoint", "--assets", LLAMA, "--set", change, code=2).err
-        assert "qwen3_moe" in error or "mistral" in error
+        assert "ckptflow families" in error
     source = models.step(tmp_path / "in", models.tiny("gemma"))
     assert "gemma" in convert(source, "--names", "torchtitan", "--to", "dcp", code=2).err
     deepseek = FIXTURES / "titan-deepseek-v3"
