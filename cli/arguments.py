@@ -12,7 +12,7 @@ from ckptflow.cli.output import say
 
 _PLACEHOLDERS = {
     "select": "model|all|PREFIX",
-    "names": "published|live|stored|torchtitan",
+    "names": "published|live|stored|torchtitan[-0.4]",
     "keep_dtype": "GLOB",
     "set": "KEY=VALUE",
     "include": "GLOB",

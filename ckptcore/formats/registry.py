@@ -33,8 +33,12 @@ def sources() -> dict[str, Source]:
 
 @cache
 def namings() -> dict[str, Naming]:
-    """The trainers' namings, each under the name of its folder."""
-    paths = sorted(files_named("naming.toml").items())
+    """The trainers' namings by folder. A folder's `naming-0.4.toml` is named `FOLDER-0.4`."""
+    paths = sorted(
+        (folder + path.stem.removeprefix("naming"), path)
+        for folder in FORMATS
+        for path in (_ROOT / folder).glob("naming*.toml")
+    )
     return {name: Naming.model_validate(read_toml(path) | {"name": name}) for name, path in paths}
 
 

@@ -134,12 +134,14 @@ class Options(Schema):
         "colossal). Or a prefix such as `ema.`.",
     )
     names: Annotated[
-        Literal["published", "live", "stored", "torchtitan"] | None, BeforeValidator(_word)
+        Literal["published", "live", "stored", "torchtitan", "torchtitan-0.4"] | None,
+        BeforeValidator(_word),
     ] = Field(
         None,
         description="How to name the model's tensors. `published`: as save_pretrained writes them "
         "(default for hf). `live`: as in the loaded model's state_dict() (default from hf to dcp "
-        "and colossal). `stored`: untouched. `torchtitan`: as torchtitan 0.3 has them.",
+        "and colossal). `stored`: untouched. `torchtitan`: as torchtitan 0.3 has them. "
+        "`torchtitan-0.4`: as 0.4 has them.",
     )
     source_names: Url | None = Field(
         None, description="A naming file that translates the source's own names to transformers'."
@@ -317,7 +319,8 @@ class Options(Schema):
     @property
     def selection(self) -> str:
         # torchtitan loads a model from the top level, and could not use another's optimizer.
-        return self.select or ("model" if self.names == "torchtitan" else self.target.select)
+        is_for_torchtitan = (self.names or "").startswith("torchtitan")
+        return self.select or ("model" if is_for_torchtitan else self.target.select)
 
     @property
     def naming(self) -> str:

@@ -48,6 +48,13 @@ TensorTable = dict[
 ]
 
 
+class Flavour(Data):
+    """One of a trainer's built-in models, told by its sizes, whose fixed settings are its own."""
+
+    sizes: dict[str, int]
+    always: dict[str, Any]
+
+
 class InNaming(Data):
     """How a family appears in a trainer's naming."""
 
@@ -55,8 +62,15 @@ class InNaming(Data):
     needs: str | None = None  # a size that must not be 0
     rules: tuple[Rule, ...] = ()  # they come before the naming's own
     always: dict[str, Any] = {}  # config keys that the trainer never varies, with their values
+    flavours: tuple[Flavour, ...] = ()  # the exceptions to `always`
+    extra_layers: str | None = None  # what stands for `layers.` in multi-token prediction
     arguments: dict[str, Any] = {}  # the trainer's settings that this family needs
     needs_config: bool = False  # whether the trainer's settings are too few to make a config from
+
+    def always_for(self, sizes: Sizes) -> dict[str, Any]:
+        """Return the settings that the trainer never varies for a model of these sizes."""
+        own = (each.always for each in self.flavours if each.sizes.items() <= sizes.items())
+        return self.always | next(own, {})
 
 
 class Part(Data):

@@ -19,9 +19,7 @@ def read_fields(name: str) -> Fields:
     if not own.pop("alias", False):
         # Whether a trainer has this family, and in which order of rows, is never assumed: the file
         # must list the naming, and only then inherits how. The settings' defaults are its own too.
-        inherited = fields.get("namings", {})
-        namings = own.pop("namings", {}).items()
-        own["namings"] = {n: inherited[n] if how == "inherited" else how for n, how in namings}
+        own["namings"] = _spelled_out(own.get("namings", {}), fields.get("namings", {}))
         fields |= {"model_type": name, "namings": {}, "settings": {}}
     for part in own.get("parts", {}).values():
         part["family"] = read_fields(part["family"])
@@ -36,6 +34,12 @@ def move(name: str, prefixes: Mapping[str, str]) -> str:
     """Return a part's published name as the whole model has it."""
     old = next((old for old in prefixes if name.startswith(old)), None)
     return name if old is None else prefixes[old] + name.removeprefix(old)
+
+
+def _spelled_out(namings: Fields, inherited: Fields) -> Fields:
+    """In place of a table, a file may say "inherited", or name another of its namings."""
+    own = {name: inherited[name] if how == "inherited" else how for name, how in namings.items()}
+    return {name: own[how] if isinstance(how, str) else how for name, how in own.items()}
 
 
 def _merged(fields: Fields, own: Fields) -> Fields:

@@ -1,10 +1,10 @@
 """Works out from a checkpoint's names which naming its model is in."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from ckptcore.checkpoint.config import Config
-from ckptcore.checkpoint.names import skeleton
 from ckptcore.errors import SourceError, some
 from ckptcore.models.architecture import Architecture, identify
 from ckptcore.models.check.request import OTHER_CONFIG
@@ -15,6 +15,9 @@ from ckptcore.models.names.wrappers import Prefix
 from ckptcore.tensors.node import Tensors
 
 Namings = Mapping[str, Naming]
+
+# Not the number in `w13` or `w2`, which tells torchtitan's releases apart.
+_INDEX = re.compile(r"\b[0-9]+\b")
 
 
 def recognize(
@@ -38,7 +41,7 @@ def find_naming(
     names: Collection[str], family: Family | None, namings: Namings, usual: str | None
 ) -> tuple[Naming | None, str]:
     """The trainer's naming that `names` are in, and a wrapper's prefix before them."""
-    names = {skeleton(name): name for name in names}.values()  # one layer stands for all
+    names = {_INDEX.sub("#", name): name for name in names}.values()  # one layer stands for all
     if usual and namings[usual].marks is None:
         return (None if _look_published(names) else namings[usual]), ""
     marked = [naming for naming in namings.values() if naming.marks]
@@ -93,14 +96,15 @@ def untranslated_names(model: Model, namings: Namings) -> list[str]:
 
 def _not_in_family(model: Model, untranslated: Collection[str]) -> list[str]:
     """The stored names that translate to tensors which the config's model does not have."""
-    assert model.naming
+    assert model.trainer
     architecture, origins = model.architecture, model.as_saved.origins()
     return [
         origins[name][0]
         for name in model.as_saved.tensors
         if name not in (architecture.shapes or ()) and name not in untranslated
         if not model.is_trainers_own(name)
-        if not (model.naming.has_extra_layers and _is_for_drafting(architecture, name))
+        if not _is_for_drafting(architecture, name)
+        or not model.trainer.may_be_extra_layer(model.prefix.apply(origins[name][0]))
     ]
 
 

@@ -61,9 +61,8 @@ def _hold_against_trainer(model: Model, source: Input, fixed: set[str], context:
     if source.provenance.naming == naming.name:
         return  # ckptflow gave the model these names, and the trainer has not run it
     origin = f"{naming.title} own code"
-    statements = [
-        Statement(family.text_key(key), value, origin) for key, value in variant.always.items()
-    ]
+    always = variant.always_for(model.architecture.sizes)
+    statements = [Statement(family.text_key(key), value, origin) for key, value in always.items()]
     settle(model.config, statements, fixed, context.report)
 
 

@@ -171,14 +171,14 @@ def _to_trainer(model: Model, naming: Naming, report: Report) -> _Named:
         for name in published
         if name not in (architecture.shapes or ()) and name not in trainer.unplaced
         if model.is_no_weight(name) or architecture.is_extra_layer(name)
-        if not (naming.has_extra_layers and trainer.covers(name, native=False))
+        if not (trainer.has_extra_layers and trainer.covers(name, native=False))
     ]
     weights, ties = _without(published, left_out), list[Tie]()
     if naming.stores_ties_once:
         weights, ties = architecture.ties.drop_copies(weights)
     tensors = _complete(trainer.from_published(weights), weights, model.url)
     unknown = [name for name in weights if not trainer.covers(name, native=False)]
-    zeros = {name: node for name, node in trainer.zeros() if name not in tensors}
+    zeros = {n: t for n, t in trainer.zeros() if naming.adds_unplaced and n not in tensors}
     report.note(f"Names and rows are put in {naming.title} order")
     if zeros:
         report.note(f"Added as zeros: {some(zeros, 2)}")

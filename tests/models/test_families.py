@@ -115,7 +115,7 @@ def test_each_naming_goes_there_and_back(convert, cli, tmp_path, out, model_type
     assert_same(load_dcp(tmp_path / "live"), model.state_dict())
     for naming in family_of(model_type).namings:
         there = tmp_path / naming
-        target = ("--to", "dcp", "--names", naming) if naming == "torchtitan" else ("--to", naming)
+        target = ("--to", "dcp", "--names", naming) if "torchtitan" in naming else ("--to", naming)
         unwindowed = ("--set", "+sliding_window=null") * (naming == "meta")  # params.json has none
         convert(source, *target, *unwindowed, "--verify", "source", dest=there)
         cli("diff", source, there)

@@ -21,6 +21,7 @@ from ckptcore.tensors.dtypes import F32
 from ckptcore.tensors.node import Fill, Node, Tensors
 
 _LEAVES = ("", ".weight", ".bias")  # what may follow the name in a rule
+_MAX_EXTRA_LAYERS = 64  # a damaged config must not make rules without end
 
 
 class Naming(Data):
@@ -32,6 +33,7 @@ class Naming(Data):
             without marks is recognized only by the source's format.
         derived: A pattern of the names of tables that every model computes when it loads.
         unplaced: The trainer's own buffers, for the families that have no published name for them.
+        adds_unplaced: Whether an export gets those buffers as zeros, for the trainer to load.
         has_extra_layers: Whether the trainer has the layers that predict further tokens.
         stores_ties_once: Whether a tied head is left out.
     """
@@ -42,6 +44,7 @@ class Naming(Data):
     derived: str
     rules: tuple[Rule, ...]
     unplaced: TensorTable = {}
+    adds_unplaced: bool = True
     has_extra_layers: bool = False
     stores_ties_once: bool = False
 
@@ -77,7 +80,12 @@ class FamilyNaming:
                 f"{family.model_type} has it on, so the rows would be in the wrong order."
             )
         parts = list(family.parts.values()) or [Part(family=family, config="", published={})]
-        self._rules = RuleSet([r for part in parts for r in _rules_of(part, naming, sizes)], sizes)
+        rules = [rule for part in parts for rule in _rules_of(part, naming, sizes)]
+        self._extra_prefix = variant.extra_layers
+        if variant.extra_layers and family.extra_layers:
+            count = min(sizes[family.extra_layers], _MAX_EXTRA_LAYERS)
+            rules += _for_extra_layers(rules, variant.extra_layers, sizes["layers"], count)
+        self._rules = RuleSet(rules, sizes)
         self._zero_centered = [move(g, p.published) for p in parts for g in p.family.zero_centered]
         self._extra = _ExtraNames(parts[0], sizes["layers"])
         self.text_prefix = parts[0].native.get(naming.name, "")
@@ -91,6 +99,16 @@ class FamilyNaming:
     def covers(self, name: str, native: bool) -> bool:
         found = self._rules.match(name if native else self._extra.to_numbered(name), native)
         return found.rest in _LEAVES if found else self._unplaced_name(name) in self.unplaced
+
+    def may_be_extra_layer(self, native: str) -> bool:
+        """Whether the trainer could keep a layer for multi-token prediction under this name."""
+        if self._extra_prefix:
+            return native.startswith(self._extra_prefix)
+        return self.naming.has_extra_layers
+
+    @property
+    def has_extra_layers(self) -> bool:
+        return self.naming.has_extra_layers or bool(self._extra_prefix)
 
     def is_zero_centered(self, native: str) -> bool:
         """Whether transformers keeps this norm's weight as its difference from 1."""
@@ -180,6 +198,22 @@ def _rules_of(part: Part, naming: Naming, sizes: Sizes) -> Iterator[Rule]:
             published = _each(rule.published, partial(move, prefixes=part.published))
             is_moved = prefix or part.published
             yield _changed(rule, native=native, published=published) if is_moved else rule
+
+
+def _for_extra_layers(rules: list[Rule], prefix: str, first: int, count: int) -> list[Rule]:
+    """Copy the layers' rules for extra layers, which the trainer numbers from 0 under `prefix`."""
+
+    def for_layer(rule: Rule, number: int) -> Rule:
+        native = {"layers.{layer}.": f"{prefix}{number}."}
+        published = {"model.layers.{layer}.": f"model.layers.{first + number}."}
+        return _changed(
+            rule,
+            native=_each(rule.native, partial(move, prefixes=native)),
+            published=_each(rule.published, partial(move, prefixes=published)),
+        )
+
+    of_layers = [rule for rule in rules if "{layer}" in rule.side(native=True)[0]]
+    return [for_layer(rule, number) for number in range(count) for rule in of_layers]
 
 
 def _each(names: str | tuple[str, ...], change: Callable[[str], str]) -> str | tuple[str, ...]:

@@ -40,6 +40,8 @@ class Rule(Data):
         unflatten: Give the last dim the shape of these sizes.
         shards: A hole that only the parts have counts along dim 0: one index each, as stacked
             experts do, or the pieces of `torch.chunk` if this size says how many.
+        halves: The native tensor holds the two halves of this dim apart, as [2, half]. This step
+            comes first if that tensor is the whole, and else last.
         when: The rule holds only for a model in which this size is not 0.
         tp_dim: The dim of the weight that tensor parallelism cuts.
     """
@@ -56,6 +58,7 @@ class Rule(Data):
     swap: tuple[str | int, str | int, str | int] | None = None
     unflatten: tuple[str, ...] = ()
     shards: str | None = None
+    halves: int | None = None
     when: str | None = None
     tp_dim: int | None = None
 
@@ -77,7 +80,9 @@ class Rule(Data):
     def only_renames(self) -> bool:
         reorders = self.transpose or any(self.rotary) or self.swap or self.unflatten
         is_plain = not (self.pad or reorders or self.index)
-        return is_plain and self.interleave is None and len(self._parts) == 1
+        return (
+            is_plain and self.interleave is None and self.halves is None and len(self._parts) == 1
+        )
 
     @property
     def _parts(self) -> tuple[str, ...]:
@@ -85,6 +90,8 @@ class Rule(Data):
 
     def take_apart(self, whole: Node, sizes: Sizes, lengths: Sequence[int] = ()) -> Grid:
         """Cut `whole` into its parts. Known `lengths` of the parts take the place of `shares`."""
+        if self.whole_is_native:
+            whole = _join_halves(whole, self.halves)
         dims = [self.dim, self.interleave or 0, *(self.transpose or ()), int(bool(self.index))]
         if not whole.numel or max(dims) >= len(whole.shape):
             raise Unfit(f"it is {list(whole.shape)}")
@@ -99,9 +106,14 @@ class Rule(Data):
             parts[0] = _swap(parts[0], *self._grid(sizes))
         if self.unflatten:
             parts[0] = _unflatten(parts[0], tuple(sizes[size] for size in self.unflatten))
-        return [self._unstack(part, sizes) if self.index else [part] for part in parts]
+        grid = [self._unstack(part, sizes) if self.index else [part] for part in parts]
+        if self.whole_is_native:
+            return grid
+        return [[_split_halves(node, self.halves) for node in nodes] for nodes in grid]
 
     def put_together(self, grid: Grid, sizes: Sizes) -> Node:
+        if not self.whole_is_native:
+            grid = [[_join_halves(node, self.halves) for node in nodes] for nodes in grid]
         parts = [self._stack(nodes) if self.index else nodes[0] for nodes in grid]
         if self.unflatten:
             kept = parts[0].shape[: -len(self.unflatten)]
@@ -116,7 +128,7 @@ class Rule(Data):
             whole = _regroup(whole, self.interleave, to_halves=False)
         if self.transpose:
             whole = transpose(whole, *self.transpose)
-        return whole
+        return _split_halves(whole, self.halves) if self.whole_is_native else whole
 
     def _grid(self, sizes: Sizes) -> list[int]:
         return [size if isinstance(size, int) else sizes[size] for size in self.swap or ()]
@@ -185,6 +197,23 @@ def _grouped(node: Node, dim: int, groups: int) -> Node:
 def _ungrouped(node: Node, dim: int) -> Node:
     joined = node.shape[dim] * node.shape[dim + 1]
     return reshape(node, (*node.shape[:dim], joined, *node.shape[dim + 2 :]))
+
+
+def _join_halves(node: Node, dim: int | None) -> Node:
+    if dim is None:
+        return node
+    # [half, 2] has as many elements as [2, half], and another order.
+    if len(node.shape) < dim + 2 or node.shape[dim] != 2:
+        raise Unfit(f"it is {list(node.shape)}, which has no two halves on dim {dim}")
+    return _ungrouped(node, dim)
+
+
+def _split_halves(node: Node, dim: int | None) -> Node:
+    if dim is None:
+        return node
+    if len(node.shape) <= dim:
+        raise Unfit(f"it is {list(node.shape)}")
+    return _grouped(node, dim, 2)
 
 
 def _regroup(node: Node, dim: int, to_halves: bool) -> Node:
