@@ -1,1 +1,1 @@
-"""DeepSpeed ZeRO 1, 2 and 3."""
+"""DeepSpeed's ZeRO checkpoints, also under AutoTP."""

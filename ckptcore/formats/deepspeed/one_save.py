@@ -15,8 +15,6 @@ def require_one_save(optimizers: Files, models: Files, zero: Zero) -> None:
     inner = {url: zero.inner_optimizer(saved) for url, saved in optimizers.items()}
     _require_one_optimizer_step(inner)
     _require_one_learning_rate(inner)
-    if not zero.is_stage_3:
-        _require_own_fragments(optimizers, zero)
 
 
 def _require_one_optimizer_step(optimizers: Files) -> None:
@@ -57,9 +55,9 @@ def _counts_steps(optimizers: Files) -> bool:
     return all(any("step" in slots for slots in state.values()) for state in states)
 
 
-def _require_own_fragments(optimizers: Files, zero: Zero) -> None:
+def require_own_fragments(optimizers: Files, zero: Zero) -> None:
     """In stages 1 and 2, a rank lists the parameters of which its partition holds a piece."""
-    for group in range(len(zero.shapes) if optimizers else 0):
+    for group in range(len(zero.shapes) if optimizers and not zero.is_stage_3 else 0):
         spans, start = zero.parameter_spans(group), 0
         for url, saved in optimizers.items():
             stop = start + saved["single_partition_of_fp32_groups"][group].numel

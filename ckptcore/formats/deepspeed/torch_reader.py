@@ -1,7 +1,8 @@
 """For `--verify source`: a ZeRO checkpoint's tensors by `torch.load` and `torch.cat`."""
 
+import re
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate
 from math import prod
@@ -17,8 +18,70 @@ TWO_READINGS = ("optimizer.",)
 
 
 def tensors(folder: Path, files: list[Path]) -> Fetchers:
-    models = [load(path) for path in numbered(folder, "*_model_states.pt")]
-    optims = [load(path)["optimizer_state_dict"] for path in numbered(folder, "*_optim_states.pt")]
+    first = load(numbered(folder, "*_model_states.pt")[0])
+    if (size := first.get("mp_world_size", 1)) == 1:
+        return _group(folder, "*")
+    ranks = [_group(folder, f"*mp_rank_{rank:02}") for rank in range(size)]
+    result = {name: fetch for name, fetch in ranks[0].items() if not name.startswith(TWO_READINGS)}
+    for tp_rank, rank in enumerate(ranks):
+        for name in filter(lambda name: name.startswith(TWO_READINGS), rank):
+            result[name.replace(".", f".tp_rank_{tp_rank}.", 1)] = rank[name]
+    owners = _owners(first)
+    for name in ranks[0]:
+        if name.startswith("model."):
+            parameter = name.removeprefix("model.")
+        elif name.startswith("optimizer.state."):
+            parameter = name.removeprefix("optimizer.state.").rpartition(".")[0]
+        else:
+            continue
+        owner = owners.get(parameter, parameter)
+        # Only rank 0 lists a tied weight, and an empty shard has no moments.
+        shards = [rank[f"model.{owner}"] for rank in ranks]
+        if name.startswith("optimizer."):
+            shards = [rank.get(name, shard) for rank, shard in zip(ranks, shards, strict=True)]
+        info = first["universal_checkpoint_info"]
+        result[name] = partial(_join_shards, shards, owner, info)
+    return result
+
+
+def _owners(model: dict[str, Any]) -> dict[str, str]:
+    """For each name of a tied weight, the first of its names."""
+    storages: dict[object, str] = {}
+    by_storage = {
+        name: storages.setdefault((tensor.data_ptr(), tensor.shape), name)
+        for name, tensor in flat(model["module"]).items()
+        if tensor.numel()
+    }
+    return by_storage | dict(model.get("shared_params") or {})
+
+
+def _join_shards(
+    fetchers: list[Callable[[], torch.Tensor]], name: str, info: dict[str, Any]
+) -> torch.Tensor:
+    """Copy AutoTP's shards into the whole by the offsets and strides of their map."""
+    shards, pattern = [fetch() for fetch in fetchers], f"^{re.escape(name)}$"
+    layout = info["affine_map"]["params"].get(pattern)
+    if not shards[0].ndim or pattern in info["tp_replicated_parameter_patterns"]:
+        return shards[0]
+    if layout is None:
+        is_cut = pattern in info["parameter_with_row_parallelism_patterns"]
+        return torch.cat(shards, 1) if is_cut else shards[0]
+    whole = shards[0].new_empty(layout["logical_shape"])
+    for rank, shard in enumerate(shards):
+        own = shard.clone(memory_format=torch.contiguous_format)  # offsets count from its start
+        for piece in layout["ranks"][rank]["pieces"]:
+            (to, to_strides), (at, strides) = piece["source"], piece["dest"]
+            block = own.as_strided(piece["shape"], strides, at)
+            whole.as_strided(piece["shape"], to_strides, to).copy_(block)
+    return whole.flatten(0, whole.ndim - shards[0].ndim)
+
+
+def _group(folder: Path, ranks: str) -> Fetchers:
+    """The tensors of the data-parallel group whose files start with the glob `ranks`."""
+    models = [load(path) for path in numbered(folder, f"{ranks}_model_states.pt")]
+    optims = [
+        load(path)["optimizer_state_dict"] for path in numbered(folder, f"{ranks}_optim_states.pt")
+    ]
     first = models[0]
     own = {key: value for key, value in first.items() if key not in ("module", "optimizer")}
     own.pop("frozen_param_fragments", None)
