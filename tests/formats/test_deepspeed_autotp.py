@@ -1,12 +1,14 @@
-"""AutoTP's checkpoints against the live engine that saved them."""
+"""AutoTP's checkpoints, and universal ones, against the live engine that saved them."""
 
 import shutil
+from argparse import Namespace
 from typing import NamedTuple
 
 import pytest
 import torch
 import transformers
 
+import ckptcore
 from tests.support import ranks, training
 from tests.support.tensors import assert_same, exported, under
 
@@ -58,6 +60,8 @@ RUNS = {
     "stage-3-tied": Run("qwen3", 3, config=TIED | {"head_dim": 4}, has_frozen=True),
     "fused": Run("phi3", 2, parallel=FUSED),
     "stage-0": Run("llama", 0, config=TIED),
+    "no-tp-stage-1": Run("llama", 1, tp=0, config=TIED, has_frozen=True),
+    "no-tp-stage-3": Run("llama", 3, tp=0, config=TIED, has_frozen=True),
 }
 WIDE_RUNS = {
     **{name: RUNS[name] for name in ("stage-1", "stage-2-tied", "stage-3-tied", "fused")},
@@ -76,6 +80,7 @@ def start_engine(run):
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # it would compile for a minute
     groups._TENSOR_MODEL_PARALLEL_GROUP = groups._DATA_PARALLEL_GROUP = None  # of the last run
+    groups._MODEL_PARALLEL_GROUP = groups.mpu = None
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(run.model_type, **SIZES | run.config)
     model = transformers.AutoModelForCausalLM.from_config(config)
@@ -141,6 +146,21 @@ def step(engine):
     engine.step()
 
 
+def make_universal(source, dest):
+    from deepspeed.checkpoint import ds_to_universal
+
+    options = Namespace(
+        input_folder=str(source / "global_step2"),
+        output_folder=str(dest / "global_step2"),
+        num_extract_workers=1,
+        num_merge_workers=1,
+        keep_temp_folder=False,
+        strict=False,  # the patterns of frozen weights match nothing
+        inject_missing_state=False,
+    )
+    ds_to_universal.main(options)
+
+
 def train(rank, folder, runs):
     for name, run in runs.items():
         engine, start = start_engine(run)
@@ -151,6 +171,8 @@ def train(rank, folder, runs):
         want = live_state(engine, start, run)
         if rank == 0:
             torch.save(want, folder / f"{name}.pt")
+            if run.stage and name != "idle-rank":  # ds_to_universal fails on an empty shard
+                make_universal(folder / name, folder / f"{name}-universal")
 
 
 @pytest.fixture(scope="module")
@@ -268,3 +290,59 @@ def test_copies_that_have_drifted_apart(convert, copy_of):
     state["module"]["model.norm.weight"] += 1
     torch.save(state, path)
     assert "model.norm.weight" in convert(path.parent, code=(3, 4)).err
+
+
+@pytest.mark.parametrize("name", [name for name, run in RUNS.items() if run.stage])
+def test_universal_checkpoints(convert, saved, out, name):
+    source = saved / f"{name}-universal"
+    convert(source, "--select", "all", "--verify", "source")
+    assert_same(exported(out), torch.load(saved / f"{name}.pt"))
+    groups = (ckptcore.open_checkpoint(each).values for each in (source, saved / name))
+    ours, zeros = (under("optimizer.", dict(values)) for values in groups)
+    assert ours == zeros
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in WIDE_RUNS if name != "idle-rank"])
+def test_universal_checkpoints_of_four_ranks(convert, wide, out, name):
+    convert(wide / f"{name}-universal", "--select", "all", "--verify", "source")
+    assert_same(exported(out), torch.load(wide / f"{name}.pt"))
+
+
+@pytest.mark.parametrize("name", ["stage-1", "no-tp-stage-1", "no-tp-stage-3"])
+def test_a_universal_checkpoint_that_lost_a_file(convert, copy_of, tmp_path, name):
+    source = copy_of(f"{name}-universal")
+    norm = source / "zero" / "model.norm.weight"
+    for path in [*source.glob("*.pt"), *norm.iterdir(), norm, source / "zero/optimizer_state.pt"]:
+        path.rename(tmp_path / "lost")
+        assert ".pt" in convert(source, code=3).err
+        (tmp_path / "lost").rename(path)
+    shutil.rmtree(source / "zero")
+    convert(source, code=3)
+
+
+@pytest.mark.parametrize("name", ["stage-1", "no-tp-stage-3"])
+def test_a_damaged_universal_checkpoint(convert, copy_of, name):
+    source = copy_of(f"{name}-universal")
+    path = source / "zero" / "model.embed_tokens.weight" / "fp32.pt"
+    data, other = path.read_bytes(), (source / "zero/model.norm.weight/fp32.pt").read_bytes()
+    flipped = bytearray(data)
+    flipped[len(data) // 2] ^= 1
+    for damaged in (data[:-100], flipped, other):
+        path.write_bytes(damaged)
+        assert "fp32.pt" in convert(source, code=3).err
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        ("stage-1", {INFO: {}}, "does not say how its tensors were split"),
+        ("no-tp-stage-1", {"module": None}, "pipeline-parallel"),
+        ("no-tp-stage-1", {"num_experts": [4]}, "expert-parallel"),
+    ],
+)
+def test_a_universal_checkpoint_of_other_parallelism(convert, copy_of, name, change, words):
+    source = copy_of(f"{name}-universal")
+    for path in source.glob("*model_states.pt"):
+        torch.save(torch.load(path, weights_only=False) | change, path)
+    assert words in convert(source, code=3).err

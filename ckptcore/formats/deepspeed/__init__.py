@@ -1,1 +1,1 @@
-"""DeepSpeed's ZeRO checkpoints, also under AutoTP."""
+"""DeepSpeed's ZeRO checkpoints, also under AutoTP, and their universal form."""

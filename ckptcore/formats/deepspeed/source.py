@@ -5,7 +5,7 @@ import re
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import torchzip
 from ckptcore.errors import IncompleteError, SourceError, parsing
-from ckptcore.formats.deepspeed import autotp
+from ckptcore.formats.deepspeed import autotp, universal
 from ckptcore.formats.deepspeed.one_save import require_one_save, require_own_fragments
 from ckptcore.formats.deepspeed.states import (
     MODEL_FILE,
@@ -24,6 +24,7 @@ from ckptcore.tensors.node import Node
 
 NAME = "deepspeed"
 
+_has_states = has_file(re.compile(r".*_(model|optim)_states\.pt"))
 _UNSUPPORTED = {
     "expert": re.compile(r".*(expp_rank|_expert_).*_states\.pt"),
     "pipeline": re.compile(r"layer_[0-9]+-model.*_states\.pt"),
@@ -49,10 +50,14 @@ def describe(folder: Folder) -> Checkpoint:
 
 
 def _parse_states(folder: Folder) -> Checkpoint:
-    groups = [read_group(folder, tp_rank) for tp_rank in _tp_ranks(folder)]
+    is_universal = universal.is_universal(folder)
+    read = universal.read_group if is_universal else read_group
+    groups = [read(folder, tp_rank) for tp_rank in _tp_ranks(folder)]
     _require_one_run(folder, groups)
     checkpoint = Checkpoint(folder.url, format=NAME, ranks=_writers(groups))
-    if len(groups) > 1:
+    if is_universal:
+        universal.add_tensors(checkpoint, folder, groups)
+    elif len(groups) > 1:
         _add_shards(checkpoint, groups)
     else:
         _add_whole(checkpoint, groups[0])
@@ -178,11 +183,16 @@ def _keep_optimizers_apart(checkpoint: Checkpoint, optimizers: list[Checkpoint])
         )
 
 
+def _detect(folder: Folder) -> bool:
+    return _has_states(folder) or (not folder.focus and universal.is_universal(folder))
+
+
 def _latest(folder: Folder) -> Folder | None:
-    """The tag folder that the file `latest` names."""
-    if "latest" not in folder.names:
+    """The tag folder that the file `latest` names, or else the one in `latest_universal`."""
+    tracker = next((name for name in ("latest", "latest_universal") if name in folder.names), None)
+    if tracker is None:
         return None
-    folder.inputs.check(url := folder.entries["latest"].url)
+    folder.inputs.check(url := folder.entries[tracker].url)
     tag = (read_bytes(url, limit=4096) or b"").decode("utf-8-sig", "replace").strip()
     if not urls.stays_inside(tag):
         raise SourceError(f"{url} must name a folder beside it, not {tag!r}.")
@@ -196,8 +206,8 @@ def _latest(folder: Folder) -> Folder | None:
 
 SOURCE: Source = Source(
     NAME,
-    has_file(re.compile(r".*_(model|optim)_states\.pt")),
+    _detect,
     describe,
-    inner_folders=re.compile(r"global_step[0-9]+"),
+    inner_folders=re.compile(r"global_step[0-9]+(_universal)?"),
     latest=_latest,
 )

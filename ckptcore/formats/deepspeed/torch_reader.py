@@ -19,6 +19,39 @@ TWO_READINGS = ("optimizer.",)
 
 def tensors(folder: Path, files: list[Path]) -> Fetchers:
     first = load(numbered(folder, "*_model_states.pt")[0])
+    result = _ranks(folder, first)
+    if folder / "zero" / "optimizer_state.pt" in files:
+        result |= _universal(folder / "zero", first)
+    return result
+
+
+def _universal(zero: Path, model: dict[str, Any]) -> Fetchers:
+    """The trained parameters' tensors, which a universal checkpoint has whole."""
+    result: Fetchers = {}
+    states = load(zero / "optimizer_state.pt").get("optimizer_state_dict", {}).get("state", {})
+    for group, shapes in enumerate(model["param_shapes"]):
+        for name, shape in shapes.items():
+            whole = partial(_universal_tensor, zero / name, shape)
+            result[f"model.{name}"] = partial(whole, "fp32")
+            for slot in ("exp_avg", "exp_avg_sq"):
+                result[f"optimizer.state.{name}.{slot}"] = partial(whole, slot)
+            file = zero / name / "step.pt"
+            step = load(file) if file.exists() else states.get(group, {}).get("step")
+            result |= as_fetchers(flat(step, f"optimizer.state.{name}.step"))
+    trained = {a: f"model.{o}" for a, o in _owners(model).items() if f"model.{o}" in result}
+    return result | {f"model.{alias}": result[owner] for alias, owner in trained.items()}
+
+
+def _universal_tensor(folder: Path, shard_shape: Any, slot: str) -> torch.Tensor:
+    saved = load(folder / f"{slot}.pt")
+    if isinstance(saved, torch.Tensor):
+        return saved.reshape(shard_shape)
+    whole: torch.Tensor = saved["param"]
+    return whole.flatten(0, whole.ndim - len(shard_shape))
+
+
+def _ranks(folder: Path, first: dict[str, Any]) -> Fetchers:
+    """The tensors in the ranks' own files. `first` is the model state of rank 0."""
     if (size := first.get("mp_world_size", 1)) == 1:
         return _group(folder, "*")
     ranks = [_group(folder, f"*mp_rank_{rank:02}") for rank in range(size)]
@@ -86,18 +119,20 @@ def _group(folder: Path, ranks: str) -> Fetchers:
     own = {key: value for key, value in first.items() if key not in ("module", "optimizer")}
     own.pop("frozen_param_fragments", None)
     result = as_fetchers(flat(own) | flat(first["module"], "model."))
+    stage_3 = any(folder.glob("zero_pp_rank_*_model_states.pt"))
+    for name, shape in (first.get("frozen_param_shapes") or {}).items():
+        fragments = [[model["frozen_param_fragments"][name].reshape(-1)] for model in models]
+        result[f"model.{name}"] = partial(_parameter, fragments, shape, 0, 0, stage_3)
     if not optims:
+        for alias, owner in (first.get("shared_params") or {}).items():
+            result[f"model.{alias}"] = result[f"model.{owner}"]
         return result | as_fetchers(flat(first.get("optimizer"), "optimizer."))
-    stage_3 = "fp32_flat_groups" in optims[0]
     masters = [
         o["fp32_flat_groups" if stage_3 else "single_partition_of_fp32_groups"] for o in optims
     ]
     places = list(_places(first["param_shapes"], optims[0], len(optims) if stage_3 else 0))
     for name, shape, group, offset in places:
         result[f"model.{name}"] = partial(_parameter, masters, shape, group, offset, stage_3)
-    for name, shape in (first.get("frozen_param_shapes") or {}).items():
-        fragments = [[model["frozen_param_fragments"][name].reshape(-1)] for model in models]
-        result[f"model.{name}"] = partial(_parameter, fragments, shape, 0, 0, stage_3)
     for alias, owner in _aliases(first, [place[0] for place in places], stage_3).items():
         result[f"model.{alias}"] = result[f"model.{owner}"]
     inner = [o.get("optimizer_state_dict" if stage_3 else "base_optimizer_state") for o in optims]

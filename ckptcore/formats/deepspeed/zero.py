@@ -80,8 +80,12 @@ class Zero:
         named = {group for group in states[0] if self._is_cut_like_masters(states, group)}
         self._add_by_parameter(checkpoint, states, named)
         self._add_by_rank(checkpoint, states, named)
-        if "param_groups" in inner[0]:
-            groups = zip(inner[0]["param_groups"], self._group_names(inner[0]), strict=False)
+        self.add_param_groups(checkpoint, inner[0])
+
+    def add_param_groups(self, checkpoint: Checkpoint, optimizer: dict[str, Any]) -> None:
+        """Add the settings of the `optimizer`'s groups, each with its parameters' names."""
+        if "param_groups" in optimizer:
+            groups = zip(optimizer["param_groups"], self._group_names(optimizer), strict=False)
             listed = [{**group, "params": names} for group, names in groups]
             checkpoint.put(("optimizer", "param_groups"), listed)
 
