@@ -39,6 +39,7 @@ FORMATS: dict[str, TargetOptions | None] = {
     ),
     "dcp": TargetOptions("all", "stored", ("ranks", "sharding")),
     "torchtitan": None,
+    "olmo_core": None,
     "colossal": TargetOptions("all", "stored", ("ranks", "sharding")),
     "deepspeed": None,
     "dtensor": None,

@@ -106,6 +106,8 @@ def test_each_naming_goes_there_and_back(convert, cli, tmp_path, out, model_type
     convert(tmp_path / "saved", "--to", "dcp", "--names", "live", dest=tmp_path / "live")
     assert_same(load_dcp(tmp_path / "live"), model.state_dict())
     for naming in family_of(model_type).namings:
+        if naming == "olmo_core":  # which is only read
+            continue
         there = tmp_path / naming
         target = ("--to", "dcp", "--names", naming) if naming == "torchtitan" else ("--to", naming)
         unwindowed = ("--set", "+sliding_window=null")  # which params.json cannot say

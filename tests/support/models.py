@@ -40,6 +40,7 @@ for _side in ("encoder", "decoder"):
 
 SETTINGS = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "phi3", "granite", "olmo2", "smollm3"), _DECODER),
+    "olmo3": _DECODER,
     **dict.fromkeys(("qwen3", "gemma", "gemma2", "gemma3_text"), _DECODER | {"head_dim": 8}),
     "mixtral": _DECODER | {"num_local_experts": 3},
     "olmoe": _DECODER | {"num_experts": 3, "num_experts_per_tok": 2},

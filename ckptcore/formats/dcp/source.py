@@ -18,6 +18,8 @@ from ckptcore.errors import IncompleteError, SourceError, concerning, expect, pa
 from ckptcore.formats.dcp import metadata as dcp_metadata
 from ckptcore.formats.dcp.metadata import is_optimizer_slot
 from ckptcore.formats.dcp.mixed_saves import refuse_mixed_saves
+from ckptcore.formats.olmo_core import settings as olmo_core_settings
+from ckptcore.formats.olmo_core import step_folder as olmo_core_step
 from ckptcore.formats.source import Source, has_file
 from ckptcore.formats.torchtitan.settings import TorchtitanRun, is_torchtitan_run
 from ckptcore.storage.base import Entry
@@ -238,5 +240,8 @@ SOURCE = Source(
     has_file(re.compile(rf"\.metadata|.*\.distcp|{_RANK_METADATA.pattern}")),
     describe,
     weight_files=re.compile(r".*\.distcp"),
-    inner_folders=re.compile(r"pytorch_model_fsdp(_[0-9]+)?"),  # Accelerate's
+    # Accelerate's folder, and OLMo-core's.
+    inner_folders=re.compile(rf"pytorch_model_fsdp(_[0-9]+)?|{olmo_core_step.WEIGHTS}"),
+    holds_no_model=olmo_core_step.is_train_state,
+    find_settings=olmo_core_settings.find_settings,
 )

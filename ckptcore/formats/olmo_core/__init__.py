@@ -1,0 +1,1 @@
+"""OLMo-core's names, settings and step folders. Its weights are a plain DCP."""
