@@ -115,6 +115,7 @@ _NEWER = (
     "ignore_setting",
 )
 
+NamesOption = Literal["published", "live", "stored", "torchtitan", "torchtitan-0.4"]
 Level = Literal["reload", "source", "model"]
 
 
@@ -134,7 +135,7 @@ class Options(Schema):
         "colossal). Or a prefix such as `ema.`.",
     )
     names: Annotated[
-        Literal["published", "live", "stored", "torchtitan", "torchtitan-0.4"] | None,
+        NamesOption | None,
         BeforeValidator(_word),
     ] = Field(
         None,

@@ -13,6 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import ckptcore
 from ckptcore.formats.dcp import source as dcp_source
+from ckptcore.models.config.restate import restate
+from ckptcore.models.evidence import text_settings_of
 from ckptcore.models.family import family_of, model_types
 from ckptcore.tensors.deferred import Deferred
 from tests.support import models
@@ -149,10 +151,15 @@ def test_the_tracker_is_followed_and_an_unfinished_save_refused(convert, tmp_pat
     "model_type", [t for t in model_types() if "megatron" in family_of(t).namings]
 )
 def test_the_defaults_are_those_of_transformers(model_type):
-    config = AutoConfig.for_model(family_of(model_type).model_type).to_dict()
-    config |= config["rope_parameters"]
-    for key, default in family_of(model_type).settings.items():
-        assert (config[key] or 0) == default, key
+    """A config that states nothing computes what one with all of transformers' defaults does."""
+    family = family_of(model_type)
+    full = AutoConfig.for_model(family.model_type).to_dict()
+    assert text_settings_of({"model_type": family.model_type}) == text_settings_of(restate(full))
+    stated = json.dumps(restate(full))
+    unstated = [
+        k for k in family.text.settings if f'"{family.text.spellings.get(k, k)}"' not in stated
+    ]
+    assert set(unstated) <= {"mrope_section"}  # whose default is in the model's code
 
 
 def test_the_optimizers_metadata_is_read_only_if_it_is_used(convert, monkeypatch, trained, out):

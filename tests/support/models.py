@@ -53,6 +53,7 @@ _MAMBA |= {"n_routed_experts": 3, "moe_shared_expert_intermediate_size": 22, "ch
 
 SETTINGS = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "phi3", "granite", "olmo2", "smollm3"), _DECODER),
+    "olmo3": _DECODER,
     **dict.fromkeys(("qwen3", "gemma", "gemma2", "gemma3_text"), _DECODER | {"head_dim": 8}),
     "mixtral": _DECODER | {"num_local_experts": 3},
     "olmoe": _DECODER | {"num_experts": 3, "num_experts_per_tok": 2},

@@ -18,7 +18,7 @@ from ckptcore.storage.folder import Folder
 
 NAME = "megatron"
 TRACKER, MARKER, COMMON = "latest_checkpointed_iteration.txt", "metadata.json", "common.pt"
-RELEASE = "release"
+RELEASE, RUN_CONFIG = "release", "run_config.yaml"
 
 _STEP = re.compile(rf"iter_[0-9]{{7,}}|{RELEASE}")
 _COMMON_ITEM = "common_state/shard_0_1"  # from 0.19, this item of the DCP replaces common.pt
@@ -38,7 +38,7 @@ def detect(folder: Folder) -> bool:
     """Whether the folder is Megatron's. A step's folder counts even before its marker is saved."""
     if legacy.rank_folders(folder) and not folder.focus:
         return True
-    is_step = _STEP.fullmatch(urls.name(folder.url)) or COMMON in folder.names
+    is_step = _STEP.fullmatch(urls.name(folder.url)) or {COMMON, RUN_CONFIG} & {*folder.names}
     return bool(dcp.SOURCE.detect(folder) and (is_step or _read_marker(folder)))
 
 

@@ -125,6 +125,7 @@ def _scaling(scaling: dict[str, Any], is_latent: bool) -> dict[str, Any]:
         } | {key: scaling[key] for key in facts.YARN if key in scaling}
     if kind == "yarn":
         return {
+            "use_rope_scaling": False,  # these count only under `position_embedding_type` yarn
             "yarn_rotary_scaling_factor": factor,
             "yarn_correction_range_round_to_int": scaling.get("truncate", True),
         } | {f"yarn_{key}": scaling[key] for key in facts.YARN if key in scaling}

@@ -61,7 +61,9 @@ def _ask(request: CheckRequest, library: str, raise_if_stopped: Callable[[], Non
 def _question(request: CheckRequest, library: str) -> dict[str, Any]:
     return request.model_dump(include={"config", "class_name"}) | {
         "library": library,
-        "models": [each.model_dump() for each in (request.whole, request.written) if each],
+        "models": [
+            each.model_dump(mode="json") for each in (request.whole, request.written) if each
+        ],
         "old_endings": OLD_ENDINGS,
         "old_buffers": OLD_BUFFERS,
     }
