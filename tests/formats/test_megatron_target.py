@@ -141,7 +141,7 @@ def test_a_lost_legacy_rank_is_named(convert, folder, tmp_path, case, lost, word
         ("llama", {"attention_bias": True}, [], "attention_bias"),
         ("glm4_moe", {}, ["--layer-keys", "stacked"], "cannot stack"),
         ("llama", {}, ["--names", "live"], "under Megatron's names"),
-        ("gemma", {}, [], "known for the model types"),
+        ("gemma", {}, [], "not known for the model type gemma"),
     ],
 )
 def test_what_megatron_would_compute_otherwise(

@@ -68,6 +68,8 @@ def to_args(architecture: Architecture) -> dict[str, Any]:
     lacking = list(facts.differences(Args.parse(args, "config.json"), settings, family))
     always = family.text.namings[NAMING].always
     lacking += [key for key, value in always.items() if not evidence.is_same(settings[key], value)]
+    if "yarn_rotary_scaling_factor" in args and args["position_embedding_type"] != "yarn":
+        lacking.append("rope_scaling")  # only that type of embedding reads the `yarn_` arguments
     if has("o_proj.bias") != has_mlp_bias:
         lacking.append("attention_bias and mlp_bias that differ")
     if args.get("moe_router_topk") == 1 and not args["moe_router_pre_softmax"]:
