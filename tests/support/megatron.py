@@ -26,7 +26,7 @@ def with_args(fixture, step, **changes):
     return args
 
 
-def _on_cpu():
+def on_cpu():
     warnings.simplefilter("ignore")
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.synchronize = lambda *_: None
@@ -97,7 +97,7 @@ def _build_chunks(args, padded):
 
 def run(rank, jobs):
     """Each job loads an export under other arguments, and leaves logits and both formats."""
-    _on_cpu()
+    on_cpu()
     for export, folder, changes in jobs:
         _run_job(rank, Path(export), Path(folder), changes)
 

@@ -14,6 +14,7 @@ from ckptcore.errors import OptionError
 from ckptcore.formats.dcp import target as dcp
 from ckptcore.formats.export import Export
 from ckptcore.formats.megatron import NAMING
+from ckptcore.formats.megatron.bridge_args import bridge_args, builds_same_model
 from ckptcore.formats.megatron.keys import PART
 from ckptcore.formats.megatron.source import COMMON, MARKER, RELEASE, TRACKER
 from ckptcore.formats.megatron.target_keys import as_stored, has_keys_per_layer, layout_args
@@ -65,7 +66,9 @@ def lay_out(export: Export, options: Options, inputs: Inputs) -> list[FileLayout
 
 def _args(export: Export, options: Options) -> dict[str, Any]:
     args, own = to_args(identify(export.config)), layout_args(export)
-    if has_keys_per_layer(export, options) and args.get("moe_layer_freq") == 1:
+    args = _for_bridge(export, options, args) | args
+    is_per_layer = has_keys_per_layer(export, options)
+    if is_per_layer and args.get("moe_layer_freq") == 1:
         args["moe_layer_freq"] = [1] * args["num_layers"]
     centred = bool(own.apply_layernorm_1p)
     return args | {
@@ -73,9 +76,18 @@ def _args(export: Export, options: Options) -> dict[str, Any]:
         "rotary_interleaved": bool(own.rotary_interleaved),
         "apply_layernorm_1p": centred,  # its name before 0.16
         "layernorm_zero_centered_gamma": centred,
+        "hetereogenous_dist_checkpoint": is_per_layer,  # sic
         "tensor_model_parallel_size": 1,
         "pipeline_model_parallel_size": 1,
     }
+
+
+def _for_bridge(export: Export, options: Options, args: dict[str, Any]) -> dict[str, Any]:
+    """Nothing for a model with a tower or a score, since Bridge would build it without them."""
+    embedding = export.tensors.get("embedding.word_embeddings.weight")
+    if embedding is None or "score.weight" in export.tensors or not builds_same_model(args):
+        return {}
+    return bridge_args(embedding.dtype, is_local=options.layer_spec == "local")
 
 
 def _stacked_dims(name: str, shape: Shape) -> Shape:

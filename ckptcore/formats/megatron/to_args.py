@@ -49,6 +49,8 @@ def to_args(architecture: Architecture) -> dict[str, Any]:
         "norm_epsilon": settings["rms_norm_eps"],  # its name before 0.16
         "layernorm_epsilon": settings["rms_norm_eps"],
         "swiglu": True,
+        "hidden_dropout": 0.0,  # Megatron's default for both is 0.1
+        "attention_dropout": lookup(config, family.text_key("attention_dropout")) or 0.0,
         "add_bias_linear": has_mlp_bias,
         "add_qkv_bias": has("q_proj.bias"),
         "qk_layernorm": has("k_norm.weight", "kv_a_layernorm.weight"),
