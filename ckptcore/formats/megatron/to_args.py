@@ -49,6 +49,8 @@ def to_args(architecture: Architecture) -> dict[str, Any]:
         "norm_epsilon": settings["rms_norm_eps"],  # its name before 0.16
         "layernorm_epsilon": settings["rms_norm_eps"],
         "swiglu": True,
+        "hidden_dropout": 0.0,  # Megatron's default for both is 0.1
+        "attention_dropout": lookup(config, family.text_key("attention_dropout")) or 0.0,
         "add_bias_linear": has_mlp_bias,
         "add_qkv_bias": has("q_proj.bias"),
         "qk_layernorm": has("k_norm.weight", "kv_a_layernorm.weight"),
@@ -68,6 +70,8 @@ def to_args(architecture: Architecture) -> dict[str, Any]:
     lacking = list(facts.differences(Args.parse(args, "config.json"), settings, family))
     always = family.text.namings[NAMING].always
     lacking += [key for key, value in always.items() if not evidence.is_same(settings[key], value)]
+    if "yarn_rotary_scaling_factor" in args and args["position_embedding_type"] != "yarn":
+        lacking.append("rope_scaling")  # only that type of embedding reads the `yarn_` arguments
     if has("o_proj.bias") != has_mlp_bias:
         lacking.append("attention_bias and mlp_bias that differ")
     if args.get("moe_router_topk") == 1 and not args["moe_router_pre_softmax"]:
