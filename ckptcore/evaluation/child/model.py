@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -18,10 +19,13 @@ from ckptcore.models.check.empty_model import decode_config, parameters_on_meta,
 from ckptcore.models.names.pretrained import OLD_BUFFERS
 from ckptcore.tensors.boxes import Box
 from ckptcore.util.child import ask_parent, brief
+from ckptcore.util.heap import return_free_memory
 
 _IS_VERSION_4 = transformers.__version__.startswith("4.")
 # With these keys a config could choose a kernel from the Hub, or another way to load.
 _LOADING_KEYS = re.compile(r"quantization_config|_?(attn|experts)_implementation(_internal)?")
+_READS_PER_TRIM = 32
+_reads = count()
 
 
 class LazyModel:
@@ -123,6 +127,8 @@ class LazyModel:
     def _read(self, name: str, dtype: torch.dtype, boxes: list[Box]) -> torch.Tensor:
         if name not in self._tensors:
             raise self._misfit(f"{name} is missing")
+        if next(_reads) % _READS_PER_TRIM == 0:
+            return_free_memory()
         raw = ask_parent(Read(self._blueprint.number, name, boxes))
         stored = torch.from_numpy(raw).view(getattr(torch, self._tensors[name][0]))
         return stored.to(self.device).to(dtype)
