@@ -45,6 +45,10 @@ class TrainerSettings:
         """Whether the checkpoint has any settings of its own."""
         return False
 
+    def config_of_run(self, stored: Tensors, config: Config, report: Report) -> Config:
+        """The part of a given config that this run has trained."""
+        return config
+
     def extract_model(self, stored: Tensors, config: Config) -> ExtractedModel:
         """`config` is empty if the model has none."""
         raise NotImplementedError

@@ -194,7 +194,7 @@ def _likeliest(classes: dict[str, ClassFacts], names: Collection[str]) -> str:
 
 def is_task_head(name: str) -> bool:
     """Whether a tensor belongs to a head that a fine-tune adds, such as a reward model's."""
-    return name.startswith(_TASK_HEADS)
+    return name.removeprefix("language_model.").startswith(_TASK_HEADS)
 
 
 def classifier_for(architecture: Architecture, names: Collection[str]) -> str | None:

@@ -6,7 +6,7 @@ the config of another input. Each of them yields statements, and `settle` judges
 
 import json
 from collections.abc import Collection, Iterable, Iterator
-from math import isclose
+from math import inf, isclose
 from typing import Any
 
 from ckptcore.checkpoint.config import ABSENT, Config
@@ -37,6 +37,7 @@ _PLAIN: dict[str, Any] = {
     "topk_group": 1,
 }
 _SHOWN_BY_WEIGHTS = ("tie_word_embeddings", "vocab_size", "num_labels")
+_INFINITY = {"__float__": "Infinity"}  # as transformers 5 writes it
 _NOT_OF_SCALING = ("type", "rope_theta", "mrope_section", "mrope_interleaved")
 _YARN_DEFAULTS = {"beta_fast": 32.0, "beta_slow": 1.0}
 
@@ -140,6 +141,8 @@ def _stated(config: Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + key, tidy_scaling(value)
             if isinstance(value, dict) and "mrope_section" in value:
                 yield f"{prefix}mrope_section", value["mrope_section"]
+        elif isinstance(value, list | tuple):
+            yield prefix + key, [inf if item == _INFINITY else item for item in value]
         elif isinstance(value, dict):
             yield from _stated(value, f"{prefix}{key}.")
         else:

@@ -6,6 +6,7 @@ The text class calls the language model `model`, and the whole class `model.lang
 from dataclasses import replace
 from typing import Any
 
+from ckptcore.checkpoint.config import Config
 from ckptcore.models.architecture import identify
 from ckptcore.models.model import Model
 from ckptcore.models.names.wrappers import Prefix, root
@@ -13,14 +14,14 @@ from ckptcore.models.names.wrappers import Prefix, root
 LANGUAGE_MODEL = "model.language_model"
 
 
-def text_config_of(model: Model) -> dict[str, Any]:
+def text_config_of(config: Config) -> dict[str, Any]:
     """The config of the text class, for a model under the whole class's config."""
     outer = {
         k: v
-        for k, v in model.config.items()
+        for k, v in config.items()
         if k == "tie_word_embeddings" or k.endswith(("os_token_id", "pad_token_id"))
     }
-    inner = model.config.get("text_config") or {}
+    inner = config.get("text_config") or {}
     stated = {key: value for key, value in inner.items() if key != "architectures"}
     return stated | {
         key: value
@@ -34,7 +35,7 @@ def as_text_model(model: Model) -> Model | None:
     is_composite = LANGUAGE_MODEL in model.architecture.facts.roots and not model.naming
     if not is_composite or any("language_model." in name for name in model.stored):
         return None
-    architecture = identify(text_config_of(model), model.stored)
+    architecture = identify(text_config_of(model.config), model.stored)
     if not (architecture.name or "").endswith("ForCausalLM"):
         return None
     text = model.with_config({**architecture.config, "architectures": [architecture.name]})

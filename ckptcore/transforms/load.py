@@ -105,6 +105,7 @@ def _load(
         checkpoint = dequantize(checkpoint, [*own, *folders, *context.assets], context.report)
     found = assets.find_config(folders)
     config = _given_config(found, like, report)
+    config = checkpoint.settings.config_of_run(checkpoint.tensors, config, report)
     selection = select(checkpoint, wanted, config, report)
     settings = _find_settings(selection, folders, bool(config), context)
     judge_unknown_settings(settings, checkpoint.url, context, report)

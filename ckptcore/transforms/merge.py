@@ -20,6 +20,7 @@ from ckptcore.transforms.base_parts import add_base_parts
 from ckptcore.transforms.context import Context
 from ckptcore.transforms.load import Input, load
 from ckptcore.transforms.lora.apply import apply_lora, apply_own_adapter
+from ckptcore.transforms.lora.native import refuse_gateless_experts
 from ckptcore.transforms.names import export_naming
 
 
@@ -29,6 +30,8 @@ def merge(source: Input, context: Context) -> Model:
     model = source.model if is_as_stored else apply_own_adapter(source, context)
     if model.adapter_config is not None:
         _refuse_options_that_need_a_model(model, options)
+        if source.model.settings.named_base:  # the adapter has a trainer's own names
+            refuse_gateless_experts(model, source.model.architecture)
         return model
     if options.diff or options.lora or options.average:
         source.selection.require_model()

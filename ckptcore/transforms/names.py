@@ -1,5 +1,6 @@
 """Step 4: give the model the names that `--names` asks for, and put it back into its state."""
 
+import re
 from dataclasses import dataclass, field
 
 from ckptcore.errors import CkptError, OptionError, SourceError, some
@@ -8,7 +9,7 @@ from ckptcore.formats.export import Export
 from ckptcore.formats.peft.keys import is_lora
 from ckptcore.job.options import Options
 from ckptcore.models.model import Model
-from ckptcore.models.names.naming import Naming, in_naming
+from ckptcore.models.names.naming import FamilyNaming, Naming, in_naming
 from ckptcore.models.names.translation import Translation
 from ckptcore.models.recognition import untranslated_names
 from ckptcore.models.ties import Tie
@@ -19,6 +20,9 @@ from ckptcore.transforms.context import Context
 from ckptcore.transforms.load import Input
 from ckptcore.transforms.routing_bias import judge_routing_bias
 from ckptcore.transforms.state import join_state, names_in_state, orphaned_slots
+
+# A layer for drafting may repeat the embedding and the head, and old buffers are computed anew.
+_NO_WEIGHT_OF_ITS_OWN = re.compile(r"\.(embed_tokens|shared_head\.head|rotary_emb)\.|position_ids$")
 
 
 @dataclass
@@ -166,13 +170,7 @@ def _to_live(model: Model) -> _Named:
 def _to_trainer(model: Model, naming: Naming, report: Report) -> _Named:
     architecture, published = model.architecture, model.with_tied_copies
     trainer = in_naming(architecture, naming, model.url)
-    left_out = [
-        name
-        for name in published
-        if name not in (architecture.shapes or ()) and name not in trainer.unplaced
-        if model.is_no_weight(name) or architecture.is_extra_layer(name)
-        if not (trainer.has_extra_layers and trainer.covers(name, native=False))
-    ]
+    left_out = _find_left_out(model, trainer, report)
     weights, ties = _without(published, left_out), list[Tie]()
     if naming.stores_ties_once:
         weights, ties = architecture.ties.drop_copies(weights)
@@ -186,6 +184,27 @@ def _to_trainer(model: Model, naming: Naming, report: Report) -> _Named:
         report.note(f"Left out, as no part of the model there: {some(left_out, 2)}")
     refusals = dict.fromkeys(unknown, _no_translation(model, unknown, naming))
     return _Named(tensors | zeros, ties, left_out, refusals)
+
+
+def _find_left_out(model: Model, trainer: FamilyNaming, report: Report) -> list[str]:
+    """The tensors that the trainer has no use for. A drafting layer goes whole or not at all."""
+    architecture = model.architecture
+    spare = [
+        name
+        for name in model.with_tied_copies
+        if name not in (architecture.shapes or ()) and name not in trainer.unplaced
+        if model.is_no_weight(name) or architecture.is_extra_layer(name)
+    ]
+    ruleless = [n for n in spare if not (trainer.has_extra_layers and trainer.covers(n, False))]
+    lacking = [name for name in ruleless if not _NO_WEIGHT_OF_ITS_OWN.search(name)]
+    if lacking and len(ruleless) < len(spare):
+        report.warn(
+            "The layers for multi-token prediction are left out, since no rule has "
+            f"{some(lacking, 2)}.",
+            "Train without them.",
+        )
+        return spare
+    return ruleless
 
 
 def _respell(model: Model) -> _Named:

@@ -79,6 +79,7 @@ def test_what_is_written_is_what_megatron_saved(convert, tmp_path, out, name):
         ("gpt-oss", "layer_types", ["full_attention", "sliding_attention"]),
         ("glm5", "index_topk", 5),
         ("nemotron-h", "mlp_hidden_act", "relu"),
+        ("nemotron-h", "time_step_limit", [0.0, 0.01]),
         ("nemotron-h", "layer_norm_epsilon", 1e-6),
         ("nemotron-h", "routed_scaling_factor", 1.0),
         ("qwen3next", "rope_parameters.partial_rotary_factor", 0.5),
@@ -174,6 +175,58 @@ def test_a_critic(convert, tmp_path, out, kind):
     loaded = getattr(transformers, name).from_pretrained(out)
     assert loaded.config.architectures == [name]
     torch.testing.assert_close(models.logits(loaded), models.logits(critic))
+
+
+def test_a_layer_for_drafting_goes_whole_or_not_at_all(convert, tmp_path, out):
+    model = models.tiny("hy_v3")
+    weights = models.saved(tmp_path / "plain", model)
+    layer = {n.replace(".1.", ".2.", 1): t.clone() for n, t in weights.items() if "layers.1." in n}
+    layer |= {
+        f"model.layers.2.{n}.weight": torch.rand(48) for n in ("enorm", "hnorm", "final_layernorm")
+    }
+    layer["model.layers.2.eh_proj.weight"] = torch.rand(48, 96)
+    config = models.config_in(tmp_path / "plain") | {"num_nextn_predict_layers": 1}
+    convert(save_hf(weights | layer, tmp_path / "in", config), "--to", "megatron")
+    convert(out, dest=tmp_path / "back")
+    assert_same(exported(tmp_path / "back"), weights | layer)
+    odd = save_hf(
+        weights | layer | {"model.layers.2.mlp.own": torch.rand(3)}, tmp_path / "odd", config
+    )
+    assert "left out" in convert(odd, "--to", "megatron", "--overwrite").warnings[0]
+    assert not any(name.startswith("mtp.") for name in load_dcp(out / "release"))
+
+
+def test_a_critic_with_a_tower(convert, tmp_path, out):
+    critic = models.tiny("qwen3_5", "Qwen3_5ForSequenceClassification", num_labels=1)
+    models.saved(tmp_path / "hf", critic)
+    convert(tmp_path / "hf", "--to", "megatron", dest=tmp_path / "run")
+    models.tiny("qwen3_5").config.save_pretrained(tmp_path / "run")
+    convert(tmp_path / "run")
+    assert models.config_in(out)["architectures"] == ["Qwen3_5ForSequenceClassification"]
+    torch.testing.assert_close(exported(out), exported(tmp_path / "hf"))
+
+
+def test_a_run_of_the_language_model_alone_under_the_releases_config(convert, tmp_path, out):
+    text = models.tiny("qwen3_5_text")
+    convert(models.step(tmp_path / "in", text), "--to", "megatron", dest=tmp_path / "run")
+    models.tiny("qwen3_5").config.save_pretrained(tmp_path / "run")
+    convert(tmp_path / "run")
+    models.assert_same_logits(out, text)
+
+
+def test_bridges_settings_for_a_frozen_tower_are_known(convert, tmp_path, out):
+    source = with_settings("qwen3vl", tmp_path / "in", freeze_vision_model=True, head_dim=16)
+    convert(source, "--assets", fixture_of("qwen3vl"))
+    assert_same(exported(out), load_file(fixture_of("qwen3vl") / "expected-hf.safetensors"))
+
+
+@pytest.mark.parametrize(("types", "want"), [("FFFF", (1, 0)), ("FFSF", (2, 2)), ("FSFF", None)])
+def test_shared_indexers(convert, tmp_path, out, types, want):
+    model = models.tiny("glm_moe_dsa", num_hidden_layers=4, index_topk_pattern=types)
+    convert(models.step(tmp_path / "in", model), "--to", "megatron", code=0 if want else 2)
+    if want:
+        args = torch.load(out / "release/common.pt", weights_only=False)["args"]
+        assert (args.dsa_indexer_topk_freq, args.dsa_indexer_skip_topk_offset) == want
 
 
 def test_slimes_spec_holds_transformers_own_modules(convert, tmp_path, out):

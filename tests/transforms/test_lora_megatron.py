@@ -354,3 +354,14 @@ def test_interleaved_rotary_rows_are_reordered(convert, out, tmp_path):
     args |= {"hidden_size": 48, "num_attention_heads": 4, "num_query_groups": KV_HEADS}
     convert(save_step(tuned.factors, tmp_path / STEP, args))
     torch.testing.assert_close(exported(out), tuned.weights)
+
+
+def test_experts_without_a_gate_are_not_given_to_peft(convert, tmp_path):
+    models.tiny("nemotron_h").save_pretrained(base := tmp_path / "base")
+    linear = "decoder.layers.1.mlp.experts.experts.linear_fc1.adapter"
+    shapes = {"linear_in": (3, RANK, 48), "linear_out": (3, 10, RANK)}
+    factors = {f"{linear}.{name}.weight": torch.rand(shape) for name, shape in shapes.items()}
+    step = save_step(factors, tmp_path / STEP)
+    peft = {"_target_": "megatron.bridge.peft.lora.LoRA", "dim": RANK, "alpha": 6}
+    (step / "run_config.yaml").write_text(yaml.safe_dump({"peft": peft}))
+    assert "routed experts" in convert(step, "--to", "peft", "--assets", base, code=2).err

@@ -28,6 +28,7 @@ from ckptcore.tensors.node import Fill, Node, Tensors
 
 _OPTIMIZER = re.compile(r"(chained_[0-9]+\.)*optimizer\..*")
 _WRAPPERS = re.compile(r"(model\.)?(module\.)*")
+_TEXT = "language_model."
 PART = r"((?:language_model\.|vision_model\.)?)"
 _STACKED = re.compile(rf"{PART}decoder\.layers\.(?![0-9])(.*)")
 _LAYER = re.compile(r"(?:language_model\.)?decoder\.layers\.([0-9]{1,6})\..*")
@@ -67,13 +68,22 @@ def centered_in(architecture: Architecture) -> layout.IsCentered:
 
 def _name_value_head(tensors: dict[str, Node], architecture: Architecture) -> dict[str, Node]:
     """No setting says that a run is a critic's or a reward model's. Its head has one row."""
-    head = tensors.get("output_layer.weight")
+    prefix = _TEXT if f"{_TEXT}output_layer.weight" in tensors else ""
+    head = tensors.get(f"{prefix}output_layer.weight")
     if head is None or head.shape[:1] != (1,):
         return tensors
-    named = {re.sub(r"^output_layer\.", "score.", name): node for name, node in tensors.items()}
+    if (family := architecture.family) and "score.weight" not in family.tensors:
+        raise SourceError(
+            f"This is a critic or a reward model, and transformers has no such {family.model_type}."
+        )
+    named = {name.replace("output_layer.", "score."): node for name, node in tensors.items()}
     if (architecture.name or "").endswith("ForTokenClassification"):  # whose head has a bias
-        named.setdefault("score.bias", Fill(head.dtype, (1,)))
+        named.setdefault(f"{prefix}score.bias", Fill(head.dtype, (1,)))
     return named
+
+
+def is_text_only(stored: Tensors) -> bool:
+    return not any(_TEXT in name for name in stored)
 
 
 def _fuse_gate_and_up(tensors: Tensors) -> dict[str, Node]:

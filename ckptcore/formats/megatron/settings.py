@@ -11,6 +11,7 @@ from ckptcore.formats.megatron import NAMING, allow_list, keys, to_config
 from ckptcore.formats.megatron.adapters import AdapterRun
 from ckptcore.formats.megatron.args import Args
 from ckptcore.models.architecture import identify
+from ckptcore.models.text_only import text_config_of
 from ckptcore.report import Report
 from ckptcore.tensors.node import Tensors
 
@@ -32,6 +33,17 @@ class MegatronRun(TrainerSettings):
     @cached_property
     def args(self) -> Args:
         return Args.parse(self.fields, self.url)
+
+    def config_of_run(self, stored: Tensors, config: Config, report: Report) -> Config:
+        """slime trains the language model of a vision-language release by itself."""
+        family = identify(config).family
+        if not (family and family.parts and keys.is_text_only(stored)):
+            return config
+        text = text_config_of(config) | {"model_type": family.text.model_type}
+        if not (name := identify(text).name or "").endswith("ForCausalLM"):
+            return config
+        report.note(f"Config: that of {name}, since the run has no vision tower")
+        return text | {"architectures": [name]}
 
     def extract_model(self, stored: Tensors, config: Config) -> ExtractedModel:
         architecture = identify(config)

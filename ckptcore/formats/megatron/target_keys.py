@@ -79,7 +79,7 @@ def as_stored(export: Export, options: Options) -> dict[str, Node]:
         if found := _LAYER.fullmatch(name):
             layers.setdefault((found[1], int(found[2])), {})[found[3]] = node
         else:
-            tensors[re.sub(r"^score\.", "output_layer.", name)] = node
+            tensors[re.sub(rf"^{PART}score\.", r"\1output_layer.", name)] = node
     total, is_per_layer = architecture.sizes["layers"], has_keys_per_layer(export, options)
     has_indexer = "index_heads" in architecture.sizes
     stacks: dict[str, list[Node]] = {}

@@ -112,10 +112,21 @@ def _mixers(architecture: Architecture, settings: dict[str, Any]) -> dict[str, A
     layers = range(sizes["layers"])
     if linear := family.layers_of("linear_attention", config):
         args["linear_attention_freq"] = [int(layer in linear) for layer in layers]
+    if "indexing" in family.layer_kinds:
+        args |= _shared_indexers(family.layers_of("indexing", config), sizes["layers"])
     if "mamba" in family.layer_kinds:
         marks = {i: mark for kind, mark in _MARKS.items() for i in family.layers_of(kind, config)}
         args["hybrid_layer_pattern"] = "".join(marks.get(layer, "") for layer in layers)
     return args
+
+
+def _shared_indexers(indexing: set[int], layers: int) -> dict[str, Any]:
+    """In Megatron the first `offset` layers have an indexer, and then each `period`-th layer."""
+    offset = next((layer for layer in range(layers) if layer not in indexing), 0)
+    period = next((layer + 1 - offset for layer in sorted(indexing) if layer >= offset), layers)
+    if indexing != {i for i in range(layers) if max(i + 1 - max(offset, 1), 0) % period == 0}:
+        raise OptionError("Megatron has no arguments for config.json's indexer_types.")
+    return {"dsa_indexer_topk_freq": period, "dsa_indexer_skip_topk_offset": offset}
 
 
 def _scaling(scaling: dict[str, Any], is_latent: bool) -> dict[str, Any]:

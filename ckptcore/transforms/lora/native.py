@@ -18,6 +18,7 @@ from ckptcore.checkpoint.names import natural_key
 from ckptcore.errors import OptionError, SourceError, some
 from ckptcore.formats import registry
 from ckptcore.formats.peft.keys import PREFIX
+from ckptcore.models.architecture import Architecture
 from ckptcore.models.check.request import OTHER_CONFIG
 from ckptcore.models.model import Model
 from ckptcore.models.recognition import untranslated_names
@@ -44,6 +45,17 @@ def to_peft_tensors(adapter: NativeAdapter, model: Model) -> dict[str, Node]:
                 tensors[f"{module}.base_layer.weight"] = _take(tensors, name, model.url)
     _require_extra_layers(adapter, [name for name in tensors if ".lora_A." in name], model)
     return {PREFIX + name: node for name, node in tensors.items()}
+
+
+def refuse_gateless_experts(adapter: Model, architecture: Architecture) -> None:
+    """PEFT folds single experts' factors into its stacked experts only if those have a gate."""
+    templates = architecture.family.tensors if architecture.family else {}
+    has_gate = any(re.search(r"\{expert\}\.(gate_proj|w1)\.", name) for name in templates)
+    if not has_gate and any(re.search(r"\.experts\.[0-9]+\.", name) for name in adapter.stored):
+        raise OptionError(
+            f"PEFT would load {adapter.url} without the factors of its routed experts.",
+            "Merge the adapter with --base.",
+        )
 
 
 def _require_extra_layers(adapter: NativeAdapter, names: list[str], model: Model) -> None:
