@@ -34,6 +34,18 @@ FP8_PEERS = {
     "--quantize fp8-channel": ("torch script, to rows", "model_free_ptq, FP8_DYNAMIC"),
     "--dequantize": ("torch script, from blocks", "convert_checkpoint"),
 }
+# The source and the options of each transform, as paths in a workload of `experts.mixture`.
+TRANSFORMS = {
+    "none": "model",
+    "--dtype": "model --dtype fp16",
+    "--lora": "model --lora {}/adapter",
+    "--diff": "model --diff {}/model",
+    "--average": "model --average {}/model",
+    "--quantize": "model --quantize fp8-block",
+    "--dequantize": "fp8 --dequantize",
+    "--names live": "model --names live",
+    "--to megatron": "model --to megatron",
+}
 
 
 class Bench:
@@ -126,6 +138,16 @@ class Bench:
             yield name, self.race(commands, just_once=["--direct", "--to dcp"])
             cool(self.source(name))
 
+    def growth(self):
+        for transform in self.chosen(TRANSFORMS):
+            commands = {}
+            for name in ("500-modules", "5000-modules"):
+                warm(folder := self.source(name))
+                source, *options = (word.format(folder) for word in TRANSFORMS[transform].split())
+                ends = (folder / source, self.out)
+                commands[name] = [CKPTFLOW, "convert", *ends, "--direct", *options]
+            yield transform, self.race(commands)
+
     def flow(self):
         warm(self.source("dcp-tp"))
         with self._modes("dcp-tp") as commands:
@@ -205,7 +227,10 @@ class Bench:
             yield s3fs.S3FileSystem(key="KEY", secret="SECRET", **settings), environment
 
 
-GROUPS = ("warm", "fp8", "model", "reshard", "load", "flow", "stop", "bytes", "pieces", "s3", "far")
+GROUPS = (
+    *("warm", "fp8", "model", "reshard", "load", "flow", "stop"),
+    *("bytes", "pieces", "growth", "s3", "far"),
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -21,7 +21,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.device_mesh import init_device_mesh
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from benchmarks import megatron
+from benchmarks import experts, megatron
 from ckptcore.formats.registry import namings
 from ckptcore.models.names.templates import fill
 from tests.support import ranks
@@ -216,6 +216,8 @@ WORKLOADS = {
     "llama-29-GB": partial(wide_llama, layers=64),
     "llama-fp8": llama_fp8,
     "deepseek-shape": megatron.deepseek,
+    "500-modules": partial(experts.mixture, layers=5),
+    "5000-modules": partial(experts.mixture, layers=50),
 }
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from math import sqrt
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from ckptcore.containers.documents import read_json
 from ckptcore.errors import OptionError, SourceError, parsing, some
 from ckptcore.formats.peft.files import CONFIG
 from ckptcore.formats.peft.keys import Adapter, without_wrappers
+from ckptcore.formats.peft.patterns import ModulePatterns
 from ckptcore.report import Report
 from ckptcore.storage import urls
 from ckptcore.storage.base import Entry
@@ -75,16 +77,18 @@ class LoraSettings(BaseModel):
 
     def scale(self, name: str, rank: int, url: str) -> float:
         """The factor of the product, for a module or for a parameter that is targeted itself."""
-
-        def setting(patterns: Mapping[re.Pattern[str], float] | None, default: float) -> float:
-            listed = (patterns or {}).items()
-            found = (value for key, value in listed if re.match(rf"(.*\.)?({key.pattern})$", name))
-            return next(found, default)
-
-        if (stated := setting(self.rank_pattern, self.r or rank)) != rank:
+        if (stated := self._ranks.get(name, self.r or rank)) != rank:
             raise SourceError(f"{url}: {name} has rank {rank}, but the settings say {stated}.")
-        alpha = setting(self.alpha_pattern, self.lora_alpha)
+        alpha = self._alphas.get(name, self.lora_alpha)
         return alpha / (sqrt(rank) if self.use_rslora else rank)
+
+    @cached_property
+    def _ranks(self) -> ModulePatterns:
+        return ModulePatterns(self.rank_pattern or {})
+
+    @cached_property
+    def _alphas(self) -> ModulePatterns:
+        return ModulePatterns(self.alpha_pattern or {})
 
 
 Document = tuple[dict[str, Any], str]  # settings as PEFT would save them, and where they are from

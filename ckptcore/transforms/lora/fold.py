@@ -47,6 +47,7 @@ class Fold:
     ) -> None:
         self._base, self._adapter, self._settings, self._ties = base, adapter, settings, ties
         self._url = adapter.url
+        self._qkv = next((t for n, t in base.items() if n.endswith(".c_attn.weight")), None)
         self._held: dict[str, list[str]] = {}
         for name in base:
             self._held.setdefault(name.rpartition(".")[0], []).append(name)
@@ -170,8 +171,7 @@ class Fold:
         if len(weight.shape) > 2 or len(set(weight.shape)) > 1:
             return weight.shape[0] != factors.shape[0]
         # The fused qkv has more outputs than inputs, so it shows the layout of this model.
-        qkv = next((t for n, t in self._base.items() if n.endswith(".c_attn.weight")), None)
-        if qkv is None:
+        if (qkv := self._qkv) is None:
             return bool(self._settings.fan_in_fan_out)
         return name.split(".")[-2] in _CONV1D and qkv.shape[0] < qkv.shape[-1]
 
