@@ -1,6 +1,7 @@
 """The flow `sweep`: converts the finished checkpoints that no event has brought."""
 
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from typing import cast
 
@@ -9,7 +10,7 @@ from prefect.exceptions import Abort
 from prefect.runtime import flow_run
 from prefect.states import Completed
 
-from ckptcore.errors import CkptError, storage_faults
+from ckptcore.errors import BusyError, CkptError, storage_faults
 from ckptcore.stages.result import Result
 from ckptcore.text import one_line
 from ckptflow.client.labels import TAG
@@ -36,6 +37,7 @@ _STATES = {
     Status.STALE: "Stale",
 }
 _NO_NEWS = (Status.EXPORTED, Status.TOO_OLD)
+_TAKEN = "Another run has begun to export this checkpoint."
 
 
 @flow(flow_run_name=named_after_root("sweep", "source_root"), persist_result=False)
@@ -58,7 +60,8 @@ def _export(site: Site, order: Order) -> None:
     if is_cancelled():
         raise Abort("The sweep was cancelled.")
     with tags(TAG):
-        _export_flow(site, order.source, order)
+        if _export_flow(site, order.source, order) is None:
+            raise BusyError(_TAKEN)
 
 
 def _report_error(site: Site, source: str, error: CkptError) -> None:
@@ -72,10 +75,11 @@ def _run_name() -> str:
 
 
 @flow(name="convert", flow_run_name=_run_name, task_runner=thread_runner(), persist_result=False)
-def _export_flow(site: Site, source: str, order: Order) -> Result:
-    """Export one checkpoint that a sweep has found."""
-    with failures_announced(source):
+def _export_flow(site: Site, source: str, order: Order) -> Result | None:
+    """Export one checkpoint that a sweep has found. Losing it to an event's run is no failure."""
+    with failures_announced(source), suppress(BusyError):
         return completed(export_for_site(order, site))
+    return cast(None, Completed(name="Skipped", message=_TAKEN))
 
 
 @flow(name="convert", flow_run_name=_run_name, persist_result=False)
