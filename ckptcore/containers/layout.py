@@ -1,5 +1,6 @@
 """The layout of an export's files. Each file is a sequence of literal bytes and tensors."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -20,6 +21,15 @@ class RawBytes:
 
     data: bytes
     crcs: tuple[tuple[int, int], ...] = ()
+
+    @staticmethod
+    def joined(neighbors: Iterable["RawBytes"]) -> "RawBytes":
+        data = b""
+        crcs: list[tuple[int, int]] = []
+        for each in neighbors:
+            crcs += ((len(data) + position, back) for position, back in each.crcs)
+            data += each.data
+        return RawBytes(data, tuple(crcs))
 
     @property
     def nbytes(self) -> int:

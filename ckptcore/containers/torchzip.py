@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from ckptcore.containers import prezip, torch_objects
-from ckptcore.containers.layout import Section, TensorBytes
+from ckptcore.containers.layout import RawBytes, Section, TensorBytes
 from ckptcore.containers.pickle import pickling, unpickle
 from ckptcore.containers.pickle.records import Global, Persistent, Record
 from ckptcore.containers.torch_objects import Storage
@@ -16,7 +16,8 @@ from ckptcore.storage import store
 from ckptcore.storage.base import Entry, File
 from ckptcore.tensors.boxes import Shape, row_major_strides
 from ckptcore.tensors.checksums import Blob
-from ckptcore.tensors.node import Node
+from ckptcore.tensors.dtypes import DType
+from ckptcore.tensors.node import Fill, Node
 from ckptcore.tensors.stored import Stored
 
 _ONE_TENSOR = 256  # bytes: the pickle of one tensor is shorter
@@ -109,6 +110,22 @@ def save(value: Any) -> list[Section]:
     members += [(f"data/{key}", tensor) for key, tensor in enumerate(tensors)]
     members.append(("version", b"3\n"))
     return zip_sections([(f"archive/{name}", content) for name, content in members])
+
+
+def save_tensor(tensor: TensorBytes) -> list[Section]:
+    """Lay out the archive of a lone tensor. All tensors of one dtype and shape share its frame."""
+    before, after = _frame(tensor.node.dtype, tensor.node.shape)
+    return [before, tensor, after]
+
+
+@lru_cache(maxsize=1024)
+def _frame(dtype: DType, shape: Shape) -> tuple[RawBytes, RawBytes]:
+    """The bytes before and after the elements in the archive of a lone tensor."""
+    stand_in = TensorBytes.whole("", Fill(dtype, shape))
+    sections = save(stand_in)
+    place = sections.index(stand_in)
+    raw = [section for section in sections if isinstance(section, RawBytes)]
+    return RawBytes.joined(raw[:place]), RawBytes.joined(raw[place:])
 
 
 def _rebuild_call(tensor: TensorBytes, key: str) -> Record:

@@ -81,7 +81,7 @@ class _Files:
     def add_chunk(self, name: str, node: Node, box: Box, number: int, holders: list[int]) -> None:
         """Store the chunk once, in the file of the holder that has the least to write so far."""
         index = {"fqn": name, "index": number, "offset": torch_size(box.start)}
-        sections = torchzip.save(TensorBytes(name, node, Region(box)))
+        sections = torchzip.save_tensor(TensorBytes(name, node, Region(box)))
         self._add(min(holders, key=self._sizes.__getitem__), index, sections)
 
     def _add(self, rank: int, index: dict[str, Any], sections: list[Section], **extra: Any) -> None:
