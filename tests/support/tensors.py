@@ -11,6 +11,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
+from ckptcore.util.child import end_idle
+
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
@@ -82,6 +84,7 @@ def flip_bit(path, inside):
 
 def bytes_read():
     """By this process so far, as the kernel counts them."""
+    end_idle()  # or an earlier test's child would end at some later moment, and add its reads
     return int(Path("/proc/self/io").read_text().split()[1])
 
 
