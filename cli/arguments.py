@@ -45,16 +45,8 @@ _PLACEHOLDERS = {
 _EVAL_OPTIONS = (
     *("text", "window", "device", "workers", "memory"),
     *("select", "source_names", "step", "assets", "prefer_assets", "run_folder", "set"),
-    *(
-        "ignore_setting",
-        "dequantize",
-        "base",
-        "lora",
-        "lora_alpha",
-        "diff",
-        "average",
-        "average_last",
-    ),
+    *("ignore_setting", "dequantize", "base", "lora", "lora_alpha"),
+    *("diff", "average", "average_last"),
 )
 SERVE_OPTIONS = ("gate", "gate_timeout", "verify", "text", "max_loss", "max_kl", "device")
 _EXIT_CODES = (

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from ckptcore.errors import OptionError
-from ckptcore.job.options import Job, Options
+from ckptcore.job.options import Job
 from ckptflow.cli import output
 from ckptflow.cli.arguments import SERVE_OPTIONS
 
@@ -28,7 +28,7 @@ def _options_file(path: str | None) -> dict[str, Any]:
 
 
 def _job(args: Namespace) -> Job:
-    flags = {k: v for k, v in vars(args).items() if k in Job.model_fields and v is not None}
+    flags = _given_flags(args)
     fields = {
         k: v for k, v in _options_file(args.config).items() if Job.key(k) not in flags
     } | flags
@@ -94,13 +94,16 @@ def _diff(args: Namespace) -> int:
     return 0 if comparison["equal"] else 1
 
 
+def _given_flags(args: Namespace) -> dict[str, Any]:
+    return {k: v for k, v in vars(args).items() if k in Job.model_fields and v is not None}
+
+
 def _eval(args: Namespace) -> None:
     from ckptcore.api.evaluate import evaluate
     from ckptflow.cli.progress import layer_progress
 
-    flags = {k: v for k, v in vars(args).items() if k in Options.model_fields and v is not None}
     with layer_progress() as show:
-        found = evaluate(args.source, args.against, flags, show)
+        found = evaluate(args.source, args.against, _given_flags(args), show)
     _emit(args, found, output.evaluation)
 
 

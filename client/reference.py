@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from ckptcore.errors import OptionError, storage_faults
-from ckptcore.evaluation.probe import OUTPUTS, context_length, make_probe
+from ckptcore.evaluation.probe import CLASSIFIERS, OUTPUTS, context_length, make_probe
 from ckptcore.evaluation.reference import Checksum, Recording, Reference, choose_indices
 from ckptcore.formats.reference_file import IN_FOLDER, SUFFIX
 from ckptcore.storage import store, urls
@@ -121,7 +121,7 @@ def _forward_of(module: torch.nn.Module, config: Any) -> Forward:
 
 def _is_classifier(module: Any) -> bool:
     names = (type(each).__name__ for each in module.modules())
-    return any(name.endswith(("Classification", "QuestionAnswering")) for name in names)
+    return any(name.endswith(CLASSIFIERS) for name in names)
 
 
 def _choose_input(forward: Forward, module: Any, config: Any, length: int) -> Any:

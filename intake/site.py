@@ -8,8 +8,9 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from ckptcore.errors import Invalid, OptionError, redact
-from ckptcore.job.options import Options, Texts, Url
+from ckptcore.job.options import Options
 from ckptcore.job.schema import Schema
+from ckptcore.job.values import Texts, Url
 from ckptcore.storage import urls
 from ckptflow.intake.records import Cache, Records, digest
 

@@ -2,6 +2,8 @@
 
 import re
 
+# The number of a layer or an expert, and not the number in a name such as `w13` or `w2`.
+INDEX = re.compile(r"\b[0-9]+\b")
 _NUMBER = re.compile(r"\{\w+\}|[0-9]+")
 
 

@@ -8,6 +8,7 @@ from ckptcore.tensors.scratch import Array
 
 # The first of these that a model's result has is its output.
 OUTPUTS = ("logits", "prediction_logits", "start_logits", "last_hidden_state")
+CLASSIFIERS = ("Classification", "QuestionAnswering")  # how the names of such classes end
 # A tokenizer's special and unused tokens lie at either end of its vocabulary.
 _FIRST, _LAST = 1000, 20_000
 

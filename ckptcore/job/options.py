@@ -1,12 +1,9 @@
 """The job: one model for the flags, the job file, the event's options and the Prefect form."""
 
-import os
-import re
-import shlex
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from ckptcore.job import overrides
 from ckptcore.job.formats import TARGETS, TargetName, TargetOptions
@@ -14,88 +11,22 @@ from ckptcore.job.paths import MAY_BE_HUB, ONE_PATH, SEVERAL_PATHS, split_weight
 from ckptcore.job.schema import Schema
 from ckptcore.job.schemes import RecipeName
 from ckptcore.job.sharding import MAX_RANKS
+from ckptcore.job.values import (
+    Size,
+    Texts,
+    Url,
+    Urls,
+    as_command,
+    as_dtype,
+    as_renames,
+    as_several,
+    as_step,
+    as_word,
+    passing,
+    split_rename,
+)
 from ckptcore.storage import urls
-from ckptcore.util.sizes import parse_size
 
-_DTYPES = {
-    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
-    **dict.fromkeys(("fp16", "float16", "f16", "half"), "fp16"),
-    **dict.fromkeys(("fp32", "float32", "f32", "float"), "fp32"),
-}
-
-
-def _word(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _dtype(value: Any) -> Any:
-    name = _word(str(value)).removeprefix("torch.")
-    if value is not None and name not in _DTYPES:
-        raise ValueError(f"{value!r} is none of bf16, fp16 and fp32")
-    return _DTYPES.get(name)
-
-
-def _step(value: Any) -> Any:
-    if value is not None and not re.fullmatch("latest|best|[0-9]{1,18}", _word(str(value))):
-        raise ValueError(f"{value!r} is none of latest, best and a step's number")
-    return value if value is None else _word(str(value))
-
-
-def _size(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("give a size such as 5GB")
-    return parse_size(value) if isinstance(value, str) else value
-
-
-def _url(value: Any) -> Any:
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    if isinstance(value, str) and (not value.strip() or "\0" in value):
-        raise ValueError("give a path or URL")
-    return value
-
-
-def _command(value: Any) -> Any:
-    """A job file may give it as a list of words."""
-    value = shlex.join(map(str, value)) if isinstance(value, list | tuple) else value
-    if isinstance(value, str) and (not shlex.split(value) or "\0" in value):
-        raise ValueError("give a command")
-    return value
-
-
-def _several(value: Any) -> Any:
-    return [value] if isinstance(value, str | os.PathLike) else () if value is None else value
-
-
-def _renames(value: Any) -> Any:
-    return (
-        [f"{k}={v or ''}" for k, v in value.items()] if isinstance(value, dict) else _several(value)
-    )
-
-
-def split_rename(text: str) -> tuple[re.Pattern[str], str]:
-    pattern, equals, new = text.rpartition("=")  # the last one: `(?=...)` may be in the pattern
-    if not equals:
-        raise ValueError(f"{text!r} must be REGEX=NEW")
-    try:
-        compiled = re.compile(pattern)
-        compiled.sub(new, "")
-    except (re.error, IndexError, OverflowError, RecursionError) as error:
-        raise ValueError(f"{text!r} is no valid REGEX=NEW: {error}") from None
-    return compiled, new
-
-
-def _passing(check: Callable[[str], object]) -> AfterValidator:
-    def validate(text: str) -> str:
-        check(text)
-        return text
-
-    return AfterValidator(validate)
-
-
-Url = Annotated[str, BeforeValidator(_url)]
-Size = Annotated[int, BeforeValidator(_size), Field(gt=0)]
-Texts = Annotated[tuple[str, ...], BeforeValidator(_several)]
-Urls = Annotated[tuple[Url, ...], BeforeValidator(_several)]
 DEFAULT_MEMORY = 256_000_000  # local disks use a small part of it
 
 _NEWER = (
@@ -122,7 +53,7 @@ Level = Literal["reload", "source", "model"]
 class Options(Schema):
     """Everything about a job but its source and destination."""
 
-    to: Annotated[TargetName, BeforeValidator(_word)] = Field(
+    to: Annotated[TargetName, BeforeValidator(as_word)] = Field(
         "hf",
         description="The format to write: Hugging Face, a PEFT adapter, DCP, Meta's, Megatron's or "
         "ColossalAI's.",
@@ -134,10 +65,7 @@ class Options(Schema):
         "(default for hf and meta). `all`: everything under its stored name (default for dcp and "
         "colossal). Or a prefix such as `ema.`.",
     )
-    names: Annotated[
-        NamesOption | None,
-        BeforeValidator(_word),
-    ] = Field(
+    names: Annotated[NamesOption | None, BeforeValidator(as_word)] = Field(
         None,
         description="How to name the model's tensors. `published`: as save_pretrained writes them "
         "(default for hf). `live`: as in the loaded model's state_dict() (default from hf to dcp "
@@ -150,9 +78,9 @@ class Options(Schema):
     include: Texts = Field((), description="Keep only the names that match one of these globs.")
     exclude: Texts = Field((), description="Drop the names that match one of these globs.")
     rename: Annotated[
-        tuple[Annotated[str, _passing(split_rename)], ...], BeforeValidator(_renames)
+        tuple[Annotated[str, passing(split_rename)], ...], BeforeValidator(as_renames)
     ] = Field((), description="REGEX=NEW, applied in order after include and exclude.")
-    dtype: Annotated[Literal["bf16", "fp16", "fp32"] | None, BeforeValidator(_dtype)] = Field(
+    dtype: Annotated[Literal["bf16", "fp16", "fp32"] | None, BeforeValidator(as_dtype)] = Field(
         None, description="Cast floating weights to this. By default nothing is cast."
     )
     keep_dtype: Texts = Field(
@@ -161,7 +89,7 @@ class Options(Schema):
     dequantize: bool = Field(
         False, description="Turn fp8, int4 and MXFP4 weights into bf16, or into dtype."
     )
-    quantize: Annotated[RecipeName | None, BeforeValidator(_word)] = Field(
+    quantize: Annotated[RecipeName | None, BeforeValidator(as_word)] = Field(
         None, description="Write linear layers in fp8, with a scale per 128 x 128 block or per row."
     )
     split_experts: bool = Field(
@@ -184,7 +112,7 @@ class Options(Schema):
         None, description="The training run's folder: where to look for files that the step lacks."
     )
     set: Annotated[
-        tuple[Annotated[str, _passing(overrides.split)], ...], BeforeValidator(overrides.as_texts)
+        tuple[Annotated[str, passing(overrides.split)], ...], BeforeValidator(overrides.as_texts)
     ] = Field(
         (),
         description="KEY=VALUE for config.json, such as vocab_size=32001, or "
@@ -201,14 +129,14 @@ class Options(Schema):
     lora_alpha: float | None = Field(
         None, gt=0, description="The adapter's lora_alpha, if no adapter_config.json says it."
     )
-    step: Annotated[str | None, BeforeValidator(_step)] = Field(
+    step: Annotated[str | None, BeforeValidator(as_step)] = Field(
         None, description="The source is a run: take its `latest` or `best` step, or this one."
     )
     average_last: int | None = Field(
         None, ge=1, le=1000, description="The source is a run: average so many of its last steps."
     )
     average: Annotated[
-        tuple[Annotated[Url, _passing(split_weight)], ...], BeforeValidator(_several)
+        tuple[Annotated[Url, passing(split_weight)], ...], BeforeValidator(as_several)
     ] = Field((), description="PATH[:WEIGHT] to average with the source, whose weight is 1.")
     ranks: int | None = Field(
         None, ge=1, le=MAX_RANKS, description="How many ranks to write for (not for hf)."
@@ -216,16 +144,16 @@ class Options(Schema):
     sharding: Url | None = Field(
         None, description="A file of sharding specs by name pattern (dcp, colossal)."
     )
-    layer_keys: Annotated[Literal["stacked", "per-layer"] | None, BeforeValidator(_word)] = Field(
+    layer_keys: Annotated[Literal["stacked", "per-layer"] | None, BeforeValidator(as_word)] = Field(
         None, description="For megatron: one key for all layers, or one each. By default as usual."
     )
-    layer_spec: Annotated[Literal["te", "local"] | None, BeforeValidator(_word)] = Field(
+    layer_spec: Annotated[Literal["te", "local"] | None, BeforeValidator(as_word)] = Field(
         None, description="For megatron: Transformer Engine's layers (default), or the local ones."
     )
-    replicas: Annotated[Literal["compare", "first"], BeforeValidator(_word)] = Field(
+    replicas: Annotated[Literal["compare", "first"], BeforeValidator(as_word)] = Field(
         "compare", description="Refuse replicas that differ, or take the first rank's unchecked."
     )
-    verify: Annotated[Level, BeforeValidator(_word)] = Field(
+    verify: Annotated[Level, BeforeValidator(as_word)] = Field(
         "reload",
         description="`reload` reads every byte back. `source` also compares with the source as "
         "torch loads it. `model` also runs the export with transformers, in constant memory.",
@@ -247,7 +175,7 @@ class Options(Schema):
         allow_inf_nan=False,
         description="Refuse an export with a higher KL divergence from the job's unrounded model.",
     )
-    device: Annotated[str, BeforeValidator(_word)] = Field(
+    device: Annotated[str, BeforeValidator(as_word)] = Field(
         "cpu",
         pattern=r"^(cpu|cuda(:[0-9]+)?)$",
         description="Where a model is run: cpu or cuda[:N].",
@@ -255,7 +183,7 @@ class Options(Schema):
     check_finite: bool = Field(
         True, description="Refuse NaN or Inf in a weight, a scale or an optimizer's moment."
     )
-    gate: Annotated[str | None, BeforeValidator(_command)] = Field(
+    gate: Annotated[str | None, BeforeValidator(as_command)] = Field(
         None,
         description="A command that gets the verified export as its last argument. Unless it "
         "exits with 0, nothing is published.",
@@ -314,8 +242,11 @@ class Options(Schema):
     @property
     def runs_model(self) -> bool:
         """Whether an option asks for the export to be run."""
-        has_bound = (self.max_loss, self.max_kl) != (None, None)
-        return self.verify == "model" or bool(self.text) or has_bound
+        return self.verify == "model" or bool(self.text) or self.has_bound
+
+    @property
+    def has_bound(self) -> bool:
+        return (self.max_loss, self.max_kl) != (None, None)
 
     @property
     def selection(self) -> str:

@@ -1,10 +1,10 @@
 """Works out from a checkpoint's names which naming its model is in."""
 
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from ckptcore.checkpoint.config import Config
+from ckptcore.checkpoint.names import INDEX
 from ckptcore.errors import SourceError, some
 from ckptcore.models.architecture import Architecture, identify
 from ckptcore.models.check.request import OTHER_CONFIG
@@ -15,9 +15,6 @@ from ckptcore.models.names.wrappers import Prefix
 from ckptcore.tensors.node import Tensors
 
 Namings = Mapping[str, Naming]
-
-# Not the number in `w13` or `w2`, which tells torchtitan's releases apart.
-_INDEX = re.compile(r"\b[0-9]+\b")
 
 
 def recognize(
@@ -41,7 +38,7 @@ def find_naming(
     names: Collection[str], family: Family | None, namings: Namings, usual: str | None
 ) -> tuple[Naming | None, str]:
     """The trainer's naming that `names` are in, and a wrapper's prefix before them."""
-    names = {_INDEX.sub("#", name): name for name in names}.values()  # one layer stands for all
+    names = {INDEX.sub("#", name): name for name in names}.values()  # one layer stands for all
     if usual and namings[usual].marks is None:
         return (None if _look_published(names) else namings[usual]), ""
     marked = [naming for naming in namings.values() if naming.marks]

@@ -128,7 +128,7 @@ class _Stage:
     def _needs_score(self, error: CannotRun) -> bool:
         """`--verify model` alone lets a model pass, with a warning, if it takes no text."""
         job = self._job
-        if job.text or job.reference_logits or (job.max_loss, job.max_kl) != (None, None):
+        if job.text or job.reference_logits or job.has_bound:
             return True
         return job.runs_model and not isinstance(error, TakesNoText)
 

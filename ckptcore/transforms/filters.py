@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from ckptcore.errors import OptionError, some
 from ckptcore.formats.export import Export
-from ckptcore.job.options import Options, split_rename
+from ckptcore.job.options import Options
 from ckptcore.job.sharding import matches
+from ckptcore.job.values import split_rename
 from ckptcore.models.config.overrides import set_keys
 from ckptcore.models.config.restate import with_value
 from ckptcore.models.model import Model

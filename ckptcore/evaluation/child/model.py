@@ -14,7 +14,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from ckptcore.errors import OptionError, SourceError
 from ckptcore.evaluation.child.lazy import Elements, Lazy, read_whole
 from ckptcore.evaluation.messages import Blueprint, CannotRun, Read, TakesNoText
-from ckptcore.evaluation.probe import OUTPUTS
+from ckptcore.evaluation.probe import CLASSIFIERS, OUTPUTS
 from ckptcore.models.check.empty_model import decode_config, parameters_on_meta, tied_names
 from ckptcore.models.names.pretrained import OLD_BUFFERS
 from ckptcore.tensors.boxes import Box
@@ -63,7 +63,7 @@ class LazyModel:
     @cached_property
     def task(self) -> str:
         module = self.module
-        if self.name.endswith(("Classification", "QuestionAnswering")):
+        if self.name.endswith(CLASSIFIERS):
             return "classifier"
         if module.can_generate():
             return "encoder-decoder" if module.config.is_encoder_decoder else "causal"

@@ -16,6 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from ckptcore.checkpoint.adapter import NamedBase
 from ckptcore.containers.documents import read_json, read_yaml
 from ckptcore.errors import SourceError, parsing, some
+from ckptcore.formats.megatron.folders import RUN_CONFIG
 from ckptcore.formats.peft.files import CONFIG
 from ckptcore.formats.peft.settings import LoraSettings
 from ckptcore.storage import urls
@@ -23,7 +24,6 @@ from ckptcore.storage.folder import Folder
 
 MERGE_IN_TRAINER = "Merge the adapter with its trainer, or give the trainer's own PEFT export."
 
-_RUN_CONFIG = "run_config.yaml"
 _VERL_COPY = ("huggingface", "adapter")  # beside dist_ckpt/
 _BRIDGE_KINDS = ("megatron.bridge.peft.lora.LoRA", "megatron.bridge.peft.lora.VLMLoRA")
 # Bridge's settings that only matter in training, or whose effect the tensors show. Bridge adds
@@ -120,9 +120,9 @@ def _of_swift(folder: Folder, args: dict[str, Any]) -> AdapterSettings | None:
 
 
 def _of_bridge(folder: Folder, model: dict[str, Any]) -> AdapterSettings | None:
-    if _RUN_CONFIG not in folder.names:
+    if RUN_CONFIG not in folder.names:
         return None
-    entry = folder.file(_RUN_CONFIG)
+    entry = folder.file(RUN_CONFIG)
     document = read_yaml(entry)
     if not isinstance(peft := document.get("peft"), dict):
         return None

@@ -7,9 +7,11 @@ from ckptcore.containers.pickle.records import Record
 from ckptcore.storage import urls
 from ckptcore.storage.folder import Folder
 
+RUN_CONFIG = "run_config.yaml"
+
 # For each settings file, by its path from the weights: the key that the settings are under.
 _FILES = {
-    "run_config.yaml": "model",  # Megatron-Bridge
+    RUN_CONFIG: "model",  # Megatron-Bridge
     "../context/model.yaml": "config",  # NeMo 2
     "../transformer_config.json": "",  # verl up to 0.7, with the weights in dist_ckpt/
 }

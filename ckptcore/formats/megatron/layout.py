@@ -26,9 +26,8 @@ _QKV = re.compile(r".*\.linear_qkv\.(weight|bias)")
 _HEAD_NORM = re.compile(r".*\.[qk]_layernorm\.weight")
 
 
-IsCentered = Callable[
-    [str], bool
-]  # whether the family keeps a norm zero-centred, by Megatron's key
+# Whether the family keeps a norm zero-centred, by Megatron's key.
+IsCentered = Callable[[str], bool]
 
 
 def to_plain(tensors: Tensors, args: Args, is_centered: IsCentered) -> dict[str, Node]:

@@ -11,6 +11,7 @@ from ckptcore.errors import IncompleteError, SourceError, parsing
 from ckptcore.formats.dcp import source as dcp
 from ckptcore.formats.megatron import adapters, folders, legacy
 from ckptcore.formats.megatron.adapter_settings import is_verls_copy
+from ckptcore.formats.megatron.folders import RUN_CONFIG
 from ckptcore.formats.megatron.settings import MegatronRun
 from ckptcore.formats.source import Source
 from ckptcore.storage import read_bytes, urls
@@ -18,7 +19,7 @@ from ckptcore.storage.folder import Folder
 
 NAME = "megatron"
 TRACKER, MARKER, COMMON = "latest_checkpointed_iteration.txt", "metadata.json", "common.pt"
-RELEASE, RUN_CONFIG = "release", "run_config.yaml"
+RELEASE = "release"
 
 _STEP = re.compile(rf"iter_[0-9]{{7,}}|{RELEASE}")
 _COMMON_ITEM = "common_state/shard_0_1"  # from 0.19, this item of the DCP replaces common.pt

@@ -16,6 +16,7 @@ from ckptcore.formats.olmo_core.sections import (
     blocks_of,
     unsupported_settings,
 )
+from ckptcore.models.evidence import layer_types
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 
@@ -83,7 +84,7 @@ def _layer_settings(block: Section, hidden_size: int) -> dict[str, Any]:
 def _position_settings(attentions: list[Section]) -> dict[str, Any]:
     """The sliding window, the layers that have it, and the scaling of the other layers."""
     windows = [_window(each, layer, len(attentions)) for layer, each in enumerate(attentions)]
-    kinds = [FULL if window == _NO_WINDOW else SLIDING for window in windows]
+    kinds = layer_types(window != _NO_WINDOW for window in windows)
     scalings: dict[str, list[Any]] = {FULL: [], SLIDING: []}
     for kind, attention in zip(kinds, attentions, strict=True):
         scalings[kind].append(_scaling(attention["rope"]))

@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 from ckptcore.checkpoint.adapter import Factors, NativeAdapter
-from ckptcore.checkpoint.names import natural_key
+from ckptcore.checkpoint.names import INDEX, natural_key
 from ckptcore.errors import OptionError, SourceError, some
 from ckptcore.formats import registry
 from ckptcore.formats.peft.keys import PREFIX
@@ -28,7 +28,6 @@ from ckptcore.tensors.cutting import narrow, unstack
 from ckptcore.tensors.node import Fill, Node
 
 _PROBE_COLUMNS = 7919  # a prime, so that no rule can regroup the columns and keep their number
-_INDEX = re.compile(r"\b[0-9]+\b")  # of a layer or an expert
 _MERGE_IN_TRAINER = "Merge the adapter with its trainer."
 
 
@@ -61,7 +60,7 @@ def refuse_gateless_experts(adapter: Model, architecture: Architecture) -> None:
 def _require_extra_layers(adapter: NativeAdapter, names: list[str], model: Model) -> None:
     """Such layers are numbered on from the last layer, which a partial adapter may not show."""
     extra = filter(model.architecture.is_extra_layer, names)
-    if len({tuple(_INDEX.findall(name)[:1]) for name in extra}) != adapter.extra_layers:
+    if len({tuple(INDEX.findall(name)[:1]) for name in extra}) != adapter.extra_layers:
         raise SourceError(
             f"{model.url} has an adapter on {adapter.extra_layers} layer(s) for multi-token "
             "prediction, and those cannot be matched with the config's layers.",
@@ -97,7 +96,7 @@ def _split(weight: str, fused: Factors, model: Model) -> Iterator[tuple[str, Fac
     downs = unstack(fused.down) if len(fused.down.shape) == 3 else [fused.down]
     by_part: dict[str, list[str]] = {}  # the experts' names differ only in their numbers
     for name in sorted(ups, key=natural_key):
-        by_part.setdefault(_INDEX.sub("#", name), []).append(name)
+        by_part.setdefault(INDEX.sub("#", name), []).append(name)
     for names in by_part.values():
         if len(names) != len(downs):
             raise _no_row_rule(weight, model)
@@ -189,7 +188,7 @@ def _rank_pattern(ranks: dict[str, int], least: int) -> dict[str, int]:
     for module, rank in ranks.items():
         if rank > least:
             name = module if _target(module) in ambiguous else _target(module)
-            patterns[_INDEX.sub("[0-9]+", re.escape(name)) + r"(\.weight)?"] = rank
+            patterns[INDEX.sub("[0-9]+", re.escape(name)) + r"(\.weight)?"] = rank
     return patterns
 
 
