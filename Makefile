@@ -3,6 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 SOURCES := ckptcore cli client flows intake service tasks
+PACKAGING := pyproject.toml setup.py constraints.txt $(wildcard ckptcore/native/*.[ch])
 
 .PHONY: demo test test-slow lint bench fuzz catalogue
 
@@ -40,12 +41,12 @@ catalogue: .venv/.dev
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.demo: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.demo: $(PACKAGING) | $(BIN)/python
 	$(PIP) --editable ".[hf]"
 	$(BIN)/python -m compileall -q $(SOURCES)
 	touch $@
 
-.venv/.dev: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.dev: $(PACKAGING) | $(BIN)/python
 	$(PIP) --editable ".[dev]"
 	$(BIN)/python -m compileall -q $(SOURCES)
 	touch $@

@@ -73,7 +73,7 @@ def _verify(args: Namespace) -> None:
         "status": "verified",
         "dest": args.dest,
         "files": len(files),
-        "tensors": len({piece["name"] for file in files.values() for piece in file["tensors"]}),
+        "tensors": len({piece.name for file in files.values() for piece in file["tensors"]}),
         "size": sum(file["size"] for file in files.values()),
     }
     _emit(args, found, output.verification)

@@ -1,14 +1,18 @@
 """The layout of an export's files. Each file is a sequence of literal bytes and tensors."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
+from typing import NamedTuple
 
-from ckptcore.tensors.boxes import Box, Region
+from ckptcore.containers.copies import Copies
+from ckptcore.containers.manifest import BLOCK
+from ckptcore.tensors.boxes import Box, Region, Shape
 from ckptcore.tensors.checksums import Blob
 from ckptcore.tensors.dtypes import U8
 from ckptcore.tensors.node import Node
-from ckptcore.tensors.stored import Stored
+from ckptcore.tensors.stored import Stored, count_by_file
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +64,71 @@ class TensorBytes:
         return self.node.nbytes
 
 
-Section = RawBytes | TensorBytes
+class TensorFrame(NamedTuple):
+    """What a file has before and after a tensor. The tail's `crcs` are all of that tensor."""
+
+    dtype: str
+    shape: Shape
+    nbytes: int  # of the tensor
+    head: bytes
+    tail: RawBytes
+
+    @property
+    def length(self) -> int:
+        return len(self.head) + self.nbytes + self.tail.nbytes
+
+    def around(self, tensor: TensorBytes) -> list["Section"]:
+        return [RawBytes(self.head), tensor, self.tail]
+
+
+@dataclass(slots=True)
+class SmallTensors:
+    """A run of small tensors, each in a frame, as columns rather than as a section for each.
+
+    Attributes:
+        frames: The distinct frames, into which `frame_numbers` point.
+        starts: Where each tensor begins in the whole tensor of its name; empty for the origin.
+        bounds: Where each frame begins in the run, and where the last one ends.
+        copies: What fills the tensors, with sorted targets that count from the run's start.
+        nodes: The tensors that `copies` does not fill, by their number.
+    """
+
+    frames: list[TensorFrame] = field(default_factory=list)
+    frame_numbers: list[int] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
+    starts: list[Shape] = field(default_factory=list)
+    bounds: list[int] = field(default_factory=lambda: [0])
+    copies: Copies = field(default_factory=Copies)
+    nodes: dict[int, Node] = field(default_factory=dict)
+    _numbers: dict[tuple[str, Shape], int] = field(default_factory=dict)
+
+    @staticmethod
+    def can_hold(frame: TensorFrame) -> bool:
+        return frame.length <= BLOCK
+
+    def add(self, name: str, start: Shape, frame: TensorFrame, node: Node | None) -> None:
+        number = self._numbers.setdefault(frame[:2], len(self.frames))
+        if number == len(self.frames):
+            self.frames.append(frame)
+        if node:
+            self.nodes[len(self.names)] = node
+        self.frame_numbers.append(number)
+        self.names.append(name)
+        self.starts.append(start)
+        self.bounds.append(self.bounds[-1] + frame.length)
+
+    def between(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """The number of each tensor between two bounds, and its elements' offset from `start`."""
+        bounds, heads = self.bounds, [len(frame.head) for frame in self.frames]
+        numbers = range(bisect_left(bounds, start), bisect_left(bounds, stop))
+        return [(n, bounds[n] - start + heads[self.frame_numbers[n]]) for n in numbers]
+
+    @property
+    def nbytes(self) -> int:
+        return self.bounds[-1]
+
+
+Section = RawBytes | TensorBytes | SmallTensors
 
 
 class Role(IntEnum):
@@ -80,3 +148,32 @@ class FileLayout:
     @property
     def nbytes(self) -> int:
         return sum(section.nbytes for section in self.sections)
+
+    def tensors(self) -> list[tuple[str, str]]:
+        """The name and dtype of each tensor, or shard of a tensor, in the file's order."""
+        found = []
+        for section in self.sections:
+            if isinstance(section, SmallTensors):
+                dtypes = (section.frames[number].dtype for number in section.frame_numbers)
+                found += list(zip(section.names, dtypes, strict=True))
+            elif isinstance(section, TensorBytes) and section.region:
+                found.append((section.name, section.node.dtype.name))
+        return found
+
+    def bytes_by_source(self) -> dict[str, int]:
+        """Roughly how many bytes each file of the source gives: a node's pieces count as equal."""
+        sizes: dict[str, int] = {}
+        nodes: list[Node] = []
+        for section in self.sections:
+            if isinstance(section, SmallTensors):
+                nodes += section.nodes.values()
+                for url, size in section.copies.bytes_by_file().items():
+                    sizes[url] = sizes.get(url, 0) + size
+            elif isinstance(section, TensorBytes) and section.region:
+                nodes.append(section.node)
+        for node in nodes:
+            counts = count_by_file(node)
+            share = node.nbytes // max(sum(counts.values()), 1)
+            for url, count in counts.items():
+                sizes[url] = sizes.get(url, 0) + share * count
+        return sizes

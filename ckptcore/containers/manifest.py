@@ -1,29 +1,52 @@
 """`ckptflow.json`: what an export holds, where it came from, and the hashes that prove it."""
 
 import json
-from typing import Any, NotRequired, TypedDict, cast
+from collections.abc import Iterable, Sequence
+from functools import cache, lru_cache
+from math import prod
+from operator import itemgetter
+from sys import intern
+from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
 from ckptcore.errors import Unsupported, VerificationError
 from ckptcore.storage import read_bytes, store, urls
-from ckptcore.tensors.boxes import Box, Region, as_shape
+from ckptcore.tensors.boxes import Box, Region, Shape, as_shape
 from ckptcore.tensors.dtypes import BY_NAME
-from ckptcore.util.sizes import GiB
+from ckptcore.util.gc_pause import without_gc
+from ckptcore.util.sizes import GiB, MiB
 
 NAME = "ckptflow.json"
 FORMAT_VERSION = 1
+# Tensors are hashed in blocks of this size, so that a hash does not depend on who wrote what.
+BLOCK = MiB
+_REQUIRED = itemgetter("name", "dtype", "shape", "offset", "hash")
 _FAULTS = (ValueError, LookupError, TypeError, AttributeError, RecursionError, Unsupported)
 
 
-class Piece(TypedDict):
+class Piece(NamedTuple):
     """A tensor, or the part of it that one file holds."""
 
     name: str
     dtype: str
-    shape: list[int]
+    shape: Shape
     offset: int  # of its bytes in the file
-    hash: str  # XXH3-128 of the XXH3-128 digests of its 1 MiB blocks
-    start: NotRequired[list[int]]  # of this box in the whole tensor, if not the origin
-    flat: NotRequired[list[int]]  # the row-major range of the box that is stored, if not all
+    hash: str  # XXH3-128 of the XXH3-128 digests of its blocks
+    start: Shape = ()  # of this box in the whole tensor, if not the origin
+    flat: Shape = ()  # the row-major range of the box that is stored, if not all
+
+    @property
+    def region(self) -> Region:
+        box = Box(self.start or (0,) * len(self.shape), self.shape)
+        return Region(box, (self.flat[0], self.flat[1]) if self.flat else None)
+
+    @property
+    def nbytes(self) -> int:
+        return _size_of(self.dtype, self.shape, self.flat)
+
+
+@lru_cache(1024)
+def _size_of(dtype: str, shape: Shape, flat: Shape) -> int:
+    return prod(as_shape((flat[1] - flat[0],) if flat else shape)) * BY_NAME[dtype].size
 
 
 class FileRecord(TypedDict):
@@ -54,21 +77,48 @@ class Manifest(TypedDict):
     files: dict[str, FileRecord]
 
 
-def region_of(piece: Piece) -> Region:
-    shape = tuple(piece["shape"])
-    flat = (piece["flat"][0], piece["flat"][1]) if "flat" in piece else None
-    return Region(Box(tuple(piece.get("start", (0,) * len(shape))), shape), flat)
-
-
-def dump(manifest: Manifest) -> bytes:
-    """Serialize with one line per tensor, which stays readable and small for 100,000 tensors."""
+def dump(manifest: Manifest) -> list[bytes]:
+    """Serialize in parts, with one line per tensor, which stays readable for 100,000 tensors."""
     head = json.dumps({k: v for k, v in manifest.items() if k != "files"}, indent=2)
-    files = []
-    for name, record in manifest["files"].items():
+    parts, as_json = [f'{head[:-2]},\n  "files": {{'.encode()], cache(json.dumps)
+
+    def row(piece: Piece) -> str:
+        name, dtype, shape, offset, hashed, start, flat = piece
+        return (
+            f'\n      {{"name": {as_json(name)}, "dtype": "{dtype}", "shape": {as_json(shape)}, '
+            f'"offset": {offset}, "hash": "{hashed}"'
+            + (f', "start": {as_json(start)}' if start else "")
+            + (f', "flat": {as_json(flat)}}}' if flat else "}")
+        )
+
+    for number, (name, record) in enumerate(manifest["files"].items()):
         opening = json.dumps({name: {**record, "tensors": []}})[1:-3]
-        rows = ",".join(f"\n      {json.dumps(piece)}" for piece in record["tensors"])
-        files.append(f"\n    {opening}{rows}]}}")
-    return f'{head[:-2]},\n  "files": {{{",".join(files)}\n  }}\n}}\n'.encode()
+        rows = ",".join(map(row, record["tensors"]))
+        parts.append(f"{',' if number else ''}\n    {opening}{rows}]}}".encode())
+    return [*parts, b"\n  }\n}\n"]
+
+
+def pieces_of(rows: Iterable[Sequence[Any]]) -> list[Piece]:
+    """Make pieces from their fields in JSON. Equal names and shapes share their memory."""
+    return [
+        Piece(
+            intern(name), intern(dtype), _shared(*shape), offset, hashed, _shared(*start), (*flat,)
+        )
+        for name, dtype, shape, offset, hashed, start, flat in rows
+    ]
+
+
+@lru_cache(2**16)
+def _shared(*numbers: int) -> Shape:
+    return as_shape(numbers)
+
+
+def _with_pieces(fields: dict[str, Any]) -> dict[str, Any]:
+    """Convert each file's record as soon as it is parsed, since dicts take thrice the memory."""
+    if "crc32" in fields and type(fields.get("tensors")) is list:
+        rows = ((*_REQUIRED(p), p.get("start", ()), p.get("flat", ())) for p in fields["tensors"])
+        fields["tensors"] = pieces_of(rows)
+    return fields
 
 
 def read(folder: str) -> Manifest | None:
@@ -78,7 +128,8 @@ def read(folder: str) -> Manifest | None:
     if data is None:
         return None
     try:
-        document = json.loads(data)
+        with without_gc():
+            document = json.loads(data, object_hook=_with_pieces)
         if document["format_version"] != FORMAT_VERSION:
             raise VerificationError(
                 f"{url} has format version {document['format_version']}, and this ckptflow reads "
@@ -117,11 +168,9 @@ def _check(document: dict[str, Any]) -> None:
         texts.append(record["crc32"])
         end = 0
         for piece in record["tensors"]:
-            texts += piece["name"], piece["hash"]
-            shape = as_shape(region_of(piece).shape)
-            if as_shape([piece["offset"]])[0] < end:
-                raise ValueError(f"{piece['name']} overlaps the tensor before it")
-            end = piece["offset"] + Box.whole(shape).numel * BY_NAME[piece["dtype"]].size
+            if not (type(piece.offset) is int and piece.offset >= end and type(piece.hash) is str):
+                raise ValueError(f"{piece.name} overlaps the tensor before it, or has no hash")
+            end = piece.offset + piece.nbytes
         if end > as_shape([record["size"]])[0]:
             raise ValueError(f"the tensors of {name} reach past its end")
     if not document["files"] or not all(isinstance(text, str) for text in texts):

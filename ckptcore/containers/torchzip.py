@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 from ckptcore.containers import prezip, torch_objects
-from ckptcore.containers.layout import RawBytes, Section, TensorBytes
+from ckptcore.containers.layout import RawBytes, Section, TensorBytes, TensorFrame
 from ckptcore.containers.pickle import pickling, unpickle
 from ckptcore.containers.pickle.records import Global, Persistent, Record
 from ckptcore.containers.torch_objects import Storage
@@ -112,20 +112,15 @@ def save(value: Any) -> list[Section]:
     return zip_sections([(f"archive/{name}", content) for name, content in members])
 
 
-def save_tensor(tensor: TensorBytes) -> list[Section]:
-    """Lay out the archive of a lone tensor. All tensors of one dtype and shape share its frame."""
-    before, after = _frame(tensor.node.dtype, tensor.node.shape)
-    return [before, tensor, after]
-
-
 @lru_cache(maxsize=1024)
-def _frame(dtype: DType, shape: Shape) -> tuple[RawBytes, RawBytes]:
+def frame(dtype: DType, shape: Shape) -> TensorFrame:
     """The bytes before and after the elements in the archive of a lone tensor."""
     stand_in = TensorBytes.whole("", Fill(dtype, shape))
     sections = save(stand_in)
     place = sections.index(stand_in)
     raw = [section for section in sections if isinstance(section, RawBytes)]
-    return RawBytes.joined(raw[:place]), RawBytes.joined(raw[place:])
+    head, tail = RawBytes.joined(raw[:place]), RawBytes.joined(raw[place:])
+    return TensorFrame(dtype.name, shape, stand_in.nbytes, head.data, tail)
 
 
 def _rebuild_call(tensor: TensorBytes, key: str) -> Record:

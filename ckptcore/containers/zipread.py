@@ -17,6 +17,7 @@ CENTRAL = struct.Struct("<4s6H3I5H2I")
 END = struct.Struct("<4s4H2IH")
 END64 = struct.Struct("<4sQ2H2I4Q")
 LOCATOR64 = struct.Struct("<4sIQI")
+_CRC_IN_LOCAL, CRC_IN_CENTRAL = 14, 16
 TOO_BIG = 0xFFFFFFFF  # in a 32-bit field: see the ZIP64 record
 
 _TAIL = KiB  # the whole directory of a DCP item; a larger one takes a second read
@@ -27,12 +28,13 @@ class _Member(NamedTuple):
     size: int
     crc: int
     compressed: bool
+    entry: int  # in the directory
 
 
 class Zip:
     def __init__(self, file: File, offset: int, size: int) -> None:
         self._file, self._offset, self._size = file, offset, size
-        self.members = dict(self._entries(self._directory()))
+        self.members = dict(self._entries(*self._directory()))
 
     def blob(self, name: str) -> Blob:
         member = self.members[name]
@@ -57,12 +59,21 @@ class Zip:
             blob.check(crc32(data))
         return data
 
+    def places_of_crc(self, name: str) -> list[int]:
+        """Where in the zip a member's CRC is: in the directory, and before or after the data."""
+        member, blob = self.members[name], self.blob(name)
+        end = blob.offset + blob.size - self._offset
+        has_descriptor = self._read(end, 4) == b"PK\x07\x08"
+        beside_data = end + 4 if has_descriptor else member.header + _CRC_IN_LOCAL
+        return [member.entry + CRC_IN_CENTRAL, beside_data]
+
     def _read(self, start: int, size: int) -> bytes:
         if start < 0 or start + size > self._size:
             raise ValueError("the zip points outside itself")
         return self._file.read(self._offset + start, size)
 
-    def _directory(self) -> bytes:
+    def _directory(self) -> tuple[int, bytes]:
+        """Where the directory begins, and its bytes."""
         tail_start = max(0, self._size - _TAIL)
         tail = self._read(tail_start, self._size - tail_start)
         end = tail.rfind(b"PK\x05\x06")
@@ -79,11 +90,11 @@ class Zip:
         if size > MAX_DIRECTORY:
             raise Unsupported(f"the zip directory is past the limit of {MAX_DIRECTORY} bytes")
         if start >= tail_start:
-            return tail[start - tail_start :][:size]
-        return self._read(start, size)
+            return start, tail[start - tail_start :][:size]
+        return start, self._read(start, size)
 
     @staticmethod
-    def _entries(directory: bytes) -> list[tuple[str, _Member]]:
+    def _entries(start: int, directory: bytes) -> list[tuple[str, _Member]]:
         entries, at = [], 0
         while at < len(directory):
             fields = CENTRAL.unpack_from(directory, at)
@@ -98,7 +109,7 @@ class Zip:
                     wide.pop(0) if value == TOO_BIG else value for value in (size, packed, header)
                 )
             # The name loses its top folder, which torch names after the file.
-            member = _Member(header, size, crc, compressed=bool(fields[4]))
+            member = _Member(header, size, crc, compressed=bool(fields[4]), entry=start + at)
             entries.append((name.partition(b"/")[2].decode("latin1"), member))
             at = name_end + extra_length + comment_length
         return entries

@@ -7,12 +7,19 @@ from typing import NamedTuple
 from zlib_ng.zlib_ng import crc32
 
 from ckptcore.containers.layout import RawBytes, Section, TensorBytes
-from ckptcore.containers.zipread import CENTRAL, END, END64, LOCAL, LOCATOR64, TOO_BIG
+from ckptcore.containers.zipread import (
+    CENTRAL,
+    CRC_IN_CENTRAL,
+    END,
+    END64,
+    LOCAL,
+    LOCATOR64,
+    TOO_BIG,
+)
 
 ALIGNMENT = 64  # `torch.load(mmap=True)` uses the bytes where they lie
 _VERSION, _DATE = 45, 0x21  # ZIP64; 1980-01-01, so that output does not depend on the clock
 _UTF8, _CRC_FOLLOWS = 0x800, 0x8
-_CRC_IN_CENTRAL = 16
 
 
 class _Member(NamedTuple):
@@ -69,7 +76,7 @@ def _central_header(member: _Member, tensors: int) -> RawBytes:
     size, header = min(member.size, TOO_BIG), min(member.header, TOO_BIG)
     fields = (_VERSION, _VERSION, member.flags, 0, 0, _DATE, member.crc, size, size)
     data = CENTRAL.pack(b"PK\x01\x02", *fields, len(member.name), len(extra), 0, 0, 0, 0, header)
-    crcs = () if member.tensor is None else ((_CRC_IN_CENTRAL, tensors - member.tensor),)
+    crcs = () if member.tensor is None else ((CRC_IN_CENTRAL, tensors - member.tensor),)
     return RawBytes(data + member.name + extra, crcs)
 
 

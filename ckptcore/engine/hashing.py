@@ -1,25 +1,64 @@
-"""Combines the hashes of a file's slabs, in order, into the file's record for the manifest."""
+"""Hashes the segments of a slab, and combines the slabs in order into the file's record."""
 
 from typing import NamedTuple
 
-from xxhash import xxh3_128, xxh3_128_digest
+import numpy as np
+from xxhash import xxh3_128, xxh3_128_digest, xxh3_128_hexdigest
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from ckptcore.containers.layout import RawBytes, TensorBytes
-from ckptcore.containers.manifest import FileRecord, Piece
-from ckptcore.engine.slabs import BLOCK, Segment, Slab
+from ckptcore.containers.layout import RawBytes, SmallTensors, TensorBytes
+from ckptcore.containers.manifest import BLOCK, FileRecord, Piece
+from ckptcore.engine.slabs import Segment, Slab, Span
+from ckptcore.native.library import call
+from ckptcore.tensors.checksums import crc_of
+from ckptcore.tensors.scratch import Array
 
 
 class Digest(NamedTuple):
-    """The CRC and the block hashes of one segment of a tensor."""
+    """What a filled segment holds.
 
-    crc: int
-    blocks: bytes
+    Attributes:
+        spans: Where tensors' elements lie in the slab.
+        blocks: The hashes of one tensor's blocks.
+        pieces: The records of small tensors.
+    """
 
-    @staticmethod
-    def of(data: memoryview) -> "Digest":
-        blocks = (xxh3_128_digest(data[at : at + BLOCK]) for at in range(0, len(data), BLOCK))
-        return Digest(crc32(data), b"".join(blocks))
+    crc: int = 0
+    spans: tuple[Span, ...] = ()
+    blocks: bytes = b""
+    pieces: tuple[Piece, ...] = ()
+
+
+def digest(segment: Segment, buffer: Array, slab_offset: int) -> Digest:
+    """Hash a segment whose tensors have been read. Small tensors get their frames first."""
+    section, data = segment.section, buffer[segment.position : segment.position + segment.size]
+    if isinstance(section, RawBytes):
+        return Digest()
+    if isinstance(section, SmallTensors):
+        return _digest_small(section, segment, data, slab_offset + segment.position)
+    view = data.data
+    blocks = (xxh3_128_digest(view[at : at + BLOCK]) for at in range(0, len(view), BLOCK))
+    span = section.name, section.node.dtype.name, segment.position, segment.size
+    return Digest(crc_of(view), (span,) if section.region else (), b"".join(blocks))
+
+
+def _digest_small(section: SmallTensors, segment: Segment, data: Array, offset: int) -> Digest:
+    places = section.between(segment.start, segment.stop)
+    frames = [section.frames[section.frame_numbers[number]] for number, _ in places]
+    ranges = [(at, frame.nbytes) for (_, at), frame in zip(places, frames, strict=True)]
+    call("checksum_each", data, np.array(ranges, np.int64), crcs := np.empty(len(ranges), "<u4"))
+    view, spans, pieces = data.data, [], []
+    for (number, at), frame, crc in zip(places, frames, crcs.tolist(), strict=True):
+        dtype, shape, size, head, tail = frame
+        view[at - len(head) : at] = head
+        view[at + size : at + size + len(tail.data)] = tail.data
+        for position, _ in tail.crcs:
+            view[at + size + position : at + size + position + 4] = crc.to_bytes(4, "little")
+        name, start = section.names[number], section.starts[number]
+        hashed = xxh3_128_hexdigest(xxh3_128_digest(view[at : at + size]) if size else b"")
+        pieces.append(Piece(name, dtype, shape, offset + at, hashed, start))
+        spans.append((name, dtype, segment.position + at, size))
+    return Digest(crc_of(view), tuple(spans), pieces=tuple(pieces))
 
 
 class FileHasher:
@@ -29,14 +68,15 @@ class FileHasher:
         self._size = self._crc = 0
         self._hash = xxh3_128()
 
-    def add(self, slab: Slab, digests: list[Digest | None], buffer: memoryview) -> None:
+    def add(self, slab: Slab, digests: list[Digest], buffer: memoryview) -> None:
         """Add the next slab. Also write its literal bytes, which may hold CRCs, into `buffer`."""
-        for segment, digest in zip(slab.segments, digests, strict=True):
+        for segment, found in zip(slab.segments, digests, strict=True):
+            crc = found.crc
             if isinstance(segment.section, RawBytes):
                 crc = self._add_literal(segment, segment.section, buffer)
-            else:
-                assert digest is not None
-                crc = self._add_tensor(segment, segment.section, digest)
+            elif isinstance(segment.section, TensorBytes):
+                self._add_tensor(segment, segment.section, found)
+            self._pieces += found.pieces
             self._crc = crc32_combine(self._crc, crc, segment.size)
             self._size += segment.size
 
@@ -52,24 +92,14 @@ class FileHasher:
         buffer[segment.position : segment.position + segment.size] = wanted
         return crc32(wanted)
 
-    def _add_tensor(self, segment: Segment, tensor: TensorBytes, digest: Digest) -> int:
+    def _add_tensor(self, segment: Segment, tensor: TensorBytes, found: Digest) -> None:
         if segment.start == 0:
             self._hash.reset()
             self._tensor_crcs.append(0)
-        self._hash.update(digest.blocks)
-        self._tensor_crcs[-1] = crc32_combine(self._tensor_crcs[-1], digest.crc, segment.size)
+        self._hash.update(found.blocks)
+        self._tensor_crcs[-1] = crc32_combine(self._tensor_crcs[-1], found.crc, segment.size)
         if tensor.region and segment.stop == tensor.nbytes:
             box, flat = tensor.region
-            piece: Piece = {
-                "name": tensor.name,
-                "dtype": tensor.node.dtype.name,
-                "shape": list(box.shape),
-                "offset": self._size - segment.start,
-                "hash": self._hash.hexdigest(),
-            }
-            if any(box.start):
-                piece["start"] = list(box.start)
-            if flat:
-                piece["flat"] = list(flat)
-            self._pieces.append(piece)
-        return digest.crc
+            stored = tensor.name, tensor.node.dtype.name, box.shape, self._size - segment.start
+            start = box.start if any(box.start) else ()
+            self._pieces.append(Piece(*stored, self._hash.hexdigest(), start, flat or ()))

@@ -1,14 +1,15 @@
 """Cuts a file into slabs: the stretches that one thread fills and writes at a time. No IO."""
 
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ckptcore.containers.layout import Section
-from ckptcore.util.sizes import MiB
+from ckptcore.containers.layout import Section, SmallTensors
+from ckptcore.containers.manifest import BLOCK
+from ckptcore.tensors.scratch import Array
 
-# Tensors are hashed in blocks of this size, so that a hash does not depend on who wrote what.
-# The block size is part of the manifest's format.
-BLOCK = MiB
+Span = tuple[str, str, int, int]  # a tensor's name and dtype, and a start and size in a slab
+Look = Callable[[Array, Sequence[Span]], None]  # sees the bytes of a slab, and its tensors
 
 
 class Segment(NamedTuple):
@@ -32,7 +33,7 @@ class Slab(NamedTuple):
 
 
 def cut_slabs(sections: Iterable[Section], size: int) -> Iterator[Slab]:
-    """Cut `sections` at block boundaries into slabs of `size` to `size + BLOCK` bytes.
+    """Cut `sections` at blocks and frames into slabs of `size` to `size + BLOCK` bytes.
 
     The last slab may be smaller.
     """
@@ -41,7 +42,7 @@ def cut_slabs(sections: Iterable[Section], size: int) -> Iterator[Slab]:
     for section in sections:
         start, total = 0, section.nbytes
         while True:
-            stop = min(total, start + -(-(size - filled) // BLOCK) * BLOCK)
+            stop = min(total, _next_cut(section, start + size - filled))
             segments.append(Segment(section, start, stop, filled))
             filled += stop - start
             if filled >= size:
@@ -52,3 +53,9 @@ def cut_slabs(sections: Iterable[Section], size: int) -> Iterator[Slab]:
             start = stop
     if segments:
         yield Slab(number, offset, filled, segments)
+
+
+def _next_cut(section: Section, least: int) -> int:
+    if isinstance(section, SmallTensors):
+        return section.bounds[bisect_left(section.bounds, min(least, section.nbytes))]
+    return -(-least // BLOCK) * BLOCK

@@ -1,37 +1,28 @@
 """The one loop that moves bytes: fill a slab, hash it, write it.
 
-This loop writes a file, checks a stored file and compares replicas. Only writing has a sink.
+This loop writes a file, and compares replicas. Only writing has a sink.
 Each thread needs one slab and some scratch memory, whatever the size of the file or tensor.
 """
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
-from ckptcore.containers.layout import Section, TensorBytes
-from ckptcore.containers.manifest import FileRecord
-from ckptcore.engine.hashing import Digest, FileHasher
+from ckptcore.containers.layout import Section
+from ckptcore.containers.manifest import BLOCK, FileRecord
+from ckptcore.engine.filling import extents, fill
+from ckptcore.engine.hashing import FileHasher, digest
 from ckptcore.engine.pool import WorkerPool
-from ckptcore.engine.slabs import BLOCK, Segment, Slab, cut_slabs
+from ckptcore.engine.slabs import Look, Slab, cut_slabs
 from ckptcore.errors import Stopped, concerning
 from ckptcore.storage import store
 from ckptcore.storage.base import Sink
-from ckptcore.tensors.boxes import Box, range_boxes
 from ckptcore.tensors.checksums import Unsettled, check_rest, merge_accounts
-from ckptcore.tensors.fp8 import Squares
-from ckptcore.tensors.reader import Extent, Reader
-from ckptcore.tensors.scratch import Array, scratch
-from ckptcore.tensors.views import reshape
-from ckptcore.util.sizes import KiB
-
-_SMALL_PIECE = 8 * KiB
-_reading_small_pieces = threading.Lock()
-
-Look = Callable[[TensorBytes, Array], None]
+from ckptcore.tensors.kernels import Squares
+from ckptcore.tensors.scratch import scratch
 
 
 class Streamed(NamedTuple):
@@ -55,8 +46,10 @@ def stream(
 
     def move(slab: Slab) -> None:
         with turns.failing_together(), scratch((pool.slab + BLOCK,), np.uint8) as buffer:
-            with nullcontext() if pool.remote else _lock_if_pieces_are_small(slab):
-                digests = [_fill(segment, buffer, reader, look) for segment in slab.segments]
+            fill(slab, buffer, reader, pool.remote)
+            digests = [digest(segment, buffer, slab.offset) for segment in slab.segments]
+            if look:
+                look(buffer, [span for each in digests for span in each.spans])
             data = buffer[: slab.size].data
             with turns.take(slab.number):
                 hasher.add(slab, digests, data)
@@ -66,7 +59,7 @@ def stream(
                 sink.write(slab.offset, data)
         pool.advance(slab.size)
 
-    pool.each(move, cut_slabs(sections, pool.slab), _extents)
+    pool.each(move, cut_slabs(sections, pool.slab), extents)
     return Streamed(hasher.record(), reader.crc_tracker.unsettled(), reader.squares)
 
 
@@ -80,48 +73,6 @@ def settle(accounts: Iterable[Unsettled], pool: WorkerPool) -> None:
             )
 
     pool.each_waiting(check, merge_accounts(accounts))
-
-
-def _elements(segment: Segment, tensor: TensorBytes) -> tuple[int, int]:
-    size = tensor.node.dtype.size
-    return segment.start // size, segment.stop // size
-
-
-def _fill(segment: Segment, buffer: Array, reader: Reader, look: Look | None) -> Digest | None:
-    tensor = segment.section
-    if not isinstance(tensor, TensorBytes):
-        return None
-    node, target = tensor.node, buffer[segment.position : segment.position + segment.size]
-    if segment.size:
-        reader.tensor, out = tensor.name, target.view(node.dtype.carrier)
-        with concerning(f"Tensor {tensor.name}" if tensor.region else tensor.name):
-            if out.size == node.numel:
-                node.read(Box.whole(node.shape), out.reshape(node.shape), reader)
-            else:
-                flat = reshape(node, (node.numel,))
-                flat.read(Box.span(*_elements(segment, tensor)), out, reader)
-        if look:
-            look(tensor, out)
-    return Digest.of(target.data)
-
-
-def _lock_if_pieces_are_small(slab: Slab) -> AbstractContextManager[object]:
-    """Let one thread at a time read a slab of small pieces. More would only compete for the GIL."""
-    tensors = (
-        s.section
-        for s in slab.segments
-        if isinstance(s.section, TensorBytes) and s.size == s.section.nbytes
-    )
-    nodes = (node for tensor in tensors for node in tensor.node.walk())
-    has_small_pieces = next(islice(nodes, slab.size // _SMALL_PIECE, None), None) is not None
-    return _reading_small_pieces if has_small_pieces else nullcontext()
-
-
-def _extents(slab: Slab) -> Iterator[Extent]:
-    for segment in slab.segments:
-        if isinstance(tensor := segment.section, TensorBytes):
-            for box in range_boxes(tensor.node.shape, *_elements(segment, tensor)):
-                yield from tensor.node.extents(box)
 
 
 class _Turns:

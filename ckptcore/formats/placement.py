@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 
 from ckptcore.checkpoint.find_model import model_names, parameter_of
 from ckptcore.checkpoint.state import State
@@ -10,7 +11,7 @@ from ckptcore.errors import CkptError, OptionError, concerning, some
 from ckptcore.job.options import Options
 from ckptcore.job.sharding import ReplicateSpec, Shard, Sharding, Spec
 from ckptcore.storage.folder import Inputs
-from ckptcore.tensors.boxes import Box
+from ckptcore.tensors.boxes import Box, Shape
 
 
 def place(
@@ -26,6 +27,11 @@ def place(
     world, own_names = sharding.world(options.ranks), _own_names(state)
     stored_names = {own: stored for stored, own in own_names.items()}
     shards, used = {}, set()
+
+    @cache  # a model's layers are all cut alike
+    def cut(spec: Spec, shape: Shape) -> list[Shard]:
+        return spec.cut(Box.whole(shape), world)
+
     for name, node in state.tensors.items():
         leader = stored_names.get(parameter_of(name) or "", name)
         is_odd_slot = state.tensors[leader].shape != node.shape
@@ -36,7 +42,7 @@ def place(
             spec = ReplicateSpec()
         used.add(pattern)
         with concerning(f"Tensor {name}"):
-            shards[name] = spec.cut(Box.whole(node.shape), world)
+            shards[name] = cut(spec, node.shape)
     if unused := [pattern for pattern in sharding.tensors if pattern not in used]:
         raise OptionError(
             f"The patterns {some(unused)} in {options.sharding} decide no tensor.",

@@ -12,7 +12,7 @@ from ckptcore.errors import SourceError, concerning, some
 from ckptcore.storage import read_lines
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.reader import Reader
-from ckptcore.tensors.stored import Leaf, Stored, files_of, leaves
+from ckptcore.tensors.stored import Leaf, Leaves, Stored, files_of, leaves
 from ckptcore.util.sizes import format_size
 from ckptcore.workspace.plan_codec import load_node
 from ckptcore.workspace.plan_store import Frozen, Workspace
@@ -77,6 +77,8 @@ def _signature(item: object, located: dict[Leaf, Stored | None]) -> object:
         if stored is None or stored.blob.crc is None:
             return item
         return stored.dtype, stored.shape, stored.first, stored.strides, stored.blob[2:]
+    if isinstance(item, Leaves):
+        return _signature(item.as_nodes(), located)
     if isinstance(item, Node):
         return type(item), *(_signature(getattr(item, f.name), located) for f in fields(item))
     return tuple(_signature(each, located) for each in item) if isinstance(item, tuple) else item
@@ -88,8 +90,7 @@ def _compare_bytes(groups: list[_Group], pool: WorkerPool) -> None:
     pieces = iter(streamed.record["tensors"])
     for kind, name, nodes in groups:
         found = [
-            (piece["dtype"], piece["shape"], piece["hash"])
-            for _, piece in zip(nodes, pieces, strict=False)
+            (piece.dtype, piece.shape, piece.hash) for _, piece in zip(nodes, pieces, strict=False)
         ]
         for node, content in zip(nodes, found, strict=True):
             if content != found[0]:

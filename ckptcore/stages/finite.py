@@ -1,17 +1,22 @@
 """Which tensors must not hold NaN or Inf, and the refusal of an export in which they do.
 
-`Search` looks at every tensor while a staged file is read back. `find_faults` then drops the
+`Search` looks at every tensor while a file is written. `find_faults` then drops the
 tensors whose elements are no weights, which only the names of the whole export can tell.
 """
 
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
+from itertools import compress
 from typing import NamedTuple
 
-from ckptcore.containers.layout import TensorBytes
+import numpy as np
+
 from ckptcore.containers.manifest import Manifest
+from ckptcore.engine.slabs import Span
+from ckptcore.native.library import call
 from ckptcore.tensors import floats
-from ckptcore.tensors.dtypes import E8M0, F32, F64, U8, DType
+from ckptcore.tensors.dtypes import BY_NAME, E8M0, F32, F64, U8, DType
 from ckptcore.tensors.scratch import Array
 
 # The last part of a name whose tensor may hold infinity. NaN is a fault in these tensors too.
@@ -43,16 +48,28 @@ class Search:
     def __init__(self) -> None:
         self.names: set[str] = set()
 
-    def look_at(self, tensor: TensorBytes, elements: Array) -> None:
-        """Look at some of a tensor's elements. Any thread may call this."""
-        last = tensor.name.rpartition(".")[2]
-        if not tensor.region or not (dtype := _number_type(last, tensor.node.dtype)):
+    def look_at(self, data: Array, spans: Sequence[Span]) -> None:
+        """Look at the tensors in a slab. Any thread may call this."""
+        runs = [
+            (at, size, *_test_of(name.rpartition(".")[2], dtype)) for name, dtype, at, size in spans
+        ]
+        found = np.empty(len(runs), np.uint8)
+        if not call("find_not_finite", data, np.array(runs, np.int64), found):
             return
-        bits = elements.view(dtype.carrier)
-        if floats.all_finite(bits, dtype):
-            return
-        if not _INFINITE_BY_DESIGN.fullmatch(last) or floats.has_nan(bits, dtype):
-            self.names.add(tensor.name)
+        for name, stored, at, size in compress(spans, found):
+            last = name.rpartition(".")[2]
+            dtype = _number_type(last, BY_NAME[stored])
+            assert dtype is not None
+            bits = data[at : at + size].view(dtype.carrier)
+            if not _INFINITE_BY_DESIGN.fullmatch(last) or floats.has_nan(bits, dtype):
+                self.names.add(name)
+
+
+@lru_cache(1024)
+def _test_of(last: str, stored: str) -> tuple[int, int, int]:
+    """The width, mask and bad bits of a `Run` in `native/core.h`. The width 0 finds nothing."""
+    dtype = _number_type(last, BY_NAME[stored])
+    return (dtype.size, *floats.NOT_FINITE[dtype.name]) if dtype else (0, 0, 0)
 
 
 def _number_type(last: str, dtype: DType) -> DType | None:
@@ -69,7 +86,7 @@ def find_faults(not_finite: Collection[str], export: Manifest) -> list[str]:
     if not not_finite:
         return []
     pieces = (piece for record in export["files"].values() for piece in record["tensors"])
-    dims = {piece["name"]: len(piece["shape"]) for piece in pieces}
+    dims = {piece.name: len(piece.shape) for piece in pieces}
     nesting = _Nesting.of(dims, export["job"]["select"])
     return sorted(
         name

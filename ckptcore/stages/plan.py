@@ -19,7 +19,6 @@ from ckptcore.storage import urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Inputs
 from ckptcore.tensors.checksums import Blob
-from ckptcore.tensors.stored import leaves
 from ckptcore.tensors.views import Replicated
 from ckptcore.transforms.context import Context
 from ckptcore.transforms.export import Conversion, build_export
@@ -227,39 +226,19 @@ def _duplicates(conversion: Conversion) -> Iterator[bytes]:
         yield plan_codec.line([kind, f"{tie.copy} to {tie.kept}", pair])
 
 
-def _from_ranks(tensors: list[TensorBytes], source: Checkpoint, per_group: int) -> Counter[int]:
-    """Roughly how many bytes each group of ranks gives: a tensor's pieces count as equal."""
-    by_file: dict[str, int] = {}
-    for tensor in tensors:
-        pieces = leaves(tensor.node)
-        share = tensor.nbytes // max(len(pieces), 1)
-        for leaf in pieces:
-            by_file[leaf.file] = by_file.get(leaf.file, 0) + share
+def _planned_file(file: FileLayout, source: Checkpoint, per_group: int) -> PlannedFile:
     by_group: Counter[int] = Counter()
-    for url, size in by_file.items():
+    for url, size in file.bytes_by_source().items():
         by_group[source.ranks.get(url, 0) // per_group] += size
-    return by_group
+    tensors = len(file.tensors())
+    return PlannedFile(
+        name=file.name, size=file.nbytes, role=file.role, tensors=tensors, from_ranks=by_group
+    )
 
 
 def _summary(job: Job, conversion: Conversion, layouts: list[FileLayout]) -> Summary:
     source, export = conversion.source, conversion.export
     per_group = -(-source.world_size // _RANK_GROUPS)
-    files = []
-    for file in layouts:
-        tensors = [
-            section
-            for section in file.sections
-            if isinstance(section, TensorBytes) and section.region
-        ]
-        files.append(
-            PlannedFile(
-                name=file.name,
-                size=file.nbytes,
-                role=file.role,
-                tensors=len(tensors),
-                from_ranks=_from_ranks(tensors, source, per_group),
-            )
-        )
     return Summary(
         source=redact(source.file or source.url),
         format=source.format,
@@ -271,7 +250,7 @@ def _summary(job: Job, conversion: Conversion, layouts: list[FileLayout]) -> Sum
         checked=conversion.check.result.checked,
         loads=conversion.check.result.loads,
         tensors=len(export.tensors),
-        files=files,
+        files=[_planned_file(file, source, per_group) for file in layouts],
         notes=export.report.notes,
         messages=list(export.report.warnings),
     )

@@ -19,5 +19,5 @@ def publish(workspace: Workspace) -> None:
         # destination, and transformers may have found that the export does not load.
         old = destination.check_free(plan.job)
         overwrite.check_staged(plan.job, staged, old)
-        run.staging.publish(workspace, plan, old, pool)
+        run.staging.publish(workspace, plan, staged, old, pool)
     log.info(f"Published {plan.summary.dest}")

@@ -2,7 +2,7 @@
 
 from zlib_ng.zlib_ng import crc32
 
-from ckptcore.containers.layout import FileLayout, RawBytes, TensorBytes
+from ckptcore.containers.layout import FileLayout, RawBytes
 from ckptcore.containers.manifest import FileRecord, Manifest
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.stream import stream
@@ -55,7 +55,7 @@ def summary_of(found: Manifest, planned: Summary, files: list[FileLayout]) -> Su
             "dtypes or config than this version writes. The export is left as it is.",
             "To export it again, pass --overwrite.",
         )
-        names = {piece["name"] for record in found["files"].values() for piece in record["tensors"]}
+        names = {piece.name for record in found["files"].values() for piece in record["tensors"]}
         update = {"checked": "nothing", "loads": None, "tensors": len(names)}
         update["names"] = model["names"] if model else "stored"
         return planned.model_copy(update=update | {"messages": [*planned.messages, warning]})
@@ -78,7 +78,5 @@ def _fits_record(file: FileLayout, record: FileRecord) -> bool:
     match file.sections:
         case [RawBytes(data=data)] if f"{crc32(data):08x}" != record["crc32"]:
             return False
-    tensors = [s for s in file.sections if isinstance(s, TensorBytes) and s.region]
-    planned = [(tensor.name, tensor.node.dtype.name) for tensor in tensors]
-    recorded = [(piece["name"], piece["dtype"]) for piece in record["tensors"]]
-    return record["size"] == file.nbytes and planned == recorded
+    recorded = [(piece.name, piece.dtype) for piece in record["tensors"]]
+    return record["size"] == file.nbytes and file.tensors() == recorded

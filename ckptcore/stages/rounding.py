@@ -5,7 +5,7 @@ from functools import reduce
 
 from pydantic import Field
 
-from ckptcore.tensors.fp8 import Squares
+from ckptcore.tensors.kernels import Squares
 from ckptcore.workspace.plan_store import Frozen, Receipt
 
 _WORST = 5

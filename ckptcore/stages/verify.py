@@ -3,26 +3,21 @@
 import logging
 from collections.abc import Callable
 
-from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers import manifest
-from ckptcore.containers.manifest import FileRecord, Manifest, region_of
+from ckptcore.containers.manifest import FileRecord, Manifest
 from ckptcore.containers.safetensors import header_shape
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.readback import read_back
-from ckptcore.engine.stream import Look
+from ckptcore.engine.slabs import Look
 from ckptcore.errors import OptionError, SourceError, TakenError, VerificationError, redact, some
-from ckptcore.formats import detection
-from ckptcore.job.formats import TARGETS
 from ckptcore.job.options import Job
 from ckptcore.report import Message
 from ckptcore.stages import finite, repeat
+from ckptcore.stages.reload import check_reloaded
 from ckptcore.storage import store, urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder, Inputs
-from ckptcore.tensors.assembly import parts
-from ckptcore.tensors.boxes import Region, Shape, range_boxes
 from ckptcore.tensors.dtypes import BY_NAME
-from ckptcore.tensors.reader import Reader
 from ckptcore.workspace.plan_store import Workspace, changed_during_run
 from ckptcore.workspace.run import pool_for
 
@@ -30,15 +25,22 @@ log = logging.getLogger(__name__)
 
 
 def verify_file(workspace: Workspace, file: str) -> list[str]:
-    """Check every byte of a staged weight file. Return its tensors that hold NaN or Inf."""
+    """Check every byte of a staged weight file. Return its tensors that hold NaN or Inf.
+
+    A file is not read again if writing it has proved its bytes, and nothing has touched it since.
+    """
     with pool_for(workspace) as pool:
         receipt = workspace.receipt(file)
         if receipt is None:
             raise VerificationError(f"{file} has no receipt.", "Run the same command again.")
-        search = finite.Search()
-        look = search.look_at if workspace.check_finite else None
-        _check_file(workspace.url(file), receipt.record, pool, look)
-        return sorted(search.names)
+        url, record = workspace.url(file), receipt.record
+        entry = store(url).stat(url) if receipt.proof else None
+        if entry and (entry.stamp, entry.size) == (receipt.proof, record["size"]):
+            pool.advance(entry.size)
+        else:
+            read_back(url, record, pool)
+        _open_with_safetensors(url, record)
+        return receipt.not_finite if workspace.check_finite else []
 
 
 def verify(workspace: Workspace, not_finite: list[str]) -> None:
@@ -48,9 +50,8 @@ def verify(workspace: Workspace, not_finite: list[str]) -> None:
         if not_finite:
             _refuse_not_finite(not_finite, manifest.require(workspace.export))
         checked = frozenset(plan.summary.weight_files)
-        check_export(workspace.export, pool, plan.job, checked, workspace.url)
+        staged = check_export(workspace.export, pool, plan.job, checked, workspace.url)
         # From here on the export is known to be of one save, so the trainer may delete that save.
-        staged = manifest.require(workspace.export)
         if (touched := plan.touched_inputs()) and not repeat.reproduces(workspace, staged, pool):
             raise changed_during_run(touched[0])
 
@@ -112,10 +113,11 @@ def check_export(
     places = _places(folder, found, url_of)
     for name, record in found["files"].items():
         if name not in checked:
-            _check_file(places[name], record, pool, look)
+            read_back(places[name], record, pool, look)
+            _open_with_safetensors(places[name], record)
     files = locate_files(folder, found, url_of)
     try:
-        _check_reloaded(Folder(folder, Inputs(elsewhere=files)), found, places, pool)
+        check_reloaded(Folder(folder, Inputs(elsewhere=files)), found, places, pool)
     except (SourceError, OptionError) as error:
         # The reader's remedy is meant for a trainer's checkpoint, so it is left out.
         raise VerificationError(f"The export does not reload: {error.cause}") from error
@@ -140,14 +142,10 @@ def _places(folder: str, found: Manifest, url_of: Callable[[str], str] | None) -
     return {name: url_of(name) if url_of else urls.join(folder, name) for name in found["files"]}
 
 
-def _check_file(url: str, record: FileRecord, pool: WorkerPool, look: Look | None) -> None:
-    read_back(url, record, pool, look)
-    if record["tensors"] and url.endswith(".safetensors") and urls.is_local(url):
-        _open_with_safetensors(url, record)
-
-
 def _open_with_safetensors(path: str, record: FileRecord) -> None:
     """Check that the safetensors library finds the recorded names and shapes in a file."""
+    if not (record["tensors"] and path.endswith(".safetensors") and urls.is_local(path)):
+        return
     from safetensors import SafetensorError, safe_open
 
     try:
@@ -155,75 +153,8 @@ def _open_with_safetensors(path: str, record: FileRecord) -> None:
             shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
     except SafetensorError as error:
         raise VerificationError(f"The safetensors library cannot open {path}: {error}") from error
-    if shapes != {
-        p["name"]: header_shape(BY_NAME[p["dtype"]], p["shape"]) for p in record["tensors"]
-    }:
+    if shapes != {p.name: header_shape(BY_NAME[p.dtype], p.shape) for p in record["tensors"]}:
         raise VerificationError(f"The safetensors library finds other tensors in {path}.")
-
-
-def _check_reloaded(
-    folder: Folder, found: Manifest, files: dict[str, str], pool: WorkerPool
-) -> None:
-    """Check that the format's reader finds each tensor in exactly the bytes that were hashed."""
-    if stray := [
-        n for n in folder.names if detection.is_weight_file(n) and n not in found["files"]
-    ]:
-        raise VerificationError(f"{folder.url} has weight files of another save: {some(stray)}.")
-    holders = {
-        name.rpartition("/")[0] for name, record in found["files"].items() if record["tensors"]
-    }
-    inner = [folder.at(urls.join(folder.url, name)) if name else folder for name in sorted(holders)]
-    first, *others = (_reload(part, found["job"]["to"]) for part in inner or [folder])
-    for other in others:
-        first.tensors |= other.tensors
-    _check_places(first, found, files, pool)
-
-
-def _reload(folder: Folder, to: str) -> Checkpoint:
-    target = next((target for name, target in TARGETS.items() if name == to), None)
-    source = detection.detect(folder)
-    if source is None or source.name != ((target and target.read_as) or to):
-        raise VerificationError(f"{folder.url} is not in the format {to}.")
-    return detection.describe(source, folder)
-
-
-def _check_places(
-    reloaded: Checkpoint, found: Manifest, files: dict[str, str], pool: WorkerPool
-) -> None:
-    shapes: dict[str, tuple[str, Shape]] = {}
-    places = set()
-    for file, record in found["files"].items():
-        for piece in record["tensors"]:
-            name, region = piece["name"], region_of(piece)
-            known = shapes.get(name, ("", region.box.stop))[1]
-            shapes[name] = piece["dtype"], tuple(map(max, known, region.box.stop))
-            places.add((name, files[file], piece["offset"], *_position(region)))
-    reader = Reader(stop=pool.stop)
-
-    def check(name: str) -> None:
-        node = reloaded.tensors.get(name)
-        if node is None or (node.dtype.name, node.shape) != shapes[name]:
-            raise VerificationError(f"Tensor {name} is lost or changed when {reloaded.url} loads.")
-        for region, leaf in parts(node):
-            stored = leaf.locate(reader)
-            dense = stored is not None and stored.is_dense(stored.shape)
-            if not (stored and dense and (name, *stored.extent[:2], *_position(region)) in places):
-                raise VerificationError(f"Tensor {name} loads from the wrong bytes of {leaf.file}.")
-
-    if pool.remote:
-        pool.each_waiting(check, shapes)
-    else:  # nothing waits, so threads would only fight over the interpreter
-        for name in shapes:
-            check(name)
-
-
-def _position(region: Region) -> tuple[Shape, ...]:
-    """Where a region begins and ends, whether it is given as a box or as a flat range."""
-    box, flat = region
-    boxes = (
-        list(range_boxes(box.shape, *flat)) if flat and box.numel else [box.seen_from(box.start)]
-    )
-    return (boxes[0].moved(box.start).start, boxes[-1].moved(box.start).stop) if boxes else ()
 
 
 def _compare_with_source(folder: str, files: dict[str, Entry], job: Job) -> None:

@@ -6,6 +6,7 @@ from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.readback import matches_record
 from ckptcore.engine.stream import stream
 from ckptcore.errors import StorageError
+from ckptcore.stages import finite
 from ckptcore.util.sizes import format_size
 from ckptcore.workspace.placed import PlacedFiles
 from ckptcore.workspace.plan_store import Frozen, Receipt, Workspace
@@ -33,10 +34,11 @@ def write(workspace: Workspace, file: str) -> Written:
         placed = (
             PlacedFiles(workspace.folder, workspace.dest) if workspace.is_in_place(file) else None
         )
+        search = finite.Search()
         with pool.create(workspace.url(file), size, scratch=workspace.drafts) as sink:
             if placed:
                 placed.note_upload(file, sink.upload_id)
-            streamed = stream(sections, pool, sink, once=workspace.reads_once)
+            streamed = stream(sections, pool, sink, search.look_at, once=workspace.reads_once)
             if streamed.record["size"] != size:
                 raise StorageError(
                     f"The plan of {file} is cut short.", "Run the same command again."
@@ -45,7 +47,8 @@ def write(workspace: Workspace, file: str) -> Written:
                 placed.note_content(file, streamed.record)
         if placed:
             placed.note_identity(file)
-        workspace.leave_receipt(file, Receipt(*streamed, workspace.fingerprint))
+        found = sorted(search.names)
+        workspace.leave_receipt(file, Receipt(*streamed, workspace.fingerprint, found, sink.proof))
     log.debug(f"Wrote {file} ({format_size(size)})")
     return Written(file=file, size=size, kept=False)
 
@@ -61,5 +64,6 @@ def _reusable_receipt(workspace: Workspace, file: str, pool: WorkerPool) -> Rece
     streamed = stream(workspace.sections(file)[1], pool)
     if streamed.record != receipt.record:
         return None
-    workspace.leave_receipt(file, receipt := Receipt(*streamed, workspace.fingerprint))
+    receipt = Receipt(*streamed, workspace.fingerprint, receipt.not_finite, proof=None)
+    workspace.leave_receipt(file, receipt)
     return receipt

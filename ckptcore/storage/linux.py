@@ -6,7 +6,7 @@ import os
 import sys
 from array import array
 from collections.abc import Callable
-from ctypes import c_int64, c_void_p
+from ctypes import c_int64, c_size_t, c_void_p
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -46,6 +46,12 @@ def read_spaced(descriptor: int, offset: int, memory: memoryview, length: int, p
         if _LIBC.preadv(descriptor, address, len(batch), at) != len(batch) * length:
             return False
     return True
+
+
+def same_bytes(first: memoryview, second: memoryview) -> bool:
+    """Compare two writable buffers of one size. Python's `==` would hold the GIL."""
+    starts = (ctypes.byref(ctypes.c_char.from_buffer(memory)) for memory in (first, second))
+    return not _LIBC.memcmp(*starts, c_size_t(len(first)))
 
 
 def reserve(descriptor: int, size: int) -> None:

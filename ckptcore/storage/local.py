@@ -4,10 +4,11 @@ import errno
 import os
 import shutil
 import stat
+import threading
 import time
 from contextlib import suppress
 
-from ckptcore.storage import linux, urls
+from ckptcore.storage import linux, mounts, urls
 from ckptcore.storage.background import Allowance
 from ckptcore.storage.base import Entry, File, Sink, Store
 from ckptcore.storage.paging import Paging
@@ -15,6 +16,9 @@ from ckptcore.util.sizes import KiB, MiB
 
 _LEAST_UNCACHED = 256 * KiB  # a smaller read would drop pages that its neighbours need
 _UNFLUSHED = 64 * MiB  # per file: enough to keep a disk busy, and no signal waits long for fsync
+_OWN_DISKS = {"btrfs", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
+_LEAST_READ_AT_ONCE = MiB  # a smaller file costs nothing to read back when it is finished
+_TICK_NS = 20_000_000
 
 
 class LocalFile(File):
@@ -52,15 +56,33 @@ class LocalFile(File):
         return data if len(data) == size else super().read(offset, size)
 
 
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.read_back = memoryview(bytearray(MiB))
+
+
+_thread = _PerThread()
+
+
 class LocalSink(Sink):
+    """Writes a draft, and renames it when it is whole.
+
+    On this machine's own disks a later read would be served by the same page cache. So each
+    stretch is read back at once, while it is in the CPU's cache and other threads are writing.
+    """
+
     _paging = Paging()  # shared by all files, as the page cache is
 
     def __init__(self, url: str, size: int, scratch: str) -> None:
         # The draft has a random name, since a cluster may run one task twice at the same time.
         self._url, self._draft = url, draft_in(scratch)
-        self._descriptor = os.open(self._draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        kind = mounts.kind_of(scratch)
+        self._reads_back = kind in _OWN_DISKS and size >= _LEAST_READ_AT_ONCE
+        access = os.O_RDWR if self._reads_back else os.O_WRONLY
+        self._descriptor = os.open(self._draft, access | os.O_CREAT | os.O_EXCL, 0o666)
         try:
-            linux.reserve(self._descriptor, size)
+            if kind != "tmpfs":  # there it allocates all pages, while every thread waits
+                linux.reserve(self._descriptor, size)
         except OSError:
             self.discard()
             raise
@@ -74,15 +96,31 @@ class LocalSink(Sink):
             else:
                 done += os.pwrite(self._descriptor, data[done:], offset + done)
         cpu_seconds = time.thread_time() - cpu_started
+        if self._reads_back and not self._holds(offset, data):
+            self._reads_back = False  # the verify stage will find the fault, and name the tensor
         linux.start_flush(self._descriptor, offset, done)
         if offset >= _UNFLUSHED:
             linux.await_flush(self._descriptor, offset - _UNFLUSHED, done)
         self._paging.note(recycling, done, time.monotonic() - started, cpu_seconds)
 
+    def _holds(self, offset: int, data: memoryview) -> bool:
+        for at in range(0, len(data), MiB):
+            written = data[at : at + MiB]
+            found = _thread.read_back[: len(written)]
+            count = os.preadv(self._descriptor, [found], offset + at)
+            if count != len(written) or not linux.same_bytes(found, written):
+                return False
+        return True
+
     def commit(self) -> None:
+        if self._reads_back:  # so that even a write in the clock's same tick changes the stamp
+            status = os.fstat(self._descriptor)
+            os.utime(self._descriptor, ns=(status.st_atime_ns, status.st_mtime_ns - _TICK_NS))
         os.fsync(self._descriptor)
         self._close()
         os.rename(self._draft, self._url)
+        if self._reads_back:
+            self.proof = _stamp(os.stat(self._url))
 
     def discard(self) -> None:
         self._close()
@@ -106,9 +144,7 @@ class LocalStore(Store):
         is_folder = stat.S_ISDIR(status.st_mode)
         if not is_folder and not stat.S_ISREG(status.st_mode):
             return None  # opening a pipe would block for ever
-        # The stamp includes ctime, because tools that restore mtime cannot restore ctime.
-        stamp = f"{status.st_mtime_ns}:{status.st_ctime_ns}"
-        return Entry(url, status.st_size, stamp, status.st_mtime, is_folder)
+        return Entry(url, status.st_size, _stamp(status), status.st_mtime, is_folder)
 
     def entries(self, url: str) -> dict[str, Entry]:
         try:
@@ -154,6 +190,11 @@ class LocalStore(Store):
                 shutil.rmtree(url)
             else:
                 os.unlink(url)
+
+
+def _stamp(status: os.stat_result) -> str:
+    """The stamp includes ctime, because tools that restore mtime cannot restore ctime."""
+    return f"{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
 def _write_exclusively(path: str, data: bytes) -> None:

@@ -34,6 +34,10 @@ class Upload(ABC):
     @abstractmethod
     def complete(self, count: int) -> None: ...
 
+    def proof(self) -> str | None:
+        """The stamp that the store would compute from exactly the uploaded bytes, if it does."""
+        return None
+
     @abstractmethod
     def abort(self) -> None: ...
 
@@ -78,6 +82,7 @@ class PartSink(Sink):
         for future in self._sent:
             wait_for(future)
         self._upload.complete(-(-self._size // self._part_size))
+        self.proof = self._upload.proof()
 
     def discard(self) -> None:
         self._requests.close()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from hashlib import md5
 from typing import Any, ClassVar
 
 from ckptcore.storage import background, urls
@@ -158,12 +159,24 @@ class _MultipartUpload(Upload):
         self._store, self._url = store, url
         self.id = store.call("write", "create_multipart_upload", url)["UploadId"]
         self._parts: dict[int, str] = {}
+        self._digests: dict[int, bytes] = {}
+        self._tags_are_digests = True  # they are not under KMS, for example
 
     def _call(self, method: str, **arguments: Any) -> Any:
         return self._store.call("write", method, self._url, UploadId=self.id, **arguments)
 
     def put(self, number: int, data: bytearray) -> None:
         self._parts[number] = self._call("upload_part", PartNumber=number + 1, Body=data)["ETag"]
+        if self._tags_are_digests:
+            self._digests[number] = digest = md5(data, usedforsecurity=False).digest()
+            self._tags_are_digests &= self._parts[number].strip('"') == digest.hex()
+
+    def proof(self) -> str | None:
+        """An ETag is the MD5 of the parts' MD5s, which the store has computed by itself."""
+        if not self._tags_are_digests:
+            return None
+        digests = b"".join(digest for _, digest in sorted(self._digests.items()))
+        return f"{md5(digests, usedforsecurity=False).hexdigest()}-{len(self._parts)}"
 
     def copy_part(self, source: Entry, size: int, number: int) -> None:
         answer = self._call(

@@ -27,7 +27,7 @@ _DEFAULTS: dict[str, Any] = {
     "max_pool_connections": 3 * CONNECTIONS,  # reading, uploading, and small requests
     "connect_timeout": 5,
     "read_timeout": 60,
-    # Reading every byte back proves more than a checksum: some stores accept a wrong checksum.
+    # A checksum that we send proves nothing, because some stores accept a wrong one.
     "request_checksum_calculation": "when_required",
     "response_checksum_validation": "when_required",
 }

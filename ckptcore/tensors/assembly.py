@@ -7,7 +7,7 @@ from ckptcore.errors import IncompleteError, SourceError, some
 from ckptcore.tensors.boxes import Box, Region, Shape, first_miscovered, with_item
 from ckptcore.tensors.deferred import Deferred
 from ckptcore.tensors.node import Fill, Node
-from ckptcore.tensors.stored import Leaf, files_of
+from ckptcore.tensors.stored import Leaf, Leaves, files_of
 from ckptcore.tensors.views import Replicated, Reshape, Tile, Tiled, reshape
 
 
@@ -29,7 +29,7 @@ def assemble(shape: Shape, pieces: Sequence[Tile]) -> Node:
     for _, node in tiles:
         if node.dtype is not tiles[0][1].dtype:
             raise SourceError(f"its pieces disagree: {_describe(tiles[0][1])}, {_describe(node)}.")
-    if not _is_exact_cover(shape, tuple(by_box)):
+    if not is_exact_cover(shape, tuple(by_box)):
         raise _coverage_error(shape, tiles)
     if len(tiles) == 1:
         return tiles[0][1]
@@ -37,7 +37,7 @@ def assemble(shape: Shape, pieces: Sequence[Tile]) -> Node:
 
 
 @lru_cache(32)  # a model's layers are all cut alike
-def _is_exact_cover(shape: Shape, pairs: tuple[tuple[Shape, Shape], ...]) -> bool:
+def is_exact_cover(shape: Shape, pairs: tuple[tuple[Shape, Shape], ...]) -> bool:
     boxes = [Box(*pair) for pair in pairs]
     return all(box.fits(shape) for box in boxes) and not first_miscovered(shape, boxes)
 
@@ -75,6 +75,8 @@ def parts(node: Node, origin: Shape | None = None) -> Iterator[tuple[Region, Lea
                 yield from parts(copy, origin)
         case Deferred():
             yield from parts(node.inner, origin)
+        case Leaves():
+            yield from parts(node.as_nodes(), origin)
         case Reshape():
             for (box, _), leaf in parts(node.inner):
                 yield Region(Box(origin, node.shape), (box.start[0], box.stop[0])), leaf

@@ -138,6 +138,13 @@ def slab_boxes(shape: Shape, limit: int) -> Iterator[Box]:
         yield from range_boxes(shape, start, min(start + step, total))
 
 
+def blocks_of(box: Box, block: Shape) -> Box:
+    """The blocks of a grid that a box meets."""
+    first = tuple(at // size for at, size in zip(box.start, block, strict=True))
+    stop = tuple(-(-at // size) for at, size in zip(box.stop, block, strict=True))
+    return Box(first, tuple(b - a for a, b in zip(first, stop, strict=True)))
+
+
 def covering_range(shape: Shape, box: Box) -> tuple[int, int]:
     """The row-major elements from the first of a non-empty box to just past its last."""
     return reach(box, row_major_strides(shape))

@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
 from ckptcore.errors import SourceError
+from ckptcore.native.library import call
 from ckptcore.storage.base import File
-from ckptcore.util.sizes import MiB
+from ckptcore.util.sizes import KiB, MiB
 
+_SHORT = 64 * KiB
 _STEP = MiB  # of a blob's unread rest; on a remote store, dozens are checked at once
 
 
@@ -63,16 +66,19 @@ class CrcTracker:
         self._lock = threading.Lock()
 
     def note(self, blob: Blob, start: int, data: memoryview, tensor: str) -> None:
-        if blob.crc is None:
-            return
-        stretch = Stretch(start, start + len(data), crc32(data))
-        if len(data) == blob.size:
+        if blob.crc is not None:
+            self.note_stretch(blob, Stretch(start, start + len(data), crc_of(data)), tensor)
+
+    def note_stretch(self, blob: Blob, stretch: Stretch, tensor: str) -> None:
+        size = stretch.stop - stretch.start
+        if size == blob.size:
             blob.check(stretch.crc)
             return
         with self._lock:
-            account = self._accounts.setdefault(blob, _Account(tensor))
+            if (account := self._accounts.get(blob)) is None:
+                account = self._accounts[blob] = _Account(tensor)
             account.stretches.append(stretch)
-            account.seen += len(data)
+            account.seen += size
             if account.seen == blob.size:
                 first = join_stretches(account.stretches)[0]
                 if first[:2] == (0, blob.size):
@@ -92,6 +98,11 @@ class CrcTracker:
             for blob, account in self._accounts.items()
             if account.seen + account.unseen >= least_share * blob.size
         ]
+
+
+def crc_of(data: memoryview) -> int:
+    """The CRC-32 of tensors' bytes. The compiled core is twice as fast as zlib-ng, once started."""
+    return crc32(data) if len(data) < _SHORT else call("checksum", np.frombuffer(data, "u1"))
 
 
 def join_stretches(stretches: Iterable[Stretch]) -> list[Stretch]:

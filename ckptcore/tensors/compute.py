@@ -32,12 +32,26 @@ class Compute(Node):
         return tuple(node for _, node in self.terms)
 
     def read(self, box: Box, out: Array, reader: Reader) -> None:
+        if self._is_cast:
+            self._read_cast(box, out, reader)
+            return
         working = np.float64 if self.dtype is F64 else np.float32
         # Several fp32 arrays of a part's size are alive at once, and should fit the CPU's cache.
         for part in slab_boxes(box.shape, reader.slab // 16):
             with scratch(part.shape, working) as total, np.errstate(all="ignore"):
                 self._sum(part.moved(box.start), total, reader)
                 floats.narrow(total, self.dtype, out[part.slices])
+
+    @property
+    def _is_cast(self) -> bool:
+        return len(self.terms) == 1 and (self.terms[0][0], self.divisor, self.offset) == (1, 1, 0)
+
+    def _read_cast(self, box: Box, out: Array, reader: Reader) -> None:
+        source = self.terms[0][1]
+        for part in slab_boxes(box.shape, reader.slab // source.dtype.size):
+            with scratch(part.shape, source.dtype.carrier) as raw:
+                source.read(part.moved(box.start), raw, reader)
+                floats.cast(raw, source.dtype, self.dtype, out[part.slices])
 
     def _crop(self, box: Box) -> Node:
         terms = tuple((weight, term.crop(box)) for weight, term in self.terms)

@@ -6,17 +6,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ckptcore.tensors import floats
-from ckptcore.tensors.boxes import Box, Shape, row_major_strides, slab_boxes, with_item
+from ckptcore.tensors import floats, kernels
+from ckptcore.tensors.boxes import Box, Shape, blocks_of, slab_boxes, with_item
 from ckptcore.tensors.dtypes import E8M0, U8, DType
 from ckptcore.tensors.node import Cast, Decode, Node, immutable
 from ckptcore.tensors.reader import Extent, Reader
-from ckptcore.tensors.scratch import Array, scratch
+from ckptcore.tensors.scratch import Array, contiguous, scratch
 
 Codes = Literal["float8_e4m3fn", "float8_e5m2", "int4", "float4"]
 
 _FLOAT4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
-_STEP = 2**17  # elements at a time, whose indices fit the CPU's cache
 
 
 @immutable
@@ -35,7 +34,7 @@ class Nibbles(Node):
         return with_item((1,) * len(self.shape), self.axis, 2 * self.words.dtype.size)
 
     def read(self, box: Box, out: Array, reader: Reader) -> None:
-        held = _blocks_of(box, self._block)
+        held = blocks_of(box, self._block)
         with scratch(held.shape, self.words.dtype.carrier) as words:
             self.words.read(held, words, reader)
             pairs = np.ascontiguousarray(words.swapaxes(self.axis, -1)).view(np.uint8).astype("<u2")
@@ -45,10 +44,10 @@ class Nibbles(Node):
         out[...] = pairs.view(np.uint8).swapaxes(self.axis, -1)[within.slices]
 
     def extents(self, box: Box) -> Iterator[Extent]:
-        return self.words.extents(_blocks_of(box, self._block))
+        return self.words.extents(blocks_of(box, self._block))
 
     def _crop(self, box: Box) -> Node:
-        held = _blocks_of(box, self._block)
+        held = blocks_of(box, self._block)
         kept = _elements_of(held, self._block, self.shape)
         inner = replace(self, shape=kept.shape, words=self.words.crop(held))
         return inner.window(box.seen_from(kept.start))
@@ -84,56 +83,31 @@ class Scaled(Node):
         return self.values, self.scales, *filter(None, [self.zeros])
 
     def read(self, box: Box, out: Array, reader: Reader) -> None:
-        meanings = _meanings(self.codes)
-        # However small the blocks, their tables are no larger than the parts.
+        # However small the blocks, their scales in fp32 are no larger than a slab.
         per_block = int(np.minimum(self.block, box.shape).prod())
-        size = reader.slab // 4 * min(per_block, len(meanings)) // len(meanings)
-        for part in slab_boxes(box.shape, size):
-            at = part.moved(box.start)
-            tables = self._tables(_blocks_of(at, self.block), meanings, reader)
-            with scratch(at.shape, np.uint8) as values:
-                self.values.read(at, values, reader)
-                self._look_up(at, values, tables, out[part.slices])
+        for part in slab_boxes(box.shape, reader.slab * min(per_block, 4) // 4):
+            with contiguous(out[part.slices]) as target:
+                self._read_part(part.moved(box.start), target, reader)
 
-    def _tables(self, blocks: Box, meanings: Array, reader: Reader) -> Array:
-        """Compute the value of every code in each block, which is cheaper than every element."""
-        raw = np.empty(blocks.shape, self.scales.dtype.carrier)
-        self.scales.read(blocks, raw, reader)
-        scales = np.empty(blocks.shape, np.float32)
-        floats.widen(raw, E8M0 if raw.itemsize == 1 else self.scales.dtype, scales)
+    def _read_part(self, box: Box, out: Array, reader: Reader) -> None:
+        held = blocks_of(box, self.block)
+        self.scales.read(held, raw := np.empty(held.shape, self.scales.dtype.carrier), reader)
+        scales = floats.to_float32(raw, E8M0 if raw.itemsize == 1 else self.scales.dtype)
+        meanings, zeros = _meanings(self.codes), None
         if self.zeros:
-            self.zeros.read(blocks, zeros := np.empty(blocks.shape, np.uint8), reader)
-            meanings = meanings - meanings[zeros][..., None]
-        tables = np.empty((*blocks.shape, meanings.shape[-1]), self.dtype.carrier)
-        with np.errstate(all="ignore"):
-            floats.narrow(meanings * scales[..., None], self.dtype, tables)
-        return tables
-
-    def _look_up(self, box: Box, values: Array, tables: Array, out: Array) -> None:
-        *outer, columns = (
-            (np.arange(start, start + size) // block - start // block) * stride
-            for start, size, block, stride in zip(
-                *box, self.block, row_major_strides(tables.shape), strict=False
-            )
-        )
-        rows = np.asarray(sum(np.ix_(*outer)))[..., None]
-        for part in slab_boxes(box.shape, _STEP):
-            with scratch(part.shape, np.intp) as index:
-                np.copyto(index, values[part.slices])
-                index += columns[part.slices[-1]]
-                first = rows[part.slices[:-1]]
-                if first.flat[0] != first.flat[-1]:
-                    index += first - first.flat[0]
-                # "wrap" only spares numpy a buffer: the indices are in range.
-                np.take(tables.reshape(-1)[first.flat[0] :], index, None, out[part.slices], "wrap")
+            self.zeros.read(held, zero_codes := np.empty(held.shape, np.uint8), reader)
+            zeros = meanings[zero_codes]
+        with scratch(box.shape, np.uint8) as codes:
+            self.values.read(box, codes, reader)
+            kernels.dequantize(box, self.block, codes, meanings, scales, zeros, self.dtype, out)
 
     def extents(self, box: Box) -> Iterator[Extent]:
         yield from self.values.extents(box)
         for child in self.children[1:]:
-            yield from child.extents(_blocks_of(box, self.block))
+            yield from child.extents(blocks_of(box, self.block))
 
     def _crop(self, box: Box) -> Node:
-        blocks = _blocks_of(box, self.block)
+        blocks = blocks_of(box, self.block)
         # Nothing after the box is needed, since a last block may be short.
         start = _elements_of(blocks, self.block, self.shape).start
         kept = Box(start, box.seen_from(start).stop)
@@ -158,7 +132,7 @@ def is_dequantized(node: Node) -> bool:
 
 
 def block_counts(shape: Shape, block: Shape) -> Shape:
-    return _blocks_of(Box.whole(shape), block).shape
+    return blocks_of(Box.whole(shape), block).shape
 
 
 def _meanings(codes: Codes) -> Array:
@@ -166,14 +140,8 @@ def _meanings(codes: Codes) -> Array:
         return np.arange(-8, 8, dtype=np.float32)
     if codes == "float4":
         return np.outer([1.0, -1.0], _FLOAT4).astype(np.float32).reshape(-1)
-    return floats.float8_table(codes)
-
-
-def _blocks_of(box: Box, block: Shape) -> Box:
-    """The blocks that a box meets."""
-    first = tuple(at // size for at, size in zip(box.start, block, strict=True))
-    stop = tuple(-(-at // size) for at, size in zip(box.stop, block, strict=True))
-    return Box(first, tuple(b - a for a, b in zip(first, stop, strict=True)))
+    # The kernel works E4M3 out, which is faster than a table.
+    return np.empty(0, np.float32) if codes == "float8_e4m3fn" else floats.float8_table(codes)
 
 
 def _elements_of(blocks: Box, block: Shape, shape: Shape) -> Box:

@@ -11,7 +11,7 @@ from ckptcore.errors import Stopped
 from ckptcore.storage import store
 from ckptcore.storage.base import File
 from ckptcore.tensors.checksums import CrcTracker
-from ckptcore.tensors.fp8 import Squares
+from ckptcore.tensors.kernels import Squares
 from ckptcore.tensors.scratch import Array
 from ckptcore.tensors.transposing import Budget, Transposer
 from ckptcore.util.sizes import KiB, MiB
@@ -101,9 +101,12 @@ class Reader:
     def skips(self, file: File, gap: int) -> bool:
         return gap >= (REMOTE_GAP if file.is_remote else self._skip)
 
-    def file(self, url: str) -> File:
+    def raise_if_stopped(self) -> None:
         if self._stop.is_set():
             raise Stopped("Stopped.")
+
+    def file(self, url: str) -> File:
+        self.raise_if_stopped()
         return _thread.fetched.get(url) or self._open(url)
 
     def opened(

@@ -35,6 +35,17 @@ def scratch(shape: Shape, dtype: Any) -> Iterator[Array]:
     _thread.spare.append(memory)
 
 
+@contextmanager
+def contiguous(out: Array) -> Iterator[Array]:
+    """Lend a contiguous array to fill in place of `out`, which gets its contents afterwards."""
+    if out.flags.c_contiguous:
+        yield out
+        return
+    with scratch(out.shape, out.dtype) as target:
+        yield target
+        out[...] = target
+
+
 def bytes_of(array: Array) -> memoryview:
     """The memory of a contiguous array."""
     return array.reshape(-1).view(np.uint8).data

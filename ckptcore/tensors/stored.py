@@ -38,6 +38,19 @@ class Leaf(Node):
 
 
 @immutable
+class Leaves(Node):
+    """Many stored pieces in one node, because an object for each would be too slow."""
+
+    @abstractmethod
+    def as_nodes(self) -> Node:
+        """The same tensor with a `Leaf` for each piece."""
+
+    @abstractmethod
+    def count_by_file(self) -> dict[str, int]:
+        """The number of pieces in each file."""
+
+
+@immutable
 class Stored(Leaf):
     """A strided view of a blob. `first` and `strides` count elements."""
 
@@ -185,9 +198,27 @@ class Stored(Leaf):
         reader.crc_tracker.note(self.blob, start, buffer, reader.tensor)
 
 
-def leaves(node: Node) -> list[Leaf]:
-    return [leaf for leaf in node.walk() if isinstance(leaf, Leaf)]
+def leaves(node: Node) -> Iterator[Leaf]:
+    for each in node.walk():
+        if isinstance(each, Leaves):
+            yield from leaves(each.as_nodes())
+        elif isinstance(each, Leaf):
+            yield each
+
+
+def count_by_file(node: Node) -> dict[str, int]:
+    """The number of stored pieces that a node reads from each file."""
+    if isinstance(node, Leaves):
+        return node.count_by_file()
+    counts: dict[str, int] = {}
+    for each in node.walk():
+        if isinstance(each, Leaf):
+            counts[each.file] = counts.get(each.file, 0) + 1
+        elif isinstance(each, Leaves):
+            for url, count in each.count_by_file().items():
+                counts[url] = counts.get(url, 0) + count
+    return counts
 
 
 def files_of(node: Node) -> list[str]:
-    return list(dict.fromkeys(leaf.file for leaf in leaves(node)))
+    return list(count_by_file(node))

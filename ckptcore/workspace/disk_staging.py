@@ -109,10 +109,15 @@ class DiskStaging(Staging):
         return size
 
     def publish(
-        self, workspace: Workspace, plan: Plan, old: dict[str, Entry], pool: WorkerPool
+        self,
+        workspace: Workspace,
+        plan: Plan,
+        staged: manifest.Manifest,
+        old: dict[str, Entry],
+        pool: WorkerPool,
     ) -> None:
-        export, found = workspace.export, manifest.require(workspace.export)
-        self._check_sizes(export, found)
+        export = workspace.export
+        self._check_sizes(export, staged)
         if os.path.isdir(self.dest):
             _inherit_access(self.dest, export)
         for folder, _, _ in os.walk(export):
@@ -126,7 +131,7 @@ class DiskStaging(Staging):
             finally:
                 self.recover(pool)
         flush_folder(urls.parent(self.dest))
-        self._check_sizes(self.dest, found)
+        self._check_sizes(self.dest, staged)
 
     def _check_sizes(self, folder: str, found: manifest.Manifest) -> None:
         sizes = {urls.join(folder, name): each["size"] for name, each in found["files"].items()}

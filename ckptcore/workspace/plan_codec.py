@@ -4,8 +4,10 @@ import json
 from base64 import b64decode, b64encode
 from typing import Any
 
+from ckptcore.containers.chunks import FEWEST, Chunks, as_chunks
+from ckptcore.containers.copies import Copies
 from ckptcore.containers.dcp_item import Archived
-from ckptcore.containers.layout import RawBytes, Section, TensorBytes
+from ckptcore.containers.layout import RawBytes, Section, SmallTensors, TensorBytes, TensorFrame
 from ckptcore.tensors.boxes import Box, Region
 from ckptcore.tensors.compute import Compute, Product, Rescaled
 from ckptcore.tensors.dequantized import Nibbles, Scaled
@@ -17,6 +19,7 @@ from ckptcore.tensors.views import Permute, Reshape, Shuffle, Tiled
 
 _KINDS = (
     Archived,
+    Chunks,
     Compute,
     Fill,
     Nibbles,
@@ -42,19 +45,54 @@ def line(value: object) -> bytes:
 
 def dump_section(section: Section) -> bytes:
     if isinstance(section, RawBytes):
-        return line([b64encode(section.data).decode(), section.crcs])
-    return line([section.name, section.node.encode(), section.region])
+        return line(_encode_raw(section))
+    if isinstance(section, SmallTensors):
+        return line(_encode_small(section))
+    node = section.node
+    if isinstance(node, Tiled) and len(node.tiles) >= FEWEST:
+        node = as_chunks(node) or node
+    return line([section.name, node.encode(), section.region])
 
 
 def load_section(text: bytes) -> Section:
     fields = json.loads(text)
+    if isinstance(fields, dict):
+        return _decode_small(fields)
     if len(fields) == 2:
-        return RawBytes(b64decode(fields[0]), tuple(map(tuple, fields[1])))
+        return _decode_raw(fields)
     name, node, region = fields
     if region:
         (start, shape), flat = region
         region = Region(Box(tuple(start), tuple(shape)), flat and tuple(flat))
     return TensorBytes(name, load_node(node), region)
+
+
+def _encode_raw(raw: RawBytes) -> list[Any]:
+    return [b64encode(raw.data).decode(), raw.crcs]
+
+
+def _decode_raw(fields: list[Any]) -> RawBytes:
+    return RawBytes(b64decode(fields[0]), tuple(map(tuple, fields[1])))
+
+
+def _encode_small(run: SmallTensors) -> dict[str, Any]:
+    return {
+        "frames": [(*f[:3], b64encode(f.head).decode(), _encode_raw(f.tail)) for f in run.frames],
+        "columns": (run.frame_numbers, run.names, run.starts, run.bounds),
+        "copies": run.copies.encode(),
+        "nodes": [(number, node.encode()) for number, node in run.nodes.items()],
+    }
+
+
+def _decode_small(fields: dict[str, Any]) -> SmallTensors:
+    frames = [
+        TensorFrame(dtype, tuple(shape), size, b64decode(head), _decode_raw(tail))
+        for dtype, shape, size, head, tail in fields["frames"]
+    ]
+    numbers, names, starts, bounds = fields["columns"]
+    nodes = {number: load_node(node) for number, node in fields["nodes"]}
+    copies = Copies.decode(fields["copies"])
+    return SmallTensors(frames, numbers, names, list(map(tuple, starts)), bounds, copies, nodes)
 
 
 def load_node(encoded: list[Any]) -> Node:

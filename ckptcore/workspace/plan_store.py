@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 from ckptcore.containers.layout import Role, Section
-from ckptcore.containers.manifest import FileRecord
+from ckptcore.containers.manifest import FileRecord, pieces_of
 from ckptcore.errors import IncompleteError, Stopped
 from ckptcore.job.options import Job
 from ckptcore.models.check.request import Basis, CheckRequest, CheckResult
@@ -15,7 +15,7 @@ from ckptcore.report import Message
 from ckptcore.storage import read_bytes, read_lines, store, urls
 from ckptcore.storage.base import Entry, Store
 from ckptcore.tensors.checksums import Blob, Stretch, Unsettled
-from ckptcore.tensors.fp8 import Squares
+from ckptcore.tensors.kernels import Squares
 from ckptcore.workspace import plan_codec
 
 
@@ -115,10 +115,19 @@ def changed_during_run(url: str, how: str = "changed") -> IncompleteError:
 
 
 class Receipt(NamedTuple):
+    """What writing a file has found.
+
+    Attributes:
+        not_finite: The tensors that hold NaN or Inf.
+        proof: If the file is known to hold the written bytes, its stamp for as long as it does.
+    """
+
     record: FileRecord
     unsettled: list[Unsettled]
     squares: dict[str, Squares]
     fingerprint: str
+    not_finite: list[str]
+    proof: str | None
 
 
 class Workspace(Frozen):
@@ -191,11 +200,14 @@ class Workspace(Frozen):
 
     def receipt(self, file: str) -> Receipt | None:
         try:
-            record, accounts, sums, fingerprint = json.loads(read_bytes(self._receipt(file)) or b"")
+            stored = json.loads(read_bytes(self._receipt(file)) or b"")
+            record, accounts, sums, fingerprint, not_finite, proof = stored
         except ValueError:  # there is none, or a power cut tore it
             return None
+        record["tensors"] = pieces_of(record["tensors"])
+        unsettled = [_account(*fields) for fields in accounts]
         squares = {name: Squares(*pair) for name, pair in sums.items()}
-        return Receipt(record, [_account(*fields) for fields in accounts], squares, fingerprint)
+        return Receipt(record, unsettled, squares, fingerprint, not_finite, proof)
 
     def leave_receipt(self, file: str, receipt: Receipt) -> None:
         store(self.folder).write_bytes(self._receipt(file), plan_codec.line(receipt))

@@ -9,6 +9,6 @@ from ckptcore.workspace.plan_store import Workspace
 
 
 def write_manifest(workspace: Workspace, staged: manifest.Manifest, pool: WorkerPool) -> None:
-    data, url = manifest.dump(staged), urls.join(workspace.export, manifest.NAME)
-    with pool.create(url, len(data), scratch=workspace.drafts) as sink:
-        stream([RawBytes(data)], pool, sink)
+    parts, url = manifest.dump(staged), urls.join(workspace.export, manifest.NAME)
+    with pool.create(url, sum(map(len, parts)), scratch=workspace.drafts) as sink:
+        stream(map(RawBytes, parts), pool, sink)

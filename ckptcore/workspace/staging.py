@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import ClassVar
 
+from ckptcore.containers.manifest import Manifest
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.errors import OptionError, StorageError, concerning, some
 from ckptcore.storage import lock, store, urls
@@ -51,7 +52,12 @@ class Staging(ABC):
 
     @abstractmethod
     def publish(
-        self, workspace: Workspace, plan: Plan, old: dict[str, Entry], pool: WorkerPool
+        self,
+        workspace: Workspace,
+        plan: Plan,
+        staged: Manifest,
+        old: dict[str, Entry],
+        pool: WorkerPool,
     ) -> None:
         """Replace the `old` contents by the verified export, and check that it has arrived."""
 

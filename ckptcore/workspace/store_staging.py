@@ -13,7 +13,7 @@ from zlib_ng.zlib_ng import crc32
 
 from ckptcore.containers import manifest
 from ckptcore.containers.layout import Role
-from ckptcore.containers.manifest import FileRecord
+from ckptcore.containers.manifest import FileRecord, Manifest
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.readback import matches_record
 from ckptcore.errors import StorageError, redact, some
@@ -94,14 +94,19 @@ class StoreStaging(Staging):
         return sum(entry.size for entry in present if entry.url in wanted)
 
     def publish(
-        self, workspace: Workspace, plan: Plan, old: dict[str, Entry], pool: WorkerPool
+        self,
+        workspace: Workspace,
+        plan: Plan,
+        staged: Manifest,
+        old: dict[str, Entry],
+        pool: WorkerPool,
     ) -> None:
         if old:
             self._probe(workspace)  # again, since rights and tokens may have run out
-        staged = (file for file in plan.summary.files if not workspace.is_in_place(file.name))
+        held_back = (file for file in plan.summary.files if not workspace.is_in_place(file.name))
         begun = Journal(
             urls.name(workspace.folder),
-            journal.steps_for(staged),
+            journal.steps_for(held_back),
             {name: identity(entry) for name, entry in old.items()},
         )
         begun.write(self.url)

@@ -2,7 +2,7 @@
 
 import struct
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ckptcore.containers.pickle.records import DefaultDict, Global, Persistent, Record
@@ -11,16 +11,42 @@ from ckptcore.errors import SourceError
 _BUILTINS = "__builtin__"  # protocol 2's name for them
 
 
+class Opcodes(bytes):
+    """A value that is pickled already. It may fetch the names that `dumps` declares."""
+
+
 def dumps(
-    value: Any, substitute: Callable[[Any], Any] | None = None, is_tree: bool = False
+    value: Any,
+    substitute: Callable[[Any], Any] | None = None,
+    declared: Sequence[str | Global] = (),
 ) -> bytes:
     """Pickle `value`. `substitute` turns an object of an unknown type into a writable object.
 
-    `is_tree` spares the search for objects that are referred to twice.
+    The `declared` names come first in the memo, for `Opcodes`, which may be of protocol 4.
     """
-    writer = _Writer(substitute, set() if is_tree else _shared(value))
+    writer = _Writer(substitute, _shared(value))
+    writer.out += b"\x80\x04" if declared else b"\x80\x02"
+    for name in declared:
+        writer.name(name)
+        writer.out += b"0"  # POP
     writer.write(value)
-    return b"\x80\x02" + bytes(writer.out) + b"."
+    writer.out += b"."
+    return bytes(writer.out)
+
+
+def integer(value: int) -> bytes:
+    if 0 <= value < 256:
+        return bytes((0x4B, value))
+    if -(2**31) <= value < 2**31:
+        return b"J" + struct.pack("<i", value)
+    data = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
+    size = len(data)
+    return (bytes((0x8A, size)) if size < 256 else b"\x8b" + struct.pack("<I", size)) + data
+
+
+def fetch(index: int) -> bytes:
+    """The opcode that pushes an entry of the memo."""
+    return bytes((0x68, index)) if index < 256 else b"j" + struct.pack("<I", index)
 
 
 def _shared(value: Any) -> set[int]:
@@ -52,11 +78,13 @@ class _Writer:
     def write(self, value: Any) -> None:
         match value:
             case _ if id(value) in self.shared and id(value) in self.memo:
-                self.fetch(self.memo[id(value)])
+                self.out += fetch(self.memo[id(value)])
             case None | bool():
                 self.out += {None: b"N", True: b"\x88", False: b"\x89"}[value]
             case int():
-                self.integer(value)
+                self.out += integer(value)
+            case Opcodes():
+                self.out += value
             case str() | Global():
                 self.name(value)
             case tuple():
@@ -98,20 +126,9 @@ class _Writer:
             raise SourceError(f"it holds a {type(value).__name__}, which cannot be written here.")
         return other
 
-    def integer(self, value: int) -> None:
-        if 0 <= value < 256:
-            self.out += bytes((0x4B, value))
-        elif -(2**31) <= value < 2**31:
-            self.out += b"J" + struct.pack("<i", value)
-        else:
-            data = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
-            size = len(data)
-            self.out += bytes((0x8A, size)) if size < 256 else b"\x8b" + struct.pack("<I", size)
-            self.out += data
-
     def name(self, value: str | Global) -> None:
         if (index := self.memo.get(value)) is not None:
-            self.fetch(index)
+            self.out += fetch(index)
             return
         if isinstance(value, Global):
             if "\n" in str(value):
@@ -130,9 +147,6 @@ class _Writer:
         """Memoize a shared object that has just been made, before its contents are written."""
         if id(value) in self.shared and id(value) not in self.memo:
             self.memoize(id(value))
-
-    def fetch(self, index: int) -> None:
-        self.out += bytes((0x68, index)) if index < 256 else b"j" + struct.pack("<I", index)
 
     def marked(self, items: Iterable[Any], closing: bytes) -> None:
         self.out += b"("

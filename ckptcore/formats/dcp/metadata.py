@@ -12,6 +12,7 @@ from ckptcore.storage.base import Entry
 from ckptcore.tensors.boxes import as_shape
 from ckptcore.util.sizes import GiB, format_size
 
+ZSTD = "stream.zstd/1"  # the one transform of an item that torch ships
 MAX_SIZE = 32 * GiB  # a million chunks take about 0.17 GB
 
 _COMPACT = {

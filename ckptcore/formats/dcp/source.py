@@ -16,8 +16,9 @@ from ckptcore.containers.dcp_item import Archived, ArchivedValue
 from ckptcore.containers.pickle.records import Fields, Record
 from ckptcore.errors import IncompleteError, SourceError, concerning, expect, parsing
 from ckptcore.formats.dcp import metadata as dcp_metadata
-from ckptcore.formats.dcp.metadata import is_optimizer_slot
+from ckptcore.formats.dcp.metadata import ZSTD, is_optimizer_slot
 from ckptcore.formats.dcp.mixed_saves import refuse_mixed_saves
+from ckptcore.formats.dcp.tables import Tables
 from ckptcore.formats.olmo_core import settings as olmo_core_settings
 from ckptcore.formats.olmo_core import step_folder as olmo_core_step
 from ckptcore.formats.source import Source, has_file
@@ -42,7 +43,6 @@ MAX_CHUNKS = (
 
 _DATA = re.compile(r"__([0-9]{1,6})_[0-9]+\.distcp")
 _RANK_METADATA = re.compile(r"__([0-9]{1,6})\.metadata")
-_ZSTD = "stream.zstd/1"
 _SMALL = 4 * MiB  # metadata up to this size is read in one pass
 
 
@@ -55,7 +55,7 @@ def describe(folder: Folder) -> Checkpoint:
         scan = _Scan(folder, Checkpoint(folder.url, format=NAME), is_unwanted, look_up)
         for entry in entries:
             with parsing(entry.url):
-                scan.add(dcp_metadata.load(entry, is_unwanted))
+                scan.add(dcp_metadata.load(entry, is_unwanted), is_whole=len(entries) == 1)
         return scan
 
     @cache
@@ -126,8 +126,9 @@ class _Scan:
         self._file = cache(self._open)
         self._blob_header = cache(safetensors.load)
 
-    def add(self, metadata: dict[str, Any]) -> None:
+    def add(self, metadata: dict[str, Any], is_whole: bool) -> None:
         places = expect(metadata["storage_data"], dict)
+        tables = Tables(places, self._file) if is_whole else None
         items = metadata["state_dict_metadata"]
         wanted = (item for name, item in items.items() if not self._is_unwanted(name))
         self._chunks += sum(len(item.fields.get("chunks", ())) for item in wanted)
@@ -139,7 +140,7 @@ class _Scan:
                 if item.kind == "BytesStorageMetadata":
                     self._add_value(expect(name, str), places)
                 else:
-                    self._add_tensor(expect(name, str), item.fields, places)
+                    self._add_tensor(expect(name, str), item.fields, places, tables)
         if isinstance(about := metadata.get("storage_meta"), Record):
             self.saved_at = _path_text(about.fields.get("checkpoint_id"))
         if isinstance(paths := metadata.get("planner_data"), dict):
@@ -167,7 +168,9 @@ class _Scan:
         value = ArchivedValue(Blob(entry.url, offset, length), zstd)
         self._checkpoint.values.setdefault(name, value)
 
-    def _add_tensor(self, name: str, fields: dict[str, Any], places: dict[Any, Any]) -> None:
+    def _add_tensor(
+        self, name: str, fields: dict[str, Any], places: dict[Any, Any], tables: Tables | None
+    ) -> None:
         state = fields["properties"].state
         dtype = torch_objects.dtype_of(state["dtype"] if isinstance(state, dict) else state[0])
         tensor = self._tensors.setdefault(name, _Tensor(dtype, as_shape(fields["size"])))
@@ -177,6 +180,9 @@ class _Scan:
             return
         if not set(map(type, chunks := tuple(fields["chunks"]))) <= {Fields}:
             raise TypeError("a chunk is no ChunkStorageMetadata")
+        if tables and (table := tables.describe(name, dtype, tensor.shape, chunks)):
+            tensor.pieces.append(((0,) * len(tensor.shape), table))
+            return
         for start, shape, numel in _boxes(chunks):
             if (place := places.get((name, start))) is None:
                 raise SourceError(f"the metadata does not say where its chunk {list(start)} is.")
@@ -199,8 +205,8 @@ class _Scan:
     def _place(self, place: tuple[Any, ...]) -> tuple[Entry, int, int, bool]:
         name, offset, length, transforms = place
         entry = self._file(expect(name, str))
-        if transforms and list(transforms) != [_ZSTD]:
-            raise SourceError(f"it was saved through {transforms}; only {_ZSTD} is supported.")
+        if transforms and list(transforms) != [ZSTD]:
+            raise SourceError(f"it was saved through {transforms}; only {ZSTD} is supported.")
         if type(offset) is not int or type(length) is not int or offset < 0 or length < 0:
             raise ValueError("its offset and length must be whole numbers from 0")
         if offset + length > entry.size:

@@ -1,0 +1,194 @@
+"""Carries out a table of copies with the compiled loop, which releases the GIL.
+
+That loop takes the small, regular pieces. Any other piece is read as a node. So is a damaged piece,
+whose node then names the fault.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
+from itertools import accumulate
+
+import numpy as np
+
+from ckptcore.containers.copies import DIMS, NO_CRC, Copies, Form, padded
+from ckptcore.containers.dcp_item import Archived
+from ckptcore.containers.frames import Frame, learn_frame
+from ckptcore.errors import concerning
+from ckptcore.native.library import call
+from ckptcore.storage import urls
+from ckptcore.tensors.boxes import Box
+from ckptcore.tensors.checksums import Blob, Stretch
+from ckptcore.tensors.reader import Extent, Reader
+from ckptcore.tensors.scratch import Array, scratch
+from ckptcore.tensors.stored import Leaf, Stored
+from ckptcore.util.sizes import KiB, MiB
+
+_ARENA = MiB + 16 * KiB  # a larger piece is worth a node, which reads straight into its place
+_KEPT_FRAMES = 4096
+_LEFT, _UNLIKE, _DONE, _PARTIAL = range(4)  # as in `native/core.h`
+_OUTCOME = np.dtype([(name, "<i8") for name in ("status", "start", "stop", "crc", "stored_crc")])
+_NO_FRAME = Frame(head=-1)
+_NO_PATHS = np.empty(0, np.uint8), np.empty(0, np.int64)
+
+# A frame only says what certain bytes mean, so it holds for every file of every job.
+_frames: dict[Form, Frame] = {}
+
+
+def leaf_of(form: Form, url: str, offset: int, crc: int) -> Leaf:
+    if form.is_bare:
+        blob = Blob(url, offset, form.length, None if crc == NO_CRC else crc)
+        return Stored.dense(form.dtype, form.shape, blob)
+    return Archived(form.dtype, form.shape, url, offset, form.length, False)
+
+
+def copy(copies: Copies, out: Array, reader: Reader) -> None:
+    """Fill the targets of `copies` in the bytes `out`."""
+    if not len(copies.rows):
+        return
+    copies = _in_file_order(copies)
+    frames, outcomes = _run(copies, out, reader)
+    status = outcomes["status"]
+    if (status == _DONE).all():
+        return
+    partial = np.flatnonzero(status == _PARTIAL)
+    _note_crcs(copies, frames, copies.rows.take(partial), outcomes.take(partial), reader)
+    left = copies.rows.take(np.flatnonzero(status < _DONE))
+    targets = (left[field].tolist() for field in ("tensor", "target", "steps"))
+    for (leaf, box), tensor, target, steps in zip(_boxes(copies, left), *targets, strict=True):
+        into = np.ndarray(
+            box.shape, leaf.dtype.carrier, out, target, steps[DIMS - len(box.shape) :]
+        )
+        with _concerning(copies.names[tensor], reader):
+            leaf.read(box, into, reader)
+
+
+def extents(copies: Copies) -> Iterator[Extent]:
+    for leaf, box in _boxes(copies, copies.rows):
+        yield from leaf.extents(box)
+
+
+def find_heads(copies: Copies, reader: Reader) -> list[int] | None:
+    """The size of each form's head, if every chunk has the frame of its form."""
+    widest = max(form.dtype.size for form in copies.forms)
+    frames, outcomes = _run(_in_file_order(copies), np.empty(widest, np.uint8), reader)
+    return [frame.head for frame in frames] if (outcomes["status"] >= _DONE).all() else None
+
+
+def _in_file_order(copies: Copies) -> Copies:
+    order = np.lexsort((copies.rows["offset"], copies.rows["file"]))
+    return copies._replace(rows=copies.rows.take(order))
+
+
+def _boxes(copies: Copies, rows: Array) -> Iterator[tuple[Leaf, Box]]:
+    fields = (rows[field].tolist() for field in ("form", "file", "offset", "crc", "start", "shape"))
+    for form, file, offset, crc, start, shape in zip(*fields, strict=True):
+        leaf = leaf_of(copies.forms[form], copies.urls[file], offset, crc)
+        first = DIMS - len(leaf.shape)
+        yield leaf, Box(tuple(start[first:]), tuple(shape[first:]))
+
+
+def _run(copies: Copies, out: Array, reader: Reader) -> tuple[list[Frame], Array]:
+    """Let the compiled loop take what it can. Return each form's frame and each row's outcome."""
+    outcomes = np.zeros(len(copies.rows), _OUTCOME)
+    paths = _local_paths(copies.urls)
+    chosen = np.arange(len(outcomes)) if paths else _whole_and_small(copies)
+    frames = _frames_of(copies, chosen, reader)
+    tables = _frame_tables(copies.forms, tuple(frames))
+    reader.raise_if_stopped()
+    with scratch((_ARENA,), np.uint8) as arena:
+        if paths:
+            call("copy_pieces", copies.rows, *tables, *paths, arena, out, outcomes)
+        for batch, rows in () if paths else _fetched(copies, chosen, arena, reader):
+            found = np.zeros(len(batch), _OUTCOME)
+            call("copy_pieces", rows, *tables, *_NO_PATHS, arena, out, found)
+            outcomes[batch] = found
+    for form in set(copies.rows["form"][outcomes["status"] == _UNLIKE].tolist()):
+        _frames.pop(copies.forms[form], None)  # it may be that of another checkpoint
+    return frames, outcomes
+
+
+def _whole_and_small(copies: Copies) -> Array:
+    """The rows to fetch from a store. A node keeps a chunk's frame while it reads the parts."""
+    shapes = np.array([padded(form.shape, 1) for form in copies.forms])
+    is_small = np.array([form.length <= _ARENA for form in copies.forms])
+    forms = copies.rows["form"]
+    return np.flatnonzero(is_small[forms] & (copies.rows["shape"] == shapes[forms]).all(1))
+
+
+def _fetched(
+    copies: Copies, chosen: Array, arena: Array, reader: Reader
+) -> Iterator[tuple[list[int], Array]]:
+    """Fill the arena with chunks, again and again. Yield their numbers and rows in the arena."""
+    rows, memory = copies.rows.take(chosen), arena.data
+    columns = (rows[field].tolist() for field in ("form", "file", "offset", "tensor"))
+    first = filled = 0
+    for number, (form, file, offset, tensor) in enumerate(zip(*columns, strict=True)):
+        length = copies.forms[form].length
+        if filled + length > len(arena):
+            yield chosen[first:number].tolist(), rows[first:number]
+            first, filled = number, 0
+        with _concerning(copies.names[tensor], reader):
+            reader.file(copies.urls[file]).read_into(offset, memory[filled : filled + length])
+        rows["offset"][number] = filled
+        filled += length
+    yield chosen[first:].tolist(), rows[first:]
+
+
+def _frames_of(copies: Copies, chosen: Array, reader: Reader) -> list[Frame]:
+    frames = [_frames.get(form, _NO_FRAME) for form in copies.forms]
+    if _NO_FRAME not in frames:
+        return frames
+    if len(_frames) > _KEPT_FRAMES:
+        _frames.clear()
+    numbers, firsts = np.unique(copies.rows["form"][chosen], return_index=True)
+    for number, row in zip(numbers.tolist(), copies.rows.take(chosen[firsts]), strict=True):
+        if frames[number] is _NO_FRAME:
+            form, url = copies.forms[number], copies.urls[row["file"]]
+            if frame := learn_frame(form, url, int(row["offset"]), reader):
+                frames[number] = _frames[form] = frame
+    return frames
+
+
+@lru_cache(64)
+def _frame_tables(forms: tuple[Form, ...], frames: tuple[Frame, ...]) -> tuple[Array, Array]:
+    """The `Frame`s of `native/core.h`, and their patterns."""
+    starts = accumulate((len(frame.pattern) for frame in frames), initial=0)
+    table = [
+        (frame.head, frame.tail, start, frame.crc_in_tail, form.dtype.size, *padded(form.shape, 1))
+        for form, frame, start in zip(forms, frames, starts, strict=False)
+    ]
+    patterns = b"".join(frame.pattern for frame in frames)
+    return np.array(table, np.int64), np.frombuffer(patterns, np.uint8)
+
+
+@lru_cache(16)
+def _local_paths(files: tuple[str, ...]) -> tuple[Array, Array] | None:
+    """The paths as C strings, and where each begins. None if the files are on a store."""
+    if not all(map(urls.is_local, files)):
+        return None
+    paths = [os.fsencode(path) + b"\0" for path in files]
+    starts = [*accumulate(map(len, paths[:-1]), initial=0)]
+    return np.frombuffer(b"".join(paths), np.uint8), np.array(starts, np.int64)
+
+
+def _note_crcs(
+    copies: Copies, frames: list[Frame], rows: Array, outcomes: Array, reader: Reader
+) -> None:
+    """Hand the CRCs of the chunks that were read in part to the reader's tracker."""
+    sizes = [form.nbytes for form in copies.forms]
+    columns = (rows[field].tolist() for field in ("form", "file", "offset", "tensor"))
+    for form, file, offset, tensor, outcome in zip(*columns, outcomes.tolist(), strict=True):
+        _, start, stop, crc, stored_crc = outcome
+        blob = Blob(copies.urls[file], offset + frames[form].head, sizes[form], stored_crc)
+        with _concerning(copies.names[tensor], reader):
+            reader.crc_tracker.note_stretch(blob, Stretch(start, stop, crc), reader.tensor)
+
+
+def _concerning(name: str, reader: Reader) -> AbstractContextManager[None]:
+    """Name a row's tensor in errors. If the name is empty, the caller has done that."""
+    if not name:
+        return nullcontext()
+    reader.tensor = name
+    return concerning(f"Tensor {name}")

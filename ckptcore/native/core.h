@@ -1,0 +1,88 @@
+// What the compiled core exports. `library.py` calls these functions through ctypes.
+//
+// Each buffer is passed with its size in bytes, and no function touches a byte outside a buffer.
+// A function returns REFUSED if its arguments do not fit its buffers.
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define REFUSED (-1)
+
+typedef int64_t i64;
+typedef uint8_t byte;
+
+// The types of numbers, as `tensors/floats.py` counts them.
+enum { F64, F32, F16, BF16, E4M3, TYPES };
+
+// A matrix that lies on a grid of blocks. Its first element is at `top` and `left` in a block.
+typedef struct {
+    i64 rows, columns, block_height, block_width, top, left;
+} Grid;
+
+// Bytes of a buffer whose elements of `width` bytes must not have `bad` in the bits of `mask`.
+typedef struct {
+    i64 start, size, width, mask, bad;
+} Run;
+
+#define DIMS 4
+
+// What surrounds the elements of a stored chunk. `pattern` is an offset into a buffer that holds
+// the `head + tail` expected bytes, and then a mask that is 0 for each byte that may differ.
+typedef struct {
+    i64 head, tail, pattern;
+    i64 crc_in_tail;  // where the elements' CRC is stored, or -1
+    i64 width, shape[DIMS];
+} Frame;
+
+// A box of a stored chunk, and where it goes. `target` and `steps` count bytes of the output.
+typedef struct {
+    i64 frame, file, offset;
+    i64 crc;  // of a chunk whose frame has none, or -1
+    i64 start[DIMS], shape[DIMS], target, steps[DIMS];
+    i64 tensor;  // for the caller's messages
+} Piece;
+
+enum {
+    LEFT,     // not copied
+    UNLIKE,   // not copied, because the chunk does not have the frame
+    DONE,     // copied, and any CRC holds
+    PARTIAL,  // copied, but the CRC is of more than was read
+};
+
+// For a PARTIAL piece: the bytes of its chunk that were read, their CRC, and the chunk's CRC.
+typedef struct {
+    i64 status, start, stop, crc, stored_crc;
+} Outcome;
+
+#define IN(type, name) const type *name, i64 name##_size
+#define OUT(type, name) type *name, i64 name##_size
+
+EXPORT i64 cpu_level(void);
+EXPORT i64 checksum(IN(byte, data));
+EXPORT i64 checksum_each(IN(byte, data), IN(i64, ranges), OUT(uint32_t, crcs));
+EXPORT i64 cast(IN(byte, source), i64 from, OUT(byte, out), i64 to);
+EXPORT i64 find_not_finite(IN(byte, data), IN(Run, runs), OUT(byte, found));
+EXPORT i64 find_maxima(IN(Grid, grid), IN(byte, weights), i64 type, OUT(float, maxima));
+EXPORT i64 quantize(IN(Grid, grid), IN(byte, weights), i64 type, IN(float, factors),
+                    i64 multiplies, OUT(byte, codes), OUT(double, squares));
+EXPORT i64 dequantize(IN(Grid, grid), IN(byte, codes), IN(float, meanings), IN(float, scales),
+                      IN(float, zeros), OUT(byte, out), i64 type);
+EXPORT i64 copy_pieces(IN(Piece, pieces), IN(Frame, frames), IN(byte, patterns), IN(char, paths),
+                       IN(i64, path_starts), OUT(byte, arena), OUT(byte, out),
+                       OUT(Outcome, outcomes));
+
+#define COUNT(name) (name##_size / (i64)sizeof *name)
+
+static inline i64 least(i64 a, i64 b) { return a < b ? a : b; }
+
+static inline bool lies_inside(i64 start, i64 size, i64 whole) {
+    return start >= 0 && size >= 0 && size <= whole && start <= whole - size;
+}
+
+// The product of two sizes, or -1 if one of them is negative or the product overflows.
+static inline i64 times(i64 a, i64 b) {
+    i64 product;
+    return a < 0 || b < 0 || __builtin_mul_overflow(a, b, &product) ? -1 : product;
+}
