@@ -23,11 +23,13 @@ lint: .venv/.dev
 	PYTHONPATH=.typing $(BIN)/lint-imports
 
 bench: .venv/.dev .venv/llmcompressor
+	$(PIP) py-spy
 	$(BIN)/python -m benchmarks.run
 
 fuzz: .venv/.dev
 	$(PIP) atheris
 	$(BIN)/python -m tests.fuzz.run
+	$(BIN)/python -m tests.fuzz.core
 
 catalogue: .venv/.dev
 	$(PIP) scipy

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from pathlib import Path
 
 
 def cool(folder):
@@ -41,7 +42,7 @@ def peak_of_family(pid):
 
 
 def once(command, environment, with_children=False):
-    """Seconds and peak resident MB, under `ulimit -n 256`. A command may print its own seconds."""
+    """Seconds, peak resident MB and CPU seconds. A command may print its own seconds."""
 
     def limit():
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
@@ -58,7 +59,27 @@ def once(command, environment, with_children=False):
     if status:
         sys.exit(f"{words} failed:\n{text[-2000:]}")
     own = re.search(r"^seconds=(.*)$", text, re.MULTILINE)
-    return float(own[1]) if own else seconds, max(family, usage.ru_maxrss * 1024) / 1e6
+    peak = max(family, usage.ru_maxrss * 1024) / 1e6
+    return float(own[1]) if own else seconds, peak, usage.ru_utime + usage.ru_stime
+
+
+def touch_memory():
+    """A VM may give its free pages back to the host. Whoever uses them next would pay for that."""
+    subprocess.run([sys.executable, "-c", "import numpy; numpy.ones(10**9)"], check=True)
+
+
+def share_under_gil(command, out):
+    """The share of py-spy's samples of running threads in which the thread holds the GIL."""
+    spy, counts = [Path(sys.executable).with_name("py-spy"), "record", "-f", "raw", "-r", "200"], []
+    for option in (["--gil"], []):
+        shutil.rmtree(out, ignore_errors=True)
+        touch_memory()
+        with tempfile.NamedTemporaryFile("r") as stacks:
+            words = [*spy, *option, "-o", stacks.name, "--", *command]
+            subprocess.run(list(map(str, words)), capture_output=True, check=False)
+            counts.append(sum(int(line.split()[-1]) for line in stacks))
+    shutil.rmtree(out)
+    return round(counts[0] / counts[1], 2)
 
 
 def stopped(command, out, number):
@@ -89,7 +110,7 @@ def race(
 
     Whoever follows a command that has freed much memory gains from it, so the last two take turns.
     """
-    rows = {name: {"seconds": [], "mb": 0} for name in commands}
+    rows = {name: {"seconds": [], "cpu": [], "mb": 0} for name in commands}
     names = list(commands)
     for _ in range(rounds):
         names[-2:] = reversed(names[-2:])
@@ -97,8 +118,10 @@ def race(
             before()
             shutil.rmtree(out, ignore_errors=True)
             os.sync()
-            seconds, megabytes = once(commands[name], environment or {}, with_children)
+            touch_memory()
+            seconds, megabytes, cpu = once(commands[name], environment or {}, with_children)
             rows[name]["seconds"].append(round(seconds, 2))
+            rows[name]["cpu"].append(round(cpu, 2))
             rows[name]["mb"] = max(rows[name]["mb"], round(megabytes))
     shutil.rmtree(out, ignore_errors=True)
     return rows

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -17,7 +18,7 @@ def rough(number):
     return f"{float(f'{number:.2g}'):,g}"
 
 
-def table(workloads, compared):
+def table(workloads, compared=True):
     lines = [
         "| Workload | Command | Seconds | Peak MB | Best, over ours |",
         "|---|---|--:|--:|--:|",
@@ -37,6 +38,27 @@ def table(workloads, compared):
     return "\n".join(lines)
 
 
+def cpu_table(jobs):
+    lines = ["| Job | CPU seconds | Over those of `cp` | Under the GIL |", "|---|--:|--:|--:|"]
+    for job, rows in jobs.items():
+        ours, copy = min(rows["ours"]["cpu"]), min(rows["cp"]["cpu"])
+        lines.append(f"| {job} | {rough(ours)} | {ours / copy:.1f} | {rows['ours']['gil']:.0%} |")
+    return "\n".join(lines)
+
+
+def dask_table(jobs):
+    lines = ["| Export | Runs on | Seconds | The scheduler's CPU seconds |", "|---|---|--:|--:|"]
+    for job, rows in jobs.items():
+        for number, (name, row) in enumerate(rows.items()):
+            scheduler = rough(row["scheduler"]) if "scheduler" in row else ""
+            cells = job * (number == 0), name, rough(min(row["seconds"])), scheduler
+            lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+TABLES = {"cpu": cpu_table, "dask": dask_table, "stop": partial(table, compared=False)}
+
+
 def plot(workloads):
     figure = Figure((9, 5.5), layout="constrained")
     times, memory = figure.subplots(1, 2, sharey=True)
@@ -45,7 +67,7 @@ def plot(workloads):
     ]
     colours = [{OURS[0]: "#2a7f62", "kernel copy": "#ccc"}.get(name, "#778") for _, name, _ in rows]
     for axes, title, values in (
-        (times, "Seconds, best, warm cache", [min(row["seconds"]) for *_, row in rows]),
+        (times, "Seconds, best, into memory", [min(row["seconds"]) for *_, row in rows]),
         (memory, "Peak memory, MB", [row["mb"] for *_, row in rows]),
     ):
         axes.bar_label(axes.barh([label for label, *_ in rows], values, color=colours), padding=2)
@@ -61,9 +83,8 @@ if __name__ == "__main__":
     text = page.read_text()
     for group, workloads in results.items():
         block = rf"(?<=<!-- {group} -->\n).*?(?=<!-- end -->)"
-        text = re.sub(
-            block, table(workloads, compared=group != "stop") + "\n", text, count=1, flags=re.DOTALL
-        )
+        filled = TABLES.get(group, table)(workloads) + "\n"
+        text = re.sub(block, filled, text, count=1, flags=re.DOTALL)
     page.write_text(text)
-    if "warm" in results:
-        plot(results["warm"])
+    if "memory" in results:
+        plot(results["memory"])

@@ -13,8 +13,9 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from benchmarks.cluster import cluster
 from benchmarks.distance import far_away
-from benchmarks.measure import cool, race, stopped, warm
+from benchmarks.measure import cool, race, share_under_gil, stopped, warm
 
 RESULTS = Path(__file__).with_name("results.json")
 CKPTFLOW = Path(sys.executable).with_name("ckptflow")
@@ -34,6 +35,14 @@ FP8_PEERS = {
     "--quantize fp8-channel": ("torch script, to rows", "model_free_ptq, FP8_DYNAMIC"),
     "--dequantize": ("torch script, from blocks", "convert_checkpoint"),
 }
+CPU_JOBS = {
+    "DCP of 4 ranks": ("dcp-tp",),
+    "DCP of 512 ranks": ("dcp-512",),
+    "--to dcp --ranks 256": ("dcp-tp", "--to", "dcp", "--ranks", 256),
+    "--quantize fp8-channel": ("llama-bf16", "--quantize", "fp8-channel"),
+}
+RELEASE = "36d9f32"  # ckptflow 0.2.0, which has an object for each chunk
+IN_MEMORY = ("memory", "fp8", "cpu", "pieces", "growth", "dask")
 # The source and the options of each transform, as paths in a workload of `experts.mixture`.
 TRANSFORMS = {
     "none": "model",
@@ -49,9 +58,9 @@ TRANSFORMS = {
 
 
 class Bench:
-    def __init__(self, folder, rounds, only):
-        self.folder, self.out, self.rounds, self.only = folder, folder / "out", rounds, only
-        self.race = partial(race, out=self.out, rounds=rounds)
+    def __init__(self, folder, out, rounds, only):
+        self.folder, self.out, self.rounds, self.only = folder, out, rounds, only
+        self.race = partial(race, out=out, rounds=rounds)
 
     def chosen(self, names):
         return [name for name in names if not self.only or name in self.only]
@@ -69,7 +78,15 @@ class Bench:
         python = LLMCOMPRESSOR if peer.startswith("model_free_ptq") else sys.executable
         return [python, "-m", "benchmarks.peers", peer, self.source(name), self.out]
 
-    def warm(self):
+    def released(self, name, *options):
+        if not (code := self.folder / RELEASE).exists():
+            archive = subprocess.check_output(["git", "archive", f"--prefix={RELEASE}/", RELEASE])
+            subprocess.run(["tar", "-x", "-C", self.folder], input=archive, check=True)
+            compileall.compile_dir(code, quiet=1)
+        python = ["env", f"PYTHONPATH={code}:{code}/.typing", sys.executable, "-P"]
+        return [*python, "-m", "ckptflow.cli", *self.ours(name, *options)[1:]]
+
+    def memory(self):
         for name in self.chosen(PEERS):
             commands = {peer: self.peer(peer, name) for peer in (*PEERS[name], "kernel copy")}
             commands["ckptflow --direct"] = self.ours(name, "--direct")
@@ -77,6 +94,42 @@ class Bench:
             # torchtitan's route begins with another peer's whole work, so it cannot be the fastest.
             yield name, self.race(commands, before=before, just_once=DCP_PEERS[1:2])
             cool(self.source(name))  # room for the next workload
+
+    def disk(self):
+        for name in self.chosen(PEERS):
+            commands = {peer: self.peer(peer, name) for peer in (PEERS[name][0], "kernel copy")}
+            commands["ckptflow 0.2.0"] = self.released(name, "--direct")
+            commands["ckptflow --direct"] = self.ours(name, "--direct")
+            yield name, self.race(commands, before=partial(warm, self.source(name)))
+            cool(self.source(name))
+
+    def cpu(self):
+        for job in self.chosen(CPU_JOBS):
+            name, *options = CPU_JOBS[job]
+            warm(self.source(name))
+            ours = self.ours(name, "--direct", *options)
+            rows = self.race({"cp": ["cp", "-r", self.source(name), self.out], "ours": ours})
+            rows["ours"]["gil"] = share_under_gil(ours, self.out)
+            yield job, rows
+
+    def dask(self):
+        jobs = {
+            "5 files": ("--max-shard-size", "600MB"),
+            "1,000 files": ("--to=dcp", "--ranks=1000"),
+        }
+        warm(self.source("dcp-tp"))
+        with self._modes("dcp-tp") as modes:
+            for job in self.chosen(jobs):
+                flow = [*modes["running server"], *jobs[job]]
+                rounds = self.rounds if job == "5 files" else 1
+                direct = [*modes["ckptflow --direct"], *jobs[job]]
+                rows = race({"--direct": direct, "threads": flow}, self.out, rounds)
+                for workers in (1, 2):
+                    with cluster(workers) as (address, scheduler_seconds):
+                        name = f"Dask, {workers} worker{'s' * (workers - 1)}"
+                        rows |= race({name: [*flow, "--dask", address]}, self.out, rounds)
+                        rows[name]["scheduler"] = round(scheduler_seconds() / rounds, 2)
+                yield job, rows
 
     def fp8(self):
         for job in self.chosen(FP8_PEERS):
@@ -134,8 +187,12 @@ class Bench:
                 "--direct": self.ours(name, "--direct"),
             }
             if name == "256k-chunks":
-                commands["--to dcp"] = self.ours(name, "--direct", "--to", "dcp", "--ranks", 256)
-            yield name, self.race(commands, just_once=["--direct", "--to dcp"])
+                to_dcp = ("--direct", "--to", "dcp", "--ranks", 256)
+                commands["--to dcp, in 0.2.0"] = self.released(name, *to_dcp)
+                commands["--to dcp"] = self.ours(name, *to_dcp)
+            if name == "1M-chunks":
+                commands["--direct, in 0.2.0"] = self.released(name, "--direct")
+            yield name, self.race(commands, just_once=[n for n in commands if "0.2.0" in n])
             cool(self.source(name))
 
     def growth(self):
@@ -228,8 +285,8 @@ class Bench:
 
 
 GROUPS = (
-    *("warm", "fp8", "model", "reshard", "load", "flow", "stop"),
-    *("bytes", "pieces", "growth", "s3", "far"),
+    *IN_MEMORY,
+    *("disk", "model", "reshard", "load", "flow", "stop", "bytes", "s3", "far"),
 )
 
 if __name__ == "__main__":
@@ -243,8 +300,9 @@ if __name__ == "__main__":
     args = parser.parse_args()
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     compileall.compile_dir(Path(__file__).parents[1] / "ckptcore", quiet=1)  # as pip would have
-    bench = Bench(args.folder.absolute(), args.rounds, args.only)
     for group in args.groups:
+        out = Path("/dev/shm/ckptflow-bench") if group in IN_MEMORY else args.folder / "out"
+        bench = Bench(args.folder.absolute(), out.absolute(), args.rounds, args.only)
         for workload, rows in getattr(bench, group)():
             print(group, workload, json.dumps(rows), flush=True)
             results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}

@@ -25,6 +25,7 @@ from benchmarks import experts, megatron
 from ckptcore.formats.registry import namings
 from ckptcore.models.names.templates import fill
 from tests.support import ranks
+from tests.support.wide_dcp import save_tiles, tiles
 
 RANKS, WIDE = 4, 32
 
@@ -146,6 +147,17 @@ def by_rows(folder, world, count, piece, slots=0):
         pickle.dump(meta.Metadata(described, {n: (n,) for n in described}, places), file)
 
 
+def many_ranks(folder):
+    """The layers' matrices under FSDP 128 x TP 4: 57,344 chunks of 4 to 64 KB."""
+
+    def pieces(name, shape):
+        parts = (128, 4) if "o_proj" in name or "down_proj" in name else (512, 1)
+        return tiles(torch.empty(shape, dtype=torch.bfloat16).uniform_(-1, 1), parts)
+
+    matrices = {name: shape for name, shape in shapes(16).items() if "_proj" in name}
+    save_tiles(((name, pieces(name, shape)) for name, shape in matrices.items()), folder)
+
+
 def small_tensors(folder):
     state = {f"experts.{number}.weight": torch.rand(16, 16) for number in range(100_000)}
     save_file(state, folder / "model.safetensors")
@@ -199,6 +211,7 @@ WORKLOADS = {
         fsdp_with_tp, partial(dcp.HuggingFaceStorageWriter, save_distributed=True)
     ),
     "dcp-32": lambda folder: ranks.run(wide_fsdp, WIDE, folder),
+    "dcp-512": many_ranks,
     "meta-tp": meta_tp,
     "zero-3": on_ranks(zero_3),
     "1.1-GB": partial(by_rows, world=4, count=4, piece=QUARTER),

@@ -58,7 +58,7 @@ def run() -> None:
     # We run our own threads. BLAS would start one more per core, at a cost to every start.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # it would scan every installed package
-    gc.set_threshold(50_000)  # imports and plans make many objects, and next to no garbage
+    gc.set_threshold(200_000)  # imports and plans make many objects, and next to no garbage
     signal.signal(signal.SIGTERM, _terminate)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` leaves it ignored
     sys.excepthook = _print_traceback

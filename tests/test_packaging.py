@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[1]
 
 def run(*command, cwd=None):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment |= {"CC": "false", "CXX": "false"}  # as on a machine without a compiler
     words = list(map(str, command))
     result = subprocess.run(words, cwd=cwd, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
@@ -32,7 +33,9 @@ def test_it_runs_the_flow(tmp_path, origin):
     shutil.copytree(
         ROOT,
         copy,
-        ignore=shutil.ignore_patterns(".*", "tests", "*.egg-info", "build", "ckptflow-demo"),
+        ignore=shutil.ignore_patterns(
+            ".*", "tests", "*.egg-info", "build", "ckptflow-demo", "*.so"
+        ),
     )
     if origin == "wheel":
         run(sys.executable, "-m", "build", "--no-isolation", copy)

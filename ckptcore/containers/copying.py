@@ -15,7 +15,7 @@ import numpy as np
 from ckptcore.containers.copies import DIMS, NO_CRC, Copies, Form, padded
 from ckptcore.containers.dcp_item import Archived
 from ckptcore.containers.frames import Frame, learn_frame
-from ckptcore.errors import concerning
+from ckptcore.errors import SourceError, concerning
 from ckptcore.native.library import call
 from ckptcore.storage import urls
 from ckptcore.tensors.boxes import Box
@@ -179,11 +179,16 @@ def _note_crcs(
     """Hand the CRCs of the chunks that were read in part to the reader's tracker."""
     sizes = [form.nbytes for form in copies.forms]
     columns = (rows[field].tolist() for field in ("form", "file", "offset", "tensor"))
-    for form, file, offset, tensor, outcome in zip(*columns, outcomes.tolist(), strict=True):
-        _, start, stop, crc, stored_crc = outcome
-        blob = Blob(copies.urls[file], offset + frames[form].head, sizes[form], stored_crc)
-        with _concerning(copies.names[tensor], reader):
-            reader.crc_tracker.note_stretch(blob, Stretch(start, stop, crc), reader.tensor)
+    note, name = reader.crc_tracker.note_stretch, ""
+    try:
+        for form, file, offset, tensor, outcome in zip(*columns, outcomes.tolist(), strict=True):
+            _, start, stop, crc, stored_crc = outcome
+            blob = Blob(copies.urls[file], offset + frames[form].head, sizes[form], stored_crc)
+            name = copies.names[tensor]
+            note(blob, Stretch(start, stop, crc), name or reader.tensor)
+    except SourceError:  # a context for each row would double this loop's time
+        with _concerning(name, reader):
+            raise
 
 
 def _concerning(name: str, reader: Reader) -> AbstractContextManager[None]:

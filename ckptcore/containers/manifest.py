@@ -128,8 +128,9 @@ def read(folder: str) -> Manifest | None:
     if data is None:
         return None
     try:
+        text, data = data.decode("utf-8-sig"), None  # a large manifest is held only once
         with without_gc():
-            document = json.loads(data, object_hook=_with_pieces)
+            document = json.loads(text, object_hook=_with_pieces)
         if document["format_version"] != FORMAT_VERSION:
             raise VerificationError(
                 f"{url} has format version {document['format_version']}, and this ckptflow reads "

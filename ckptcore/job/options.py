@@ -12,6 +12,7 @@ from ckptcore.job.schema import Schema
 from ckptcore.job.schemes import RecipeName
 from ckptcore.job.sharding import MAX_RANKS
 from ckptcore.job.values import (
+    SLURM_JOBS,
     Size,
     Texts,
     Url,
@@ -199,7 +200,9 @@ class Options(Schema):
     )
     memory: Size = Field(DEFAULT_MEMORY, description="The most for buffers, such as 256MB.")
     dask: str | None = Field(
-        None, description="The address of a Dask scheduler that runs the write and verify tasks."
+        None,
+        description="Write and verify on Dask: a scheduler's address, or `slurm` or `slurm:N` to "
+        f"start up to {SLURM_JOBS} or N jobs.",
     )
     overwrite: bool = Field(
         False, description="Replace a checkpoint at the destination, once the new one has verified."

@@ -8,7 +8,10 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from ckptcore.errors import OptionError
 from ckptcore.util.sizes import parse_size
+
+SLURM_JOBS = 8
 
 _DTYPES = {
     **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
@@ -91,3 +94,13 @@ Url = Annotated[str, BeforeValidator(_url)]
 Size = Annotated[int, BeforeValidator(_size), Field(gt=0)]
 Texts = Annotated[tuple[str, ...], BeforeValidator(as_several)]
 Urls = Annotated[tuple[Url, ...], BeforeValidator(as_several)]
+
+
+def slurm_job_limit(dask: str | None) -> int | None:
+    """The most jobs that `--dask slurm:N` may start. None for a scheduler's address."""
+    word, colon, count = (dask or "").strip().lower().partition(":")
+    if word != "slurm":
+        return None
+    if colon and not re.fullmatch("[1-9][0-9]{0,3}", count):
+        raise OptionError(f"--dask {dask} has no number of jobs.", "Write slurm, or slurm:16.")
+    return int(count) if colon else SLURM_JOBS

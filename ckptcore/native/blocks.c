@@ -81,7 +81,7 @@ i64 find_maxima(IN(Grid, grid), IN(byte, weights), i64 type, OUT(float, maxima))
 INLINE void divide(i64 type, const float *numbers, const float *by, i64 count, float *restrict out) {
     switch (type) {
     case F16:
-        EACH(i, count) out[i] = (_Float16)(numbers[i] / by[i]);
+        EACH(i, count) out[i] = (__fp16)(numbers[i] / by[i]);
         break;
     case BF16:
         EACH(i, count) out[i] = from_bits(round_to_bf16(numbers[i] / by[i]) << 16);

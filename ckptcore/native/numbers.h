@@ -13,7 +13,7 @@
 
 // Tensors lie anywhere in a file, so no pointer to their elements is known to be aligned.
 typedef double any_f64 __attribute__((aligned(1), may_alias));
-typedef _Float16 any_f16 __attribute__((aligned(1), may_alias));
+typedef __fp16 any_f16 __attribute__((aligned(1), may_alias));
 typedef uint64_t any_u64 __attribute__((aligned(1), may_alias));
 typedef uint32_t any_u32 __attribute__((aligned(1), may_alias));
 typedef uint16_t any_u16 __attribute__((aligned(1), may_alias));
@@ -36,10 +36,10 @@ INLINE uint32_t round_to_bf16(float number) {
     return (bits_of(number) + 0x7FFF + (bits_of(number) >> 16 & 1)) >> 16;
 }
 
-INLINE float from_e4m3(uint32_t code) {
-    int32_t size = code & 0x7F;
-    uint32_t bits = size < 8 ? bits_of((float)size * 0x1p-9f) : (uint32_t)(size + (120 << 3)) << 20;
-    return from_bits((size == 0x7F ? 0x7FC00000 : bits) | (code & 0x80) << 24);
+// The bits of the fp16 number that is 256 times smaller. The CPU widens those, subnormals too.
+INLINE uint16_t e4m3_as_f16(byte code) {
+    uint16_t shifted = (uint16_t)((int16_t)(int8_t)code * 128) & 0xBF80;
+    return (shifted & 0x3F80) == 0x3F80 ? shifted | 0x7E00 : shifted;
 }
 
 // Returns whether a finite number became infinite.
@@ -62,8 +62,11 @@ INLINE bool load(i64 type, const byte *restrict source, i64 count, float *restri
     case BF16:
         EACH(i, count) out[i] = from_bits((uint32_t)((const any_u16 *)source)[i] << 16);
         break;
-    case E4M3:
-        EACH(i, count) out[i] = from_e4m3(source[i]);
+    case E4M3: {
+        uint16_t halves[TILE];
+        EACH(i, count) halves[i] = e4m3_as_f16(source[i]);
+        EACH(i, count) out[i] = ((const any_f16 *)halves)[i] * 256.0f;
+    }
     }
     return overflows;
 }
@@ -84,16 +87,22 @@ INLINE bool store(i64 type, const float *restrict numbers, i64 count, byte *rest
         break;
     case F16:
         EACH(i, count) {
-            ((any_f16 *)out)[i] = (_Float16)numbers[i];
+            ((any_f16 *)out)[i] = (__fp16)numbers[i];
             overflows |= is_finite_from(numbers[i], 65520.0f);
         }
         break;
-    case BF16:
+    case BF16: {
+        const float limit = 0x1.FFp127f;
+        int32_t most = 0;
         EACH(i, count) {
-            bool is_nan = magnitude(numbers[i]) > (int32_t)INFINITE;
-            ((any_u16 *)out)[i] = is_nan ? BF16_NAN : round_to_bf16(numbers[i]);
-            overflows |= is_finite_from(numbers[i], 0x1.FFp127f);
+            ((any_u16 *)out)[i] = round_to_bf16(numbers[i]);
+            most = magnitude(numbers[i]) > most ? magnitude(numbers[i]) : most;
         }
+        EACH(i, most < magnitude(limit) ? 0 : count) {
+            if (magnitude(numbers[i]) > (int32_t)INFINITE) ((any_u16 *)out)[i] = BF16_NAN;
+            overflows |= is_finite_from(numbers[i], limit);
+        }
+    }
     }
     return overflows;
 }

@@ -8,14 +8,19 @@ from ckptcore.models.check.request import CheckResult
 from ckptcore.stages import gate
 from ckptcore.stages.rounding import Rounding, rounding_of
 from ckptcore.stages.write import write
+from ckptcore.util.gc_pause import without_gc
 from ckptcore.version import VERSION
-from ckptcore.workspace.plan_store import Plan, Receipt, Workspace
+from ckptcore.workspace.plan_store import Plan, Workspace
+from ckptcore.workspace.receipts import (
+    Receipt,
+    read_receipt,
+)
 from ckptcore.workspace.run import pool_for
 from ckptcore.workspace.staged_manifest import write_manifest
 
 
 def consolidate(workspace: Workspace, verdict: CheckResult | None) -> Rounding | None:
-    with pool_for(workspace) as pool:
+    with pool_for(workspace) as pool, without_gc():
         plan = workspace.plan()
         for file in plan.summary.files:
             if file.role is not Role.WEIGHTS:
@@ -28,7 +33,7 @@ def consolidate(workspace: Workspace, verdict: CheckResult | None) -> Rounding |
 
 
 def _receipt(workspace: Workspace, file: str) -> Receipt:
-    receipt = workspace.receipt(file)
+    receipt = read_receipt(workspace.folder, file)
     if receipt is None:
         raise StorageError(f"The receipt of {file} has vanished from {workspace.receipts}.")
     return receipt

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from io import BytesIO
 from typing import NamedTuple
 
 from ckptcore.checkpoint.checkpoint import Checkpoint
@@ -174,11 +175,12 @@ def _write_down(layout: ExportLayout, run: Run, workspace: Workspace) -> Workspa
 
 
 def _write_layout(file: FileLayout, workspace: Workspace, run: Run) -> None:
-    lines = [plan_codec.line(file.nbytes)]
+    lines = BytesIO()
+    lines.write(plan_codec.line(file.nbytes))
     for section in file.sections:
         run.pool.raise_if_stopped()
-        lines.append(plan_codec.dump_section(section))
-    run.staging.store.write_bytes(workspace.layout(file.name), b"".join(lines))
+        lines.writelines(plan_codec.dump_section(section))
+    run.staging.store.write_bytes(workspace.layout(file.name), lines.getvalue())
 
 
 def _side_files(conversion: Conversion, job: Job) -> list[FileLayout]:

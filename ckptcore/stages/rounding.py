@@ -6,7 +6,10 @@ from functools import reduce
 from pydantic import Field
 
 from ckptcore.tensors.kernels import Squares
-from ckptcore.workspace.plan_store import Frozen, Receipt
+from ckptcore.workspace.plan_store import Frozen
+from ckptcore.workspace.receipts import (
+    Receipt,
+)
 
 _WORST = 5
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from typing import TypeVar
 
 from ckptcore.containers import manifest
 from ckptcore.containers.manifest import FileRecord, Manifest
@@ -18,10 +19,18 @@ from ckptcore.storage import store, urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.tensors.dtypes import BY_NAME
+from ckptcore.util.gc_pause import without_gc
 from ckptcore.workspace.plan_store import Workspace, changed_during_run
+from ckptcore.workspace.receipts import (
+    has_proof,
+    read_findings,
+    read_receipt,
+)
 from ckptcore.workspace.run import pool_for
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 def verify_file(workspace: Workspace, file: str) -> list[str]:
@@ -30,17 +39,22 @@ def verify_file(workspace: Workspace, file: str) -> list[str]:
     A file is not read again if writing it has proved its bytes, and nothing has touched it since.
     """
     with pool_for(workspace) as pool:
-        receipt = workspace.receipt(file)
-        if receipt is None:
-            raise VerificationError(f"{file} has no receipt.", "Run the same command again.")
-        url, record = workspace.url(file), receipt.record
-        entry = store(url).stat(url) if receipt.proof else None
-        if entry and (entry.stamp, entry.size) == (receipt.proof, record["size"]):
-            pool.advance(entry.size)
-        else:
-            read_back(url, record, pool)
-        _open_with_safetensors(url, record)
-        return receipt.not_finite if workspace.check_finite else []
+        url, findings = workspace.url(file), _required(read_findings(workspace.folder, file), file)
+        is_proven = has_proof(store(url).stat(url), findings)
+        if is_proven:
+            pool.advance(findings.size)
+        if not is_proven or _is_local_safetensors(url):
+            record = _required(read_receipt(workspace.folder, file), file).record
+            if not is_proven:
+                read_back(url, record, pool)
+            _open_with_safetensors(url, record)
+        return findings.not_finite if workspace.check_finite else []
+
+
+def _required(found: T | None, file: str) -> T:
+    if found is None:
+        raise VerificationError(f"{file} has no receipt.", "Run the same command again.")
+    return found
 
 
 def verify(workspace: Workspace, not_finite: list[str]) -> None:
@@ -117,7 +131,8 @@ def check_export(
             _open_with_safetensors(places[name], record)
     files = locate_files(folder, found, url_of)
     try:
-        check_reloaded(Folder(folder, Inputs(elsewhere=files)), found, places, pool)
+        with without_gc():
+            check_reloaded(Folder(folder, Inputs(elsewhere=files)), found, places, pool)
     except (SourceError, OptionError) as error:
         # The reader's remedy is meant for a trainer's checkpoint, so it is left out.
         raise VerificationError(f"The export does not reload: {error.cause}") from error
@@ -142,9 +157,13 @@ def _places(folder: str, found: Manifest, url_of: Callable[[str], str] | None) -
     return {name: url_of(name) if url_of else urls.join(folder, name) for name in found["files"]}
 
 
+def _is_local_safetensors(url: str) -> bool:
+    return url.endswith(".safetensors") and urls.is_local(url)
+
+
 def _open_with_safetensors(path: str, record: FileRecord) -> None:
     """Check that the safetensors library finds the recorded names and shapes in a file."""
-    if not (record["tensors"] and path.endswith(".safetensors") and urls.is_local(path)):
+    if not (record["tensors"] and _is_local_safetensors(path)):
         return
     from safetensors import SafetensorError, safe_open
 

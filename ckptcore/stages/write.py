@@ -9,7 +9,13 @@ from ckptcore.errors import StorageError
 from ckptcore.stages import finite
 from ckptcore.util.sizes import format_size
 from ckptcore.workspace.placed import PlacedFiles
-from ckptcore.workspace.plan_store import Frozen, Receipt, Workspace
+from ckptcore.workspace.plan_store import Frozen, Workspace
+from ckptcore.workspace.receipts import (
+    Findings,
+    Receipt,
+    read_receipt,
+    write_receipt,
+)
 from ckptcore.workspace.run import pool_for
 
 log = logging.getLogger(__name__)
@@ -47,15 +53,15 @@ def write(workspace: Workspace, file: str) -> Written:
                 placed.note_content(file, streamed.record)
         if placed:
             placed.note_identity(file)
-        found = sorted(search.names)
-        workspace.leave_receipt(file, Receipt(*streamed, workspace.fingerprint, found, sink.proof))
+        findings = Findings(size, sorted(search.names), sink.proof)
+        write_receipt(workspace.folder, file, Receipt(*streamed, workspace.fingerprint, findings))
     log.debug(f"Wrote {file} ({format_size(size)})")
     return Written(file=file, size=size, kept=False)
 
 
 def _reusable_receipt(workspace: Workspace, file: str, pool: WorkerPool) -> Receipt | None:
     """The receipt of a file that an earlier run finished, if the file is intact and still right."""
-    receipt = workspace.receipt(file)
+    receipt = read_receipt(workspace.folder, file)
     if receipt is None or not matches_record(workspace.url(file), receipt.record, pool):
         return None
     if receipt.fingerprint == workspace.fingerprint:
@@ -64,6 +70,6 @@ def _reusable_receipt(workspace: Workspace, file: str, pool: WorkerPool) -> Rece
     streamed = stream(workspace.sections(file)[1], pool)
     if streamed.record != receipt.record:
         return None
-    receipt = Receipt(*streamed, workspace.fingerprint, receipt.not_finite, proof=None)
-    workspace.leave_receipt(file, receipt)
+    receipt = Receipt(*streamed, workspace.fingerprint, receipt.findings)
+    write_receipt(workspace.folder, file, receipt)
     return receipt

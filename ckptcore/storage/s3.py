@@ -15,7 +15,7 @@ from ckptcore.storage.s3_client import client
 from ckptcore.util.sizes import KiB, MiB
 
 _COPY_PART = 256 * MiB  # small enough to end inside the client's timeout
-_COPIES_AT_ONCE = 8
+_COPIES_AT_ONCE = 16
 _DELETE_BATCH = 1000  # S3's limit
 _RECEIVED = 512 * KiB  # at a time, so that the client's copy of it stays in the CPU's cache
 
@@ -106,10 +106,14 @@ class S3Store(ObjectStore):
         return _MultipartUpload(self, url)
 
     def copy(self, source: Entry, url: str, began: Callable[[str], None]) -> None:
-        if source.size <= _COPY_PART:
-            self.call("write", "copy_object", url, CopySource=_address(source.url))
-            return
-        starts = range(0, source.size, part_size(source.size, _COPY_PART))
+        size = part_size(source.size)
+        # With the parts of our own upload, a copy gets the same ETag, which then proves its bytes.
+        if not source.stamp.endswith(f"-{-(-source.size // size)}"):
+            size = part_size(source.size, _COPY_PART)
+            if source.size <= size:
+                self.call("write", "copy_object", url, CopySource=_address(source.url))
+                return
+        starts = range(0, source.size, size)
         upload = _MultipartUpload(self, url)
         try:
             began(upload.id)

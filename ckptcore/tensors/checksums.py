@@ -50,7 +50,7 @@ class Unsettled(NamedTuple):
     stretches: list[Stretch]
 
 
-@dataclass
+@dataclass(slots=True)
 class _Account:
     tensor: str
     stretches: list[Stretch] = field(default_factory=list)
@@ -105,8 +105,10 @@ def crc_of(data: memoryview) -> int:
     return crc32(data) if len(data) < _SHORT else call("checksum", np.frombuffer(data, "u1"))
 
 
-def join_stretches(stretches: Iterable[Stretch]) -> list[Stretch]:
+def join_stretches(stretches: list[Stretch]) -> list[Stretch]:
     """Sort stretches, join the neighbours, and drop each stretch that overlaps an earlier one."""
+    if len(stretches) < 2:
+        return list(stretches)
     result: list[Stretch] = []
     for stretch in sorted(stretches, key=lambda s: (s.start, -s.stop)):
         if not result or stretch.start > result[-1].stop:
@@ -121,7 +123,9 @@ def merge_accounts(accounts: Iterable[Unsettled]) -> list[Unsettled]:
     """Merge the accounts of several readers into one account per blob."""
     by_blob: dict[Blob, Unsettled] = {}
     for blob, tensor, stretches in accounts:
-        by_blob.setdefault(blob, Unsettled(blob, tensor, [])).stretches.extend(stretches)
+        if blob not in by_blob:
+            by_blob[blob] = Unsettled(blob, tensor, [])
+        by_blob[blob].stretches.extend(stretches)
     return list(by_blob.values())
 
 

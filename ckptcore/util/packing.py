@@ -1,4 +1,4 @@
-"""Packs tables and lists of URLs into short text, for the plan's JSON."""
+"""Packs bytes and lists of URLs into short text, for the plan's JSON."""
 
 import json
 from base64 import b64decode, b64encode
@@ -8,7 +8,8 @@ from zlib_ng import zlib_ng
 
 
 def pack(data: bytes) -> str:
-    return b64encode(zlib_ng.compress(data, 1)).decode()
+    level = 1 if len(data) > 4096 else 0  # compressing a few bytes would only cost time
+    return b64encode(zlib_ng.compress(data, level)).decode()
 
 
 def unpack(text: str) -> bytes:

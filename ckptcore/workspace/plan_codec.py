@@ -1,7 +1,7 @@
 """Encodes layouts and recipes as lines of JSON, so that a plan can be read as a stream."""
 
 import json
-from base64 import b64decode, b64encode
+from collections.abc import Iterator
 from typing import Any
 
 from ckptcore.containers.chunks import FEWEST, Chunks, as_chunks
@@ -16,6 +16,8 @@ from ckptcore.tensors.node import Fill, Node, Window
 from ckptcore.tensors.quantized import Quantized, Scales
 from ckptcore.tensors.stored import Stored
 from ckptcore.tensors.views import Permute, Reshape, Shuffle, Tiled
+from ckptcore.util.packing import pack, unpack
+from ckptcore.util.sizes import MiB
 
 _KINDS = (
     Archived,
@@ -43,15 +45,20 @@ def line(value: object) -> bytes:
     return _encode(value).encode() + b"\n"
 
 
-def dump_section(section: Section) -> bytes:
-    if isinstance(section, RawBytes):
-        return line(_encode_raw(section))
+def dump_section(section: Section) -> Iterator[bytes]:
+    """Encode a section as one line. Long literal bytes become several sections."""
     if isinstance(section, SmallTensors):
-        return line(_encode_small(section))
-    node = section.node
-    if isinstance(node, Tiled) and len(node.tiles) >= FEWEST:
-        node = as_chunks(node) or node
-    return line([section.name, node.encode(), section.region])
+        yield line(_encode_small(section))
+    elif isinstance(section, TensorBytes):
+        node = section.node
+        if isinstance(node, Tiled) and len(node.tiles) >= FEWEST:
+            node = as_chunks(node) or node
+        yield line([section.name, node.encode(), section.region])
+    elif section.crcs:
+        yield line(_encode_raw(section))
+    else:
+        for at in range(0, section.nbytes, MiB):
+            yield line(_encode_raw(RawBytes(section.data[at : at + MiB])))
 
 
 def load_section(text: bytes) -> Section:
@@ -68,16 +75,16 @@ def load_section(text: bytes) -> Section:
 
 
 def _encode_raw(raw: RawBytes) -> list[Any]:
-    return [b64encode(raw.data).decode(), raw.crcs]
+    return [pack(raw.data), raw.crcs]
 
 
 def _decode_raw(fields: list[Any]) -> RawBytes:
-    return RawBytes(b64decode(fields[0]), tuple(map(tuple, fields[1])))
+    return RawBytes(unpack(fields[0]), tuple(map(tuple, fields[1])))
 
 
 def _encode_small(run: SmallTensors) -> dict[str, Any]:
     return {
-        "frames": [(*f[:3], b64encode(f.head).decode(), _encode_raw(f.tail)) for f in run.frames],
+        "frames": [(*f[:3], pack(f.head), _encode_raw(f.tail)) for f in run.frames],
         "columns": (run.frame_numbers, run.names, run.starts, run.bounds),
         "copies": run.copies.encode(),
         "nodes": [(number, node.encode()) for number, node in run.nodes.items()],
@@ -86,7 +93,7 @@ def _encode_small(run: SmallTensors) -> dict[str, Any]:
 
 def _decode_small(fields: dict[str, Any]) -> SmallTensors:
     frames = [
-        TensorFrame(dtype, tuple(shape), size, b64decode(head), _decode_raw(tail))
+        TensorFrame(dtype, tuple(shape), size, unpack(head), _decode_raw(tail))
         for dtype, shape, size, head, tail in fields["frames"]
     ]
     numbers, names, starts, bounds = fields["columns"]

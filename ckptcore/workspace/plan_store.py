@@ -2,21 +2,18 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 from ckptcore.containers.layout import Role, Section
-from ckptcore.containers.manifest import FileRecord, pieces_of
 from ckptcore.errors import IncompleteError, Stopped
 from ckptcore.job.options import Job
 from ckptcore.models.check.request import Basis, CheckRequest, CheckResult
 from ckptcore.report import Message
 from ckptcore.storage import read_bytes, read_lines, store, urls
 from ckptcore.storage.base import Entry, Store
-from ckptcore.tensors.checksums import Blob, Stretch, Unsettled
-from ckptcore.tensors.kernels import Squares
 from ckptcore.workspace import plan_codec
+from ckptcore.workspace.receipts import RECEIPTS, flat_name
 
 
 class Frozen(BaseModel):
@@ -114,22 +111,6 @@ def changed_during_run(url: str, how: str = "changed") -> IncompleteError:
     )
 
 
-class Receipt(NamedTuple):
-    """What writing a file has found.
-
-    Attributes:
-        not_finite: The tensors that hold NaN or Inf.
-        proof: If the file is known to hold the written bytes, its stamp for as long as it does.
-    """
-
-    record: FileRecord
-    unsettled: list[Unsettled]
-    squares: dict[str, Squares]
-    fingerprint: str
-    not_finite: list[str]
-    proof: str | None
-
-
 class Workspace(Frozen):
     """All that a task needs besides a file name: the plan's address, and its own budget."""
 
@@ -162,7 +143,7 @@ class Workspace(Frozen):
 
     @property
     def receipts(self) -> str:
-        return urls.join(self.folder, "receipts")
+        return urls.join(self.folder, RECEIPTS)
 
     @property
     def running(self) -> str:
@@ -177,7 +158,7 @@ class Workspace(Frozen):
         return urls.join(self.folder, "plan", name).rstrip("/")
 
     def layout(self, file: str) -> str:
-        return self.in_plan(f"{_flat(file)}.layout")
+        return self.in_plan(f"{flat_name(file)}.layout")
 
     def plan(self) -> Plan:
         data = read_bytes(self.in_plan("plan.json"))
@@ -197,28 +178,3 @@ class Workspace(Frozen):
         """A file's size, and its sections as a stream."""
         lines = read_lines(self.layout(file))
         return int(next(lines)), map(plan_codec.load_section, lines)
-
-    def receipt(self, file: str) -> Receipt | None:
-        try:
-            stored = json.loads(read_bytes(self._receipt(file)) or b"")
-            record, accounts, sums, fingerprint, not_finite, proof = stored
-        except ValueError:  # there is none, or a power cut tore it
-            return None
-        record["tensors"] = pieces_of(record["tensors"])
-        unsettled = [_account(*fields) for fields in accounts]
-        squares = {name: Squares(*pair) for name, pair in sums.items()}
-        return Receipt(record, unsettled, squares, fingerprint, not_finite, proof)
-
-    def leave_receipt(self, file: str, receipt: Receipt) -> None:
-        store(self.folder).write_bytes(self._receipt(file), plan_codec.line(receipt))
-
-    def _receipt(self, file: str) -> str:
-        return urls.join(self.receipts, f"{_flat(file)}.json")
-
-
-def _flat(file: str) -> str:
-    return file.replace("/", "%")
-
-
-def _account(blob: list[Any], tensor: str, stretches: list[list[int]]) -> Unsettled:
-    return Unsettled(Blob(*blob), tensor, [Stretch(*stretch) for stretch in stretches])

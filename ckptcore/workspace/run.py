@@ -25,6 +25,7 @@ from ckptcore.report import Message
 from ckptcore.storage import store, urls
 from ckptcore.storage.background import stopping_after, stopping_on
 from ckptcore.storage.lock import Lock
+from ckptcore.util.heap import return_free_memory
 from ckptcore.util.periodic import every
 from ckptcore.workspace.destination import export_at, staging_of
 from ckptcore.workspace.disk_staging import TemporaryStaging
@@ -125,6 +126,7 @@ class Run:
         self._stage, self._total, self.pool.done = stage, total, 0
         started = time.perf_counter()
         yield
+        return_free_memory()
         self.seconds[stage] = time.perf_counter() - started
 
     def progress(self) -> tuple[str, int, int]:

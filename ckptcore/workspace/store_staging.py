@@ -26,6 +26,7 @@ from ckptcore.workspace import journal
 from ckptcore.workspace.journal import Journal
 from ckptcore.workspace.placed import PlacedFiles, identity
 from ckptcore.workspace.plan_store import Plan, Workspace
+from ckptcore.workspace.receipts import has_proof, read_findings
 from ckptcore.workspace.staging import Staging
 
 log = logging.getLogger(__name__)
@@ -215,7 +216,8 @@ class StoreStaging(Staging):
                 raise
             arrived = self.store.stat(url)
             with background.stopping_on(pool.stop):
-                if not matches_record(url, records[name], pool):
+                is_proven = has_proof(arrived, read_findings(placed.workspace, name))
+                if not is_proven and not matches_record(url, records[name], pool):
                     if self.store.stat(url) == arrived:
                         self.store.remove_files([url])
                     raise StorageError(

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from ckptcore.tensors import floats
+from ckptcore.stages.finite import Search
 from ckptcore.tensors.dtypes import BY_NAME
 from tests.support.tensors import (
     assert_same,
@@ -28,15 +28,20 @@ def faults(outcome):
     return re.search(r"hold NaN or Inf: (.*?)\. The", outcome.err)[1].split(", ")
 
 
+def is_finite(bits, dtype):
+    (search := Search()).look_at(bits.view(np.uint8), [("w", dtype.name, 0, bits.nbytes)])
+    return not search.names
+
+
 @pytest.mark.parametrize("name", SMALL_TYPES)
 def test_every_bit_pattern_is_judged_as_torch_judges_it(name):
     dtype = BY_NAME[name]
     bits = np.arange(256**dtype.size, dtype=dtype.carrier)
     finite = torch.from_numpy(bits).view(getattr(torch, name)).double().isfinite().numpy()
-    assert floats.all_finite(bits[finite], dtype)
+    assert is_finite(bits[finite], dtype)
     for pattern in bits[~finite]:
-        assert not floats.all_finite(np.insert(bits[finite][::61], 1, pattern), dtype)
-        assert not floats.all_finite(np.append(np.zeros(2000, bits.dtype), pattern), dtype)
+        assert not is_finite(np.insert(bits[finite][::61], 1, pattern), dtype)
+        assert not is_finite(np.append(np.zeros(2000, bits.dtype), pattern), dtype)
 
 
 @pytest.mark.parametrize("value", [NAN, -NAN, INF, -INF])

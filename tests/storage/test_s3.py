@@ -18,7 +18,8 @@ from ckptcore.workspace.run import Run
 from tests.support import ranks, training
 from tests.support.quantized import in_fp8, plain, wide
 from tests.support.servers import CKPTFLOW, process, wait_for
-from tests.support.tensors import assert_same, digests, exported, save_dcp, weights
+from tests.support.tensors import assert_same, digests, exported, load_dcp, save_dcp, weights
+from tests.support.wide_dcp import save_tiles, tiles
 
 OPTIONS = ("--direct", "--max-shard-size", "30MB")
 
@@ -304,3 +305,32 @@ def test_column_shards_of_many_ranks_are_fetched_once(cli, fs, proxy, tmp_path, 
     assert_same(exported(out), tensors)
     reads = [size for method, path, size, _ in proxy.log if method == "GET" and ".distcp" in path]
     assert len(reads) <= 128 and sum(reads) < 1.1 * tensors["layer0.weight"].nbytes
+
+
+@pytest.mark.parametrize("fault", [None, "encrypt", "flip"])
+def test_a_large_file_is_downloaded_again_unless_its_etag_proves_it(
+    cli, fs, proxy, tmp_path, fault
+):
+    source, dest = save_dcp(weights(shape=(1024, 1500)), tmp_path / "in"), f"bucket/etag-{fault}"
+    proxy.fault = lambda method, path: (
+        fault if "partNumber=2" in path and "/.etag" in path else None
+    )
+    outcome = cli("convert", source, f"s3://{dest}", "--direct", code=4 if fault == "flip" else 0)
+    reads = [size for method, path, size, _ in proxy.log if method == "GET" and ".safet" in path]
+    assert (sum(reads) > 18e6) == bool(fault)
+    if fault == "flip":
+        assert "layer1.weight have changed" in outcome.err and not objects(fs, "etag-flip/")
+    else:
+        fs.get(dest, str(tmp_path / "got"), recursive=True)
+        assert_same(exported(tmp_path / "got"), weights(shape=(1024, 1500)))
+
+
+def test_many_small_chunks_from_a_store(cli, fs, proxy, tmp_path, out):
+    tensors = weights(count=5, shape=(1200, 700))
+    save_tiles(((name, tiles(t, (15, 2))) for name, t in tensors.items()), tmp_path / "in")
+    fs.put(str(tmp_path / "in"), "bucket/tiles", recursive=True)
+    cli("convert", "s3://bucket/tiles", out, "--direct")
+    assert_same(exported(out), tensors)
+    assert sum(method == "GET" and ".distcp" in path for method, path, *_ in proxy.log) <= 30
+    cli("convert", "s3://bucket/tiles", tmp_path / "dcp", "--direct", "--to", "dcp", "--ranks", 9)
+    assert_same(load_dcp(tmp_path / "dcp"), tensors)

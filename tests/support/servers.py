@@ -192,7 +192,10 @@ time.sleep(3600)
 
 
 class Proxy(http.server.ThreadingHTTPServer):
-    """Relays to a local server. `fault(method, path)` may give a status, drop, cut or lose."""
+    """Relays to a local server. `fault(method, path)` may give a status, or a word.
+
+    The words are drop, cut, lose, flip (a bit of the body) and encrypt (as KMS hides a part's MD5).
+    """
 
     def __init__(self, target):
         super().__init__(("127.0.0.1", free_port()), _Relay)
@@ -228,6 +231,10 @@ class _Relay(http.server.BaseHTTPRequestHandler):
             return
         upstream = http.client.HTTPConnection(self.server.target, timeout=60)
         headers = {name: value for name, value in self.headers.items() if name != "Expect"}
+        if b"encrypted" in body and self.command == "POST":  # a parser skips the spaces
+            body = body.replace(b"encrypted", b"").replace(b"<Part>", b"<Part>" + b" " * 9, 1)
+        if fault == "flip":
+            body = bytes([body[0] ^ 1]) + body[1:]
         upstream.request(self.command, self.path, body, headers)
         response = upstream.getresponse()
         data = response.read()
@@ -237,6 +244,8 @@ class _Relay(http.server.BaseHTTPRequestHandler):
             return
         self.send_response_only(response.status)
         for name, value in response.getheaders():
+            if fault == "encrypt" and name.lower() == "etag":
+                value = value.replace('"', '"encrypted', 1)
             if name.lower() != "transfer-encoding":
                 self.send_header(name, value)
         if response.getheader("Content-Length") is None:

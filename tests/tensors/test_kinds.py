@@ -11,7 +11,7 @@ from ckptcore.tensors.boxes import Box
 from ckptcore.tensors.compute import cast, weighted_sum
 from ckptcore.tensors.dtypes import BF16, F32
 from ckptcore.tensors.node import Fill, Node, View
-from ckptcore.tensors.stored import Leaf
+from ckptcore.tensors.stored import Leaf, Leaves
 from ckptcore.tensors.views import Replicated
 from ckptcore.workspace import plan_codec
 from tests.support.tensors import assert_same, bytes_read, exported, save_dcp, weights
@@ -22,8 +22,8 @@ def kinds(base=Node):
 
 
 def test_every_kind_has_a_meaning_in_torch_and_a_place_in_the_plan():
-    leaves = kinds(Leaf)  # torch's own loaders stand in for these
-    concrete = kinds() - {View.__name__, Leaf.__name__, "_OfWeight"}
+    leaves = kinds(Leaf) | kinds(Leaves)  # torch's own loaders stand in for these
+    concrete = kinds() - {View.__name__, Leaf.__name__, Leaves.__name__, "_OfWeight"}
     assert concrete - leaves == {kind.__name__ for kind in MEANINGS}
     assert concrete - {Loaded.__name__, Replicated.__name__, "Deferred"} == set(plan_codec._NODES)
 

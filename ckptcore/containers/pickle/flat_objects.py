@@ -20,13 +20,15 @@ from ckptcore.containers.pickle.records import Fields, Global, Record
 _GET = rb"(?:h.|j....)"
 _NUMBER = rb"(?:K.|M..|J....|\x8a\x05.....)"
 _TUPLE = rb"(?:%b(?:\x85|%b(?:\x86|%b\x87))|\(%b{4,16}t)\x94" % ((_NUMBER,) * 4)
-_CALL = rb"%b\x85\x94R\x94" % _TUPLE  # of a class with one tuple, as for torch.Size
+# The first form is that of Python's pickler, and the second that of `pickling.py`.
+_CALL = rb"%b\x85\x94R\x94|\(\(%b{0,16}ttR" % (_TUPLE, _NUMBER)  # of a class such as torch.Size
+_NEW = rb"\)\x81\x94}\x94\(|\(t\x81}\("  # between an object's class and its fields
 _VALUE = rb"%b(?:%b|)|%b|N|\x8c.[^\x94]{0,255}+\x94" % (_GET, _CALL, _NUMBER)
 _FIELD = rb"(%b)(%b)" % (_GET, _VALUE)
-_NEW, _END = b")\x81\x94}\x94(", b"ub"  # before and after an object's fields
-_OBJECT = rb"(%b)%b%b%b(?:%b|)%b" % (_GET, re.escape(_NEW), _FIELD, _FIELD, _FIELD, _END)
-_OWN_MEMOS = 2  # an object and its dict are entries of the memo
-_CALL_MEMOS = 3  # a call adds its tuple, its arguments and its result
+_END = b"ub"
+_OBJECT = rb"(%b)(%b)%b%b(?:%b|)%b" % (_GET, _NEW, _FIELD, _FIELD, _FIELD, _END)
+_MEMOIZE = b"\x94"
+_CALL_MEMOS = 3  # Python's pickler memoizes a call's tuple, its arguments and its result
 _UNSURE = None, 2**62  # a value that adds so many entries to the memo that every run ends there
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 512, 2**16  # bytes that are looked at in one go
 _BYTES_PER_MEMO = 24  # more than torch's objects have
@@ -34,7 +36,7 @@ _KEPT_VALUES = 2**18
 
 Make = Callable[[Any, tuple[Any, ...]], Any]
 Skips = Callable[[str], bool]
-_Keys = tuple[bytes, ...]  # the opcodes that push an object's class, and then its fields' names
+_Keys = tuple[bytes, ...]  # the opcodes of an object's class, of `_NEW`, and of its fields' names
 _Pick = Callable[[tuple[Any, ...]], tuple[Any, ...]]  # the wanted fields, from the stored ones
 
 
@@ -54,10 +56,10 @@ def _compiled(pattern: bytes) -> re.Pattern[bytes]:
 def _entry_pattern(key: _Keys, value: _Keys) -> tuple[re.Pattern[bytes], int]:
     """Match a dict's entry of two such objects, or else all the rest. Count its fixed bytes."""
     pattern, fixed = b"", 0
-    for maker, *names in (key, value):
+    for maker, new, *names in (key, value):
         fields = b"".join(re.escape(name) + b"(%b)" % _VALUE for name in names)
-        pattern += re.escape(maker + _NEW) + fields + _END
-        fixed += len(b"".join((maker, _NEW, *names, _END)))
+        pattern += re.escape(maker + new) + fields + _END
+        fixed += len(b"".join((maker, new, *names, _END)))
     return _compiled(pattern + b"|.+"), fixed
 
 
@@ -96,7 +98,7 @@ class _Values(dict[bytes, tuple[Any, int]]):
         made = self._call(self._memo[index], (numbers,))
         if type(made) is not tuple:  # only what is immutable can be shared
             return _UNSURE
-        return made, _CALL_MEMOS
+        return made, _CALL_MEMOS if call.endswith(_MEMOIZE) else 0
 
 
 class FlatObjects:
@@ -130,16 +132,17 @@ class FlatObjects:
             if not length:
                 stack.append(first.fields)
                 length, memos = first.length, first.memos
-            at, room, window = at + length, room - memos, min(8 * window, _LONGEST_WINDOW)
+            at, room = at + length, room - memos
+            window = min(max(_SHORTEST_WINDOW, 8 * length), _LONGEST_WINDOW)
         return at, memoized + first_room - room
 
     def _push_several(
         self, stack: list[Any], at: int, first: _Object, room: int, window: int
     ) -> tuple[int, int]:
         """Push objects that add at most `room` memo entries. Return their bytes and entries."""
-        if len(first.keys) == 3:
+        if len(first.keys) == 4:
             return self._push_known(stack, self._data[at : at + window], room)
-        is_key = first.memos >= _OWN_MEMOS + _CALL_MEMOS  # a value has no torch.Size
+        is_key = tuple in map(type, first.fields)  # a value has no torch.Size
         if not is_key or not (value := self._read(at + first.length)):
             return 0, 0
         window = min(_LONGEST_WINDOW, _SHORTEST_WINDOW + room * _BYTES_PER_MEMO)
@@ -161,10 +164,11 @@ class FlatObjects:
         rows = pattern.findall(self._data, start, stop)
         opcodes = list(zip(*(rows if rows[-1][0] else rows[:-1]), strict=True))
         decoded = [tuple(zip(*map(self._values.__getitem__, c), strict=True)) for c in opcodes]
-        count, memos = _fitting([added for _, added in decoded], room)
+        own = (pair[0][1] + pair[1][1]).count(_MEMOIZE)
+        count, memos = _fitting([added for _, added in decoded], own, room)
         if not count:
             return 0, 0
-        columns, split = [values[:count] for values, _ in decoded], len(pair[0]) - 1
+        columns, split = [values[:count] for values, _ in decoded], len(pair[0]) - 2
         keys, values = (
             self._objects(pair[0], columns[:split]),
             self._objects(pair[1], columns[split:]),
@@ -184,14 +188,15 @@ class FlatObjects:
     def _read(self, at: int) -> _Object | None:
         if not (found := _compiled(_OBJECT).match(self._data, at)):
             return None
-        maker, *fields = filter(None, found.groups())
-        keys = maker, *fields[::2]
+        maker, new, *fields = filter(None, found.groups())
+        keys = maker, new, *fields[::2]
         if not (pick := self._picks.get(keys) or self._make_pick(keys)):
             return None
         values, memos = zip(*map(self._values.__getitem__, fields[1::2]), strict=True)
         if _UNSURE[1] in memos:
             return None
-        read = _Object(Fields(pick((*values, None))), len(found[0]), _OWN_MEMOS + sum(memos), keys)
+        added = new.count(_MEMOIZE) + sum(memos)
+        read = _Object(Fields(pick((*values, None))), len(found[0]), added, keys)
         if len(values) == 2:  # objects with a third field never recur
             if len(self._known) > _KEPT_VALUES:
                 self._known.clear()
@@ -199,7 +204,7 @@ class FlatObjects:
         return read
 
     def _make_pick(self, keys: _Keys) -> _Pick | None:
-        maker, *names = (self._values[key][0] for key in keys)
+        maker, *names = (self._values[key][0] for key in (keys[0], *keys[2:]))
         fields = self._compact.get(maker.name, ()) if type(maker) is Global else ()
         if len(fields) < 2 or any(type(name) is not str for name in names):
             return None
@@ -208,16 +213,17 @@ class FlatObjects:
         return self._picks[keys]
 
 
-def _fitting(columns: list[tuple[int, ...]], room: int) -> tuple[int, int]:
+def _fitting(columns: list[tuple[int, ...]], own: int, room: int) -> tuple[int, int]:
     """How many of a dict's entries fit into the memo's `room`, and how much they take of it.
 
-    Each of `columns` has the memo entries that one field adds, for every entry of the dict.
+    Each of `columns` has what one field adds to the memo, for every entry of the dict. An entry's
+    two objects add `own` by themselves.
     """
     count = len(columns[0]) if columns else 0
-    total = 2 * _OWN_MEMOS * count + sum(map(sum, columns))
+    total = own * count + sum(map(sum, columns))
     if total <= room:
         return count, total
-    per_entry = map(sum, zip(*columns, repeat(2 * _OWN_MEMOS), strict=False))
+    per_entry = map(sum, zip(*columns, repeat(own), strict=False))
     totals = list(accumulate(per_entry, initial=0))
     count = bisect_right(totals, room) - 1
     return count, totals[count]

@@ -2,7 +2,8 @@
 
 import struct
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from ckptcore.containers.pickle.records import DefaultDict, Global, Persistent, Record
@@ -11,27 +12,32 @@ from ckptcore.errors import SourceError
 _BUILTINS = "__builtin__"  # protocol 2's name for them
 
 
-class Opcodes(bytes):
-    """A value that is pickled already. It may fetch the names that `dumps` declares."""
+class Names(dict[str | Global | int, bytes]):
+    """The pickle's memo. A look-up gives the opcodes that push a name, to be written in that order.
 
-
-def dumps(
-    value: Any,
-    substitute: Callable[[Any], Any] | None = None,
-    declared: Sequence[str | Global] = (),
-) -> bytes:
-    """Pickle `value`. `substitute` turns an object of an unknown type into a writable object.
-
-    The `declared` names come first in the memo, for `Opcodes`, which may be of protocol 4.
+    The ids of shared objects are kept here too.
     """
-    writer = _Writer(substitute, _shared(value))
-    writer.out += b"\x80\x04" if declared else b"\x80\x02"
-    for name in declared:
-        writer.name(name)
-        writer.out += b"0"  # POP
-    writer.write(value)
-    writer.out += b"."
-    return bytes(writer.out)
+
+    def __missing__(self, name: str | Global) -> bytes:
+        if not isinstance(name, Global):
+            data = name.encode("utf-8", "surrogatepass")
+            return b"X" + struct.pack("<I", len(data)) + data + self.memoize(name)
+        if "\n" in str(name):
+            raise SourceError("it names a class with a line break, which cannot be written.")
+        data = f"c{name.module}\n{name.name}\n".encode("utf-8", "surrogatepass")
+        return data + self.memoize(name)
+
+    def memoize(self, key: str | Global | int) -> bytes:
+        index = struct.pack("<I", len(self))
+        self[key] = b"h" + index[:1] if len(self) < 256 else b"j" + index
+        return b"r" + index
+
+
+@dataclass(frozen=True, slots=True)
+class Opcodes:
+    """A value that pickles itself."""
+
+    generate: Callable[[Names], Iterable[bytes]]
 
 
 def integer(value: int) -> bytes:
@@ -44,9 +50,16 @@ def integer(value: int) -> bytes:
     return (bytes((0x8A, size)) if size < 256 else b"\x8b" + struct.pack("<I", size)) + data
 
 
-def fetch(index: int) -> bytes:
-    """The opcode that pushes an entry of the memo."""
-    return bytes((0x68, index)) if index < 256 else b"j" + struct.pack("<I", index)
+def dumps(
+    value: Any, substitute: Callable[[Any], Any] | None = None, is_tree: bool = False
+) -> bytes:
+    """Pickle `value`. `substitute` turns an object of an unknown type into a writable object.
+
+    `is_tree` spares the search for objects that are referred to twice.
+    """
+    writer = _Writer(substitute, set() if is_tree else _shared(value))
+    writer.write(value)
+    return b"".join((b"\x80\x02", writer.out, b"."))
 
 
 def _shared(value: Any) -> set[int]:
@@ -71,22 +84,23 @@ def _values(holder: dict[Any, Any] | list[Any]) -> Iterable[Any]:
 class _Writer:
     def __init__(self, substitute: Callable[[Any], Any] | None, shared: set[int]) -> None:
         self.out, self.substitute = bytearray(), substitute
-        self.memo: dict[str | Global | int, int] = {}  # names, and the ids of shared objects
+        self.memo = Names()
         self.shared = shared
         self.in_object = False
 
     def write(self, value: Any) -> None:
         match value:
             case _ if id(value) in self.shared and id(value) in self.memo:
-                self.out += fetch(self.memo[id(value)])
+                self.out += self.memo[id(value)]
             case None | bool():
                 self.out += {None: b"N", True: b"\x88", False: b"\x89"}[value]
             case int():
                 self.out += integer(value)
-            case Opcodes():
-                self.out += value
             case str() | Global():
-                self.name(value)
+                self.out += self.memo[value]
+            case Opcodes():
+                for part in value.generate(self.memo):
+                    self.out += part
             case tuple():
                 self.marked(value, b"t")
             case Record():
@@ -126,27 +140,10 @@ class _Writer:
             raise SourceError(f"it holds a {type(value).__name__}, which cannot be written here.")
         return other
 
-    def name(self, value: str | Global) -> None:
-        if (index := self.memo.get(value)) is not None:
-            self.out += fetch(index)
-            return
-        if isinstance(value, Global):
-            if "\n" in str(value):
-                raise SourceError("it names a class with a line break, which cannot be written.")
-            self.out += f"c{value.module}\n{value.name}\n".encode("utf-8", "surrogatepass")
-        else:
-            data = value.encode("utf-8", "surrogatepass")
-            self.out += b"X" + struct.pack("<I", len(data)) + data
-        self.memoize(value)
-
-    def memoize(self, key: str | Global | int) -> None:
-        self.out += b"r" + struct.pack("<I", len(self.memo))
-        self.memo[key] = len(self.memo)
-
     def note(self, value: Any) -> None:
         """Memoize a shared object that has just been made, before its contents are written."""
         if id(value) in self.shared and id(value) not in self.memo:
-            self.memoize(id(value))
+            self.out += self.memo.memoize(id(value))
 
     def marked(self, items: Iterable[Any], closing: bytes) -> None:
         self.out += b"("

@@ -115,7 +115,8 @@ class _Machine:
             if op == 0x68 or op == 0x6A:  # BINGET, LONG_BINGET
                 value = memo[data[at] if op == 0x68 else u32(data, at)[0]]
                 start, at = at - 1, at + (1 if op == 0x68 else 4)
-                if flat and data[at] == 0x29:  # a class and no arguments: an object may begin
+                # A class and no arguments: an object may begin.
+                if flat and (data[at] == 0x29 or data[at : at + 2] == b"(t"):
                     end, memoized = flat.push_run(stack, start, memoized)
                     if end > start:
                         at = end

@@ -14,7 +14,7 @@ from ckptcore.formats.export import Export
 from ckptcore.report import Report
 from ckptcore.storage import read_bytes
 from ckptcore.storage.base import Entry
-from ckptcore.storage.folder import Folder
+from ckptcore.storage.folder import Folder, Inputs
 
 
 def find_side_files(
@@ -71,11 +71,15 @@ def left_behind(folders: Sequence[Folder], export: Export, checkpoint: Checkpoin
         f"{name}/" if entry.is_folder else name
         for folder in folders
         for name, entry in folder.entries.items()
-        if not any(
-            url == entry.url or url.startswith(f"{entry.url}/") for url in folder.inputs.used
-        )
+        if not _is_used(entry, folder.inputs)
         if not (name[0] == "." or name == manifest.NAME or detection.is_weight_file(name))
         if not name.endswith(reference_file.SUFFIX)
         if name not in (*export.side_files, *checkpoint.unread, "config.json")
     )
     return list(dict.fromkeys(names))
+
+
+def _is_used(entry: Entry, inputs: Inputs) -> bool:
+    if entry.is_folder:
+        return any(url.startswith(f"{entry.url}/") for url in inputs.used)
+    return entry.url in inputs.used

@@ -109,14 +109,15 @@ class DataFiles:
 
     def finish(self) -> list[FileLayout]:
         copies, self._copies = Copies.joined(self._copies), []
-        copies = copies._replace(rows=copies.rows.take(copies.rows["target"].argsort()))
-        targets = copies.rows["target"].copy()
+        order = copies.rows["target"].argsort()
+        targets = copies.rows["target"][order]
         for rank, file in enumerate(self._files):
             for offset, run in file.runs if len(targets) else ():
                 start = rank * _FILE_STEP + offset
                 first, last = targets.searchsorted((start, start + run.nbytes))
-                own = copies._replace(rows=copies.rows[first:last])
-                run.copies = own.between(start, start + run.nbytes, 0).trimmed()
+                rows = copies.rows.take(order[first:last])
+                rows["target"] -= start
+                run.copies = copies._replace(rows=rows).trimmed()
         pairs = zip(self.names, self._files, strict=True)
         return [FileLayout(name, Role.WEIGHTS, file.sections) for name, file in pairs]
 

@@ -1,15 +1,15 @@
 """Writes DCP's `.metadata`.
 
-Nearly all of it describes chunks. Those objects are written straight as the opcodes that Python's
-pickler would give, which `flat_objects.py` also reads fastest.
+Nearly all of it describes chunks. Records would be too slow for those, so they are written straight
+as the opcodes that `pickling.py` would give.
 """
 
-from collections.abc import Iterable, Mapping
-from functools import cache
+from collections.abc import Iterator, Mapping
+from functools import lru_cache, partial
 from typing import Any
 
 from ckptcore.containers.pickle import pickling
-from ckptcore.containers.pickle.pickling import Opcodes, integer
+from ckptcore.containers.pickle.pickling import Names, Opcodes, integer
 from ckptcore.containers.pickle.records import Global, Record
 from ckptcore.containers.torchzip import torch_size
 from ckptcore.formats.dcp.data_files import Cut, Place
@@ -21,78 +21,82 @@ _MODULE = "torch.distributed.checkpoint.metadata"
 _SIZE = Global("torch", "Size")
 _CHUNK, _INDEX = Global(_MODULE, "ChunkStorageMetadata"), Global(_MODULE, "MetadataIndex")
 _INFO = Global("torch.distributed.checkpoint.filesystem", "_StorageInfo")
-_KEYS = ("offsets", "sizes", "fqn", "index", "offset", "relative_path", "length")
-_ZSTD_KEY = "transform_descriptors"
-_NEW, _BUILD = b")\x81\x94}\x94(", b"ub"  # before and after an object's fields
-_NONE = b"N"
+_NEW, _END = b"(t\x81}(", b"ub"  # before and after an object's fields
 
 
 class MetadataWriter:
-    def __init__(self, files: list[str], names: Iterable[str]) -> None:
-        constants: list[str | Global] = [_SIZE, _CHUNK, _INDEX, _INFO, *_KEYS, _ZSTD_KEY, ZSTD]
-        self._declared = list(dict.fromkeys([*constants, *files, *names]))
-        self._get = get = {name: pickling.fetch(at) for at, name in enumerate(self._declared)}
-        start = get[_INFO] + _NEW + get["relative_path"]
-        self._in_file = [start + get[file] + get["offset"] for file in files]
+    def __init__(self, files: list[str]) -> None:
+        self._files = files
         self._described: dict[str, Record] = {}
-        self._places: list[bytes] = []
-        self._of_cut = cache(self._pickle_cut)
+        self._values: list[tuple[str, Place, bool]] = []
+        self._tensors: list[tuple[str, Cut, list[Place]]] = []
 
-    def add_value(self, name: str, place: Place, zstd: bool) -> None:
+    def add_value(self, name: str, place: Place, is_zstd: bool) -> None:
         self._described[name] = _instance("BytesStorageMetadata", None)
-        transforms = self._get[_ZSTD_KEY] + b"]" + self._get[ZSTD] + b"a" if zstd else b""
-        self._places += self._index(name), _NONE, _BUILD, self._info(place), transforms, _BUILD
+        self._values.append((name, place, is_zstd))
 
     def add_tensor(self, name: str, node: Node, cut: Cut, places: list[Place]) -> None:
-        chunks, index_ends = self._of_cut(cut)
         layout = Record(Global("torch.serialization", "_get_layout"), ("torch.strided",))
         contiguous = Record(Global(_MODULE, "_MEM_FORMAT_ENCODING"), (0,))
         properties = (Global("torch", node.dtype.name), layout, False, contiguous, False)
         fields = {
             "properties": _instance("TensorProperties", properties),
             "size": torch_size(node.shape),
-            "chunks": chunks,
+            "chunks": Opcodes(partial(_chunk_list, cut)),
         }
         self._described[name] = _instance("TensorStorageMetadata", fields)
-        index, pairs = self._index(name), zip(index_ends, map(self._info, places), strict=True)
-        self._places.append(b"".join([index + end + info + _BUILD for end, info in pairs]))
+        self._tensors.append((name, cut, places))
 
     def finish(self, paths: Mapping[str, Any]) -> bytes:
-        places, self._places = Opcodes(b"".join((b"}(", *self._places, b"u"))), []
         metadata = {
             "state_dict_metadata": self._described,
             "planner_data": {name: paths[name] for name in self._described},
-            "storage_data": places,
+            "storage_data": Opcodes(self._storage_data),
             "storage_meta": None,
             "version": "1.0.0",
         }
-        return pickling.dumps(_instance("Metadata", metadata), declared=self._declared)
+        return pickling.dumps(_instance("Metadata", metadata), is_tree=True)
 
-    def _index(self, name: str) -> bytes:
-        """A `MetadataIndex`, up to the value of its `index`."""
-        return self._get[_INDEX] + _NEW + self._get["fqn"] + self._get[name] + self._get["index"]
+    def _storage_data(self, names: Names) -> Iterator[bytes]:
+        yield b"}("
+        for name, place, is_zstd in self._values:
+            yield _index(name, names) + b"N" + _END + self._info(place, names)
+            if is_zstd:
+                yield names["transform_descriptors"] + b"](" + names[ZSTD] + b"e"
+            yield _END
+        for name, cut, places in self._tensors:
+            for number, (box, place) in enumerate(zip(cut.boxes, places, strict=True)):
+                index = _index(name, names) + integer(number) + names["offset"]
+                yield index + _size(box.start, names) + _END + self._info(place, names) + _END
+        yield b"u"
 
-    def _info(self, place: Place) -> bytes:
-        """A `_StorageInfo`, up to its end."""
-        rank, offset, length = place
-        return self._in_file[rank] + integer(offset) + self._get["length"] + integer(length)
+    def _info(self, place: Place, names: Names) -> bytes:
+        """A `_StorageInfo`, without its end."""
+        file = names[_INFO], _NEW, names["relative_path"], names[self._files[place.rank]]
+        extent = names["offset"], integer(place.offset), names["length"], integer(place.length)
+        return b"".join(file + extent)
 
-    def _pickle_cut(self, cut: Cut) -> tuple[Opcodes, list[bytes]]:
-        """The list of a cut's chunks, and the rest of each chunk's `MetadataIndex`."""
-        get, chunks, index_ends = self._get, [], []
-        for number, box in enumerate(cut.boxes):
-            start, size = self._size(box.start), self._size(box.shape)
-            chunks.append(
-                get[_CHUNK] + _NEW + get["offsets"] + start + get["sizes"] + size + _BUILD
-            )
-            index_ends.append(integer(number) + get["offset"] + start + _BUILD)
-        return Opcodes(b"".join((b"](", *chunks, b"e"))), index_ends
 
-    def _size(self, shape: Shape) -> bytes:
-        numbers = b"".join(map(integer, shape))
-        short = 0 < len(shape) < 4
-        as_tuple = numbers + bytes([0x84 + len(shape)]) if short else b"(" + numbers + b"t"
-        return self._get[_SIZE] + as_tuple + b"\x94\x85\x94R\x94"
+def _index(name: str, names: Names) -> bytes:
+    """A `MetadataIndex`, up to the value of its `index`."""
+    return b"".join((names[_INDEX], _NEW, names["fqn"], names[name], names["index"]))
+
+
+def _chunk_list(cut: Cut, names: Names) -> Iterator[bytes]:
+    yield b"]("
+    for start, shape in cut.boxes:
+        offsets = names[_CHUNK] + _NEW + names["offsets"] + _size(start, names)
+        yield offsets + names["sizes"] + _size(shape, names) + _END
+    yield b"e"
+
+
+def _size(shape: Shape, names: Names) -> bytes:
+    return names[_SIZE] + _arguments(shape)
+
+
+@lru_cache(2**16)
+def _arguments(shape: Shape) -> bytes:
+    return b"((" + b"".join(map(integer, shape)) + b"ttR"
 
 
 def _instance(name: str, state: Any) -> Record:

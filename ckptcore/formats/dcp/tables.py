@@ -4,7 +4,7 @@ Any irregularity gives None. The chunks are then taken one by one, which names a
 """
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -40,9 +40,10 @@ class Tables:
     """`places` is the metadata's `storage_data`, and `find_file` looks up a data file by name."""
 
     def __init__(self, places: dict[Any, Any], find_file: Callable[[str], Entry]) -> None:
-        self._places, self._find_file = places, find_file
+        self._places = places
         # A model's layers are all cut alike, and lie in the same files.
-        self._cover, self._files = lru_cache(32)(_cover), lru_cache(32)(self._find_files)
+        self._cover = lru_cache(32)(_cover)
+        self._files = lru_cache(32)(partial(_find_files, find_file))
 
     def describe(
         self, name: str, dtype: DType, shape: Shape, chunks: tuple[Fields, ...]
@@ -66,12 +67,13 @@ class Tables:
             return None
         return Chunks.of(dtype, shape, forms, files.urls, rows)
 
-    def _find_files(self, names: tuple[str, ...]) -> _Files:
-        numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
-        entries = list(map(self._find_file, numbers))
-        per_chunk = np.array([numbers[name] for name in names])
-        sizes = np.array([entry.size for entry in entries])
-        return _Files(tuple(entry.url for entry in entries), per_chunk, sizes[per_chunk])
+
+def _find_files(find_file: Callable[[str], Entry], names: tuple[str, ...]) -> _Files:
+    numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
+    entries = list(map(find_file, numbers))
+    per_chunk = np.array([numbers[name] for name in names])
+    sizes = np.array([entry.size for entry in entries])
+    return _Files(tuple(entry.url for entry in entries), per_chunk, sizes[per_chunk])
 
 
 def _cover(shape: Shape, chunks: tuple[Fields, ...]) -> _Cover | None:

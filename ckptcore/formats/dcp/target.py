@@ -35,7 +35,7 @@ def lay_out_folder(
     export: Export, ranks: int, shards: Mapping[str, list[Shard]]
 ) -> list[FileLayout]:
     files = DataFiles(ranks)
-    metadata = MetadataWriter(files.names, export.names)
+    metadata = MetadataWriter(files.names)
     for name, value in export.values.items():
         with concerning(f"The value {name}"):
             is_zstd = isinstance(value, ArchivedValue) and value.zstd
@@ -45,8 +45,9 @@ def lay_out_folder(
         if (cut := cuts.get(key := (node.dtype, id(shards[name])))) is None:
             cut = cuts[key] = Cut(node.dtype, shards[name])
         metadata.add_tensor(name, node, cut, files.add_tensor(name, node, cut))
-    pickle = RawBytes(metadata.finish({name: export.path(name) for name in export.names}))
-    return [*files.finish(), FileLayout(".metadata", Role.MARKER, [pickle])]
+    layouts = files.finish()
+    pickle = metadata.finish({name: export.path(name) for name in export.names})
+    return [*layouts, FileLayout(".metadata", Role.MARKER, [RawBytes(pickle)])]
 
 
 TARGET = Target(lay_out)

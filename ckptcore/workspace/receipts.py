@@ -1,0 +1,78 @@
+"""The receipt that a finished file leaves in its workspace's folder."""
+
+import json
+from typing import Any, NamedTuple
+
+from ckptcore.containers.manifest import FileRecord, pieces_of
+from ckptcore.storage import read_bytes, store, urls
+from ckptcore.storage.base import Entry
+from ckptcore.tensors.checksums import Blob, Stretch, Unsettled
+from ckptcore.tensors.kernels import Squares
+from ckptcore.workspace import plan_codec
+
+RECEIPTS = "receipts"
+
+
+class Findings(NamedTuple):
+    """What writing a file has shown, for the verify stage.
+
+    Attributes:
+        not_finite: The tensors that hold NaN or Inf.
+        proof: If the file is known to hold the written bytes, its stamp for as long as it does.
+    """
+
+    size: int
+    not_finite: list[str]
+    proof: str | None
+
+
+class Receipt(NamedTuple):
+    record: FileRecord
+    unsettled: list[Unsettled]
+    squares: dict[str, Squares]
+    fingerprint: str
+    findings: Findings
+
+
+def write_receipt(folder: str, file: str, receipt: Receipt) -> None:
+    lines = plan_codec.line(receipt.findings) + plan_codec.line(receipt[:-1])
+    store(folder).write_bytes(_url(folder, file), lines)
+
+
+def read_receipt(folder: str, file: str) -> Receipt | None:
+    try:
+        findings, rest = map(json.loads, _lines(folder, file))
+    except ValueError:  # there is none, or a power cut tore it
+        return None
+    record, accounts, sums, fingerprint = rest
+    record["tensors"] = pieces_of(record["tensors"])
+    unsettled = [_account(*fields) for fields in accounts]
+    squares = {name: Squares(*pair) for name, pair in sums.items()}
+    return Receipt(record, unsettled, squares, fingerprint, Findings(*findings))
+
+
+def read_findings(folder: str, file: str) -> Findings | None:
+    """Read the first line of a receipt, which is much quicker than all of it."""
+    lines = _lines(folder, file)
+    return Findings(*json.loads(lines[0])) if len(lines) == 2 else None
+
+
+def has_proof(entry: Entry | None, findings: Findings | None) -> bool:
+    """Whether a file is known to hold the bytes that were written, without reading it."""
+    return bool(entry and findings and (entry.stamp, entry.size) == (findings.proof, findings.size))
+
+
+def flat_name(file: str) -> str:
+    return file.replace("/", "%")
+
+
+def _url(folder: str, file: str) -> str:
+    return urls.join(folder, RECEIPTS, f"{flat_name(file)}.json")
+
+
+def _lines(folder: str, file: str) -> list[bytes]:
+    return (read_bytes(_url(folder, file)) or b"").splitlines()
+
+
+def _account(blob: list[Any], tensor: str, stretches: list[list[int]]) -> Unsettled:
+    return Unsettled(Blob(*blob), tensor, [Stretch(*stretch) for stretch in stretches])
