@@ -30,6 +30,7 @@ _PLACEHOLDERS = {
     "assets": "DIR",
     "source_names": "FILE",
     "step": "latest|best|N",
+    "group_size": "N",
     "ranks": "N",
     "workers": "N",
     "dask": "ADDRESS",

@@ -22,7 +22,7 @@ from ckptflow.intake.records import Record
 from ckptflow.intake.site import Site
 
 # With another value for one of these options, an export may rightly have other side files.
-_CHOOSING_FILES = ("to", "assets", "prefer_assets", "base", "lora", "dequantize")
+_CHOOSING_FILES = ("to", "assets", "prefer_assets", "base", "lora", "dequantize", "quantize")
 
 
 def guard_stages(site: Site, note: Record, stages: Stages) -> Stages:

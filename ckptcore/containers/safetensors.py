@@ -17,8 +17,10 @@ from ckptcore.tensors.dtypes import BY_CODE, F4_PAIR, DType
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.quantized import Quantized, Scales
 from ckptcore.tensors.stored import Stored
+from ckptcore.tensors.views import without_reshape
 
 MAX_HEADER = 100_000_000  # the official library's limit
+_SCALES_IN_BATCH = 2**21
 
 
 class Header(NamedTuple):
@@ -84,19 +86,25 @@ def header_shape(dtype: DType, shape: Sequence[int]) -> list[int]:
     return [*shape[:-1], 2 * shape[-1]] if dtype is F4_PAIR else list(shape)
 
 
-def _order_in_file(node: Node) -> tuple[int, bool]:
+def _in_file_order(tensors: Mapping[str, Node]) -> list[tuple[str, Node]]:
     """Sort wide dtypes first, which aligns every tensor without the gaps that the format bans.
 
-    Quantized codes sort as early as their size allows. Their scales then come later, and reuse
-    the maxima that computing the codes has found.
+    Quantized codes sort as early as their size allows. Their scales come later, and reuse what
+    computing the codes has found. Many scales follow their codes in batches, to bound that memory.
     """
-    if isinstance(node, Quantized):
-        return -gcd(node.nbytes, 4), False
-    return -node.dtype.size, isinstance(node, Scales)
+    keys, waiting = {}, 0
+    for name, node in tensors.items():
+        part = without_reshape(node)
+        is_scales = isinstance(part, Scales)
+        is_batched = isinstance(part, Scales) and part.encoding.has_groups
+        alignment = gcd(node.nbytes, 4) if is_batched or isinstance(part, Quantized) else 0
+        keys[name] = -(alignment or node.dtype.size), waiting // _SCALES_IN_BATCH, is_scales
+        waiting += node.numel if is_batched else 0
+    return sorted(tensors.items(), key=lambda item: keys[item[0]])
 
 
 def save(tensors: Mapping[str, Node]) -> list[Section]:
-    ordered = sorted(tensors.items(), key=lambda item: _order_in_file(item[1]))
+    ordered = _in_file_order(tensors)
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for name, node in ordered:

@@ -9,11 +9,12 @@ from ckptcore.crosscheck import quantization
 from ckptcore.tensors.boxes import Box
 from ckptcore.tensors.compute import Compute, Product, Rescaled
 from ckptcore.tensors.deferred import Deferred
-from ckptcore.tensors.dequantized import Nibbles, Scaled
-from ckptcore.tensors.node import Fill, Node, Window, immutable
-from ckptcore.tensors.quantized import Quantized, Scales
+from ckptcore.tensors.dequantized import Scaled, TwoLevel
+from ckptcore.tensors.node import Constant, Fill, Node, Window, immutable
+from ckptcore.tensors.quantized import GlobalScale, Quantized, Scales
 from ckptcore.tensors.reader import Reader
 from ckptcore.tensors.scratch import Array
+from ckptcore.tensors.unpacked import Gathered, Unpacked
 from ckptcore.tensors.views import Permute, Replicated, Reshape, Shuffle, Tiled
 
 
@@ -62,21 +63,52 @@ def _shuffle(node: Shuffle) -> torch.Tensor:
     return groups[:, list(node.order)].flatten(0, 1)
 
 
+def _two_level(node: TwoLevel) -> torch.Tensor:
+    inner, outer = (work_out(child).float() for child in node.children)
+    return inner / outer if node.divides else inner * outer
+
+
+def _global_scale(node: GlobalScale) -> torch.Tensor:
+    weights, earlier = list(map(work_out, node.weights)), _work_out_if_any(node.earlier)
+    return quantization.global_scale(weights, getattr(torch, node.of_dtype), earlier)
+
+
+def _inputs(node: Quantized | Scales) -> quantization.Inputs:
+    outer, earlier = work_out(node.outer) if node.outer else torch.ones(1), None
+    scales = node.base.scales if node.base else None
+    if scales and not (isinstance(scales, TwoLevel) and work_out(scales.outer).float() != outer):
+        earlier = quantization.as_scales(work_out(scales))
+    weight, dtype, before = (
+        work_out(node.weight),
+        getattr(torch, node.of_dtype),
+        _work_out_if_any(node.base),
+    )
+    return quantization.Inputs(weight, dtype, node.encoding, outer, node.seed, before, earlier)
+
+
+def _work_out_if_any(node: Node | None) -> torch.Tensor | None:
+    return work_out(node) if node else None
+
+
 MEANINGS: dict[type[Node], Callable[[Any], torch.Tensor]] = {
     Loaded: lambda node: node.fetch(),
     Compute: _compute,
+    Constant: lambda node: torch.tensor(node.values, dtype=_dtype(node)),
     Deferred: lambda node: work_out(node.inner),
     Fill: lambda node: torch.zeros(node.shape, dtype=_dtype(node)),
-    Nibbles: lambda node: quantization.nibbles(node, work_out(node.words)),
+    Gathered: lambda node: work_out(node.table).index_select(node.axis, work_out(node.indices)),
+    GlobalScale: _global_scale,
     Permute: lambda node: work_out(node.inner).permute(node.order),
     Product: lambda node: (work_out(node.left).double() @ work_out(node.right).double()).float(),
-    Quantized: lambda node: quantization.quantize(work_out(node.weight), node.scheme)[0],
+    Quantized: lambda node: quantization.codes(_inputs(node)).view(_dtype(node)),
     Replicated: lambda node: work_out(node.inner),
     Rescaled: _rescaled,
     Reshape: lambda node: work_out(node.inner).reshape(node.shape),
     Scaled: lambda node: quantization.scaled(node, *map(work_out, node.children)).to(_dtype(node)),
-    Scales: lambda node: quantization.quantize(work_out(node.weight), node.scheme)[1],
+    Scales: lambda node: quantization.stored_scales(_inputs(node)),
     Shuffle: _shuffle,
     Tiled: _tiled,
+    TwoLevel: _two_level,
+    Unpacked: lambda node: quantization.unpacked(node, work_out(node.words)),
     Window: lambda node: work_out(node.inner)[Box(node.start, node.shape).slices],
 }

@@ -22,6 +22,7 @@ from ckptcore.storage.folder import Inputs
 from ckptcore.tensors.compute import Compute, Product
 from ckptcore.tensors.dequantized import Scaled
 from ckptcore.tensors.node import Node
+from ckptcore.tensors.quantized import Quantized, Scales
 from ckptcore.transforms.context import Context
 from ckptcore.transforms.export import build_export
 
@@ -85,11 +86,11 @@ def _equal(actual: torch.Tensor, expected: torch.Tensor, node: Node) -> bool:
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return False
     kinds = {type(each) for each in node.walk()}
-    if not kinds & {Compute, Scaled}:
+    if kinds & {Quantized, Scales} or not kinds & {Compute, Scaled}:
         a, b = (t.contiguous().reshape(-1).view(torch.uint8) for t in (actual, expected))
-        return torch.equal(a, b)
+        # The last bit of a matrix product can tip a rare weight over to the next code.
+        allowed = len(a) // 10**5 if Product in kinds else 0
+        return torch.equal(a, b) or int((a != b).sum()) <= allowed
     # Arithmetic does not keep a NaN's bits, and a matrix product may differ in its last one.
     tolerance = torch.finfo(actual.dtype).eps if Product in kinds else 0
-    if actual.element_size() == 1:  # torch has no arithmetic on fp8
-        actual, expected = actual.float(), expected.float()
     return torch.allclose(actual, expected, rtol=tolerance, atol=tolerance * 1e-3, equal_nan=True)

@@ -21,14 +21,14 @@ from ckptcore.errors import Stopped, concerning
 from ckptcore.storage import store
 from ckptcore.storage.base import Sink
 from ckptcore.tensors.checksums import Unsettled, check_rest, merge_accounts
-from ckptcore.tensors.kernels import Squares
+from ckptcore.tensors.kernels import Sums
 from ckptcore.tensors.scratch import scratch
 
 
 class Streamed(NamedTuple):
     record: FileRecord
     unsettled: list[Unsettled]  # the source's CRCs that `settle` still has to check
-    squares: dict[str, Squares]  # of each tensor that was quantized
+    sums: dict[str, Sums]  # of each tensor that was quantized
 
 
 def stream(
@@ -60,7 +60,7 @@ def stream(
         pool.advance(slab.size)
 
     pool.each(move, cut_slabs(sections, pool.slab), extents)
-    return Streamed(hasher.record(), reader.crc_tracker.unsettled(), reader.squares)
+    return Streamed(hasher.record(), reader.crc_tracker.unsettled(), reader.sums)
 
 
 def settle(accounts: Iterable[Unsettled], pool: WorkerPool) -> None:

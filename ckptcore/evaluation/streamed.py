@@ -129,7 +129,8 @@ def open_export(folder: str, files: dict[str, Entry]) -> StreamedModel:
 
 def open_unrounded(url: str, context: Context) -> StreamedModel:
     """Open the export that a job would write without its `--dtype` and `--quantize`."""
-    options = context.options.model_copy(update={"dtype": None, "quantize": None})
+    update = {"dtype": None, "quantize": None, "dequantize": context.options.dequantizes}
+    options = context.options.model_copy(update=update)
     export = build_export(url, replace(context, options=options)).export
     tensors = export.model_tensors
     return StreamedModel(Model(url, tensors, identify(export.config, tensors)), tensors)

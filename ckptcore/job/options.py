@@ -9,7 +9,7 @@ from ckptcore.job import overrides
 from ckptcore.job.formats import TARGETS, TargetName, TargetOptions
 from ckptcore.job.paths import MAY_BE_HUB, ONE_PATH, SEVERAL_PATHS, split_weight
 from ckptcore.job.schema import Schema
-from ckptcore.job.schemes import RecipeName
+from ckptcore.job.schemes import LIKE_BASE, RecipeName
 from ckptcore.job.sharding import MAX_RANKS
 from ckptcore.job.values import (
     SLURM_JOBS,
@@ -42,6 +42,8 @@ _NEWER = (
     "layer_spec",
     "dequantize",
     "quantize",
+    "group_size",
+    "rounding",
     "source_names",
     "prefer_assets",
     "ignore_setting",
@@ -87,11 +89,18 @@ class Options(Schema):
     keep_dtype: Texts = Field(
         (), description="Do not cast or quantize the names that match one of these globs."
     )
-    dequantize: bool = Field(
-        False, description="Turn fp8, int4 and MXFP4 weights into bf16, or into dtype."
-    )
+    dequantize: bool = Field(False, description="Turn quantized weights into bf16, or into dtype.")
     quantize: Annotated[RecipeName | None, BeforeValidator(as_word)] = Field(
-        None, description="Write linear layers in fp8, with a scale per 128 x 128 block or per row."
+        None,
+        description="Write linear layers in this scheme, or in that of the quantized base.",
+    )
+    group_size: int | None = Field(
+        None, ge=8, multiple_of=8, description="The weights that share a scale in int4; else 128."
+    )
+    rounding: Annotated[Literal["nearest", "stochastic"] | None, BeforeValidator(as_word)] = Field(
+        None,
+        description="How to quantize. By default it is stochastic only for a fine-tune of weights "
+        "that had this scheme.",
     )
     split_experts: bool = Field(
         False, description="The same as names `published`, which has one tensor per expert."
@@ -208,6 +217,10 @@ class Options(Schema):
         False, description="Replace a checkpoint at the destination, once the new one has verified."
     )
 
+    @property
+    def dequantizes(self) -> bool:
+        return self.dequantize or self.quantize == LIKE_BASE
+
     @model_validator(mode="after")
     def _check_combination(self) -> Self:
         for name in dict.fromkeys(name for target in TARGETS.values() for name in target.takes):
@@ -225,6 +238,10 @@ class Options(Schema):
             raise ValueError("--lora and --diff would change only the last of --average-last")
         if self.keep_dtype and not (self.dtype or self.quantize):
             raise ValueError("--keep-dtype needs --dtype or --quantize")
+        if self.group_size and self.quantize != "int4":
+            raise ValueError("--group-size needs --quantize int4")
+        if self.rounding and not self.quantize:
+            raise ValueError("--rounding needs --quantize")
         if self.quantize and (self.naming != "published" or self.selection == "all"):
             raise ValueError("--quantize needs the model alone, under its published names")
         if self.split_experts and self.naming != "published":

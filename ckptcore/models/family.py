@@ -31,8 +31,9 @@ class Tensor(Data):
         unless: The tensor exists only if this size is 0.
         layers: The tensor exists only in the layers of this kind.
         heads: The tensor exists only in the classes whose names end with one of these.
-        fp8: The tensor may be quantized. vLLM fuses a layer's tensors that have the same word
-            here, so if one of them stays unquantized, all of them do.
+        fused: The tensor may be quantized. vLLM fuses a layer's tensors that have the same word
+            here, so they share a global scale. Of the tensors whose words agree up to a dot, either
+            all are quantized or none.
     """
 
     shape: str
@@ -40,7 +41,7 @@ class Tensor(Data):
     unless: str | None = None
     layers: str | None = None
     heads: Several = ()
-    fp8: str | None = None
+    fused: str | None = None
 
 
 TensorTable = dict[
@@ -100,6 +101,7 @@ class Family(Data):
     spellings: dict[str, str] = {}
     fixed: dict[str, str] = {}
     engine_keys: dict[str, str | int] = {}
+    own_recipes: dict[str, str] = {}
     ties: dict[str, str] = {}
     rotary: dict[str, str] = {}
     zero_centered: tuple[str, ...] = ()

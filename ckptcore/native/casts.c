@@ -5,7 +5,7 @@
 // Returns whether a finite number became infinite.
 i64 cast(IN(byte, source), i64 from, OUT(byte, out), i64 to) {
     i64 from_width = width_of(from), to_width = width_of(to), count = source_size / from_width;
-    if (from_width < 0 || to_width < 0 || to == E4M3 || times(count, to_width) != out_size)
+    if (from_width < 0 || to_width < 0 || times(count, to_width) != out_size)
         return REFUSED;
     bool overflows = false;
     float tile[TILE];

@@ -21,6 +21,21 @@ typedef struct {
     i64 rows, columns, block_height, block_width, top, left;
 } Grid;
 
+// The kinds of codes, and the ways to scale a weight, as `tensors/kernels.py` counts them.
+enum { FLOAT8, INT4, FLOAT4 };
+enum { MULTIPLY, DIVIDE, DIVIDE_IN_TYPE, DIVIDE_TIES_AWAY };
+
+// An element's random bits are a hash of `seed` and of its index in its tensor. That index is
+// `first` for the matrix's first element, and grows by `pitch` from one row to the next.
+typedef struct {
+    i64 seed, first, pitch;
+} Dither;
+
+// Sums over the elements. The last three are only of stochastic rounding.
+typedef struct {
+    double error_squared, weight_squared, kept_times_change, change_squared, nearest_error_squared;
+} Sums;
+
 // Bytes of a buffer whose elements of `width` bytes must not have `bad` in the bits of `mask`.
 typedef struct {
     i64 start, size, width, mask, bad;
@@ -65,8 +80,11 @@ EXPORT i64 checksum_each(IN(byte, data), IN(i64, ranges), OUT(uint32_t, crcs));
 EXPORT i64 cast(IN(byte, source), i64 from, OUT(byte, out), i64 to);
 EXPORT i64 find_not_finite(IN(byte, data), IN(Run, runs), OUT(byte, found));
 EXPORT i64 find_maxima(IN(Grid, grid), IN(byte, weights), i64 type, OUT(float, maxima));
-EXPORT i64 quantize(IN(Grid, grid), IN(byte, weights), i64 type, IN(float, factors),
-                    i64 multiplies, OUT(byte, codes), OUT(double, squares));
+EXPORT i64 quantize(IN(Grid, grid), IN(byte, weights), i64 type, IN(float, factors), i64 kind,
+                    i64 operation, OUT(byte, codes), OUT(Sums, sums));
+EXPORT i64 quantize_stochastically(IN(Grid, grid), IN(byte, weights), i64 type, IN(float, scales),
+                                   i64 kind, IN(float, before), IN(Dither, dither),
+                                   OUT(byte, codes), OUT(Sums, sums));
 EXPORT i64 dequantize(IN(Grid, grid), IN(byte, codes), IN(float, meanings), IN(float, scales),
                       IN(float, zeros), OUT(byte, out), i64 type);
 EXPORT i64 copy_pieces(IN(Piece, pieces), IN(Frame, frames), IN(byte, patterns), IN(char, paths),

@@ -42,6 +42,41 @@ INLINE uint16_t e4m3_as_f16(byte code) {
     return (shifted & 0x3F80) == 0x3F80 ? shifted | 0x7E00 : shifted;
 }
 
+// A floating type of a few bits. The exponent is that of an fp32 number.
+typedef struct {
+    int32_t mantissa_bits, least_exponent, sign_bit;
+    float largest;
+} FloatForm;
+
+#define E4M3_FORM ((FloatForm){3, 127 - 6, 7, 448})
+#define E2M1_FORM ((FloatForm){1, 127, 3, 6})
+
+INLINE int32_t clamped_size(FloatForm form, float number) {
+    return magnitude(number) < magnitude(form.largest) ? magnitude(number) : magnitude(form.largest);
+}
+
+INLINE int32_t exponent_in(FloatForm form, float number) {
+    int32_t exponent = clamped_size(form, number) >> 23;
+    return exponent > form.least_exponent ? exponent : form.least_exponent;
+}
+
+// The distance between the two values around a number.
+INLINE float step_at(FloatForm form, float number) {
+    return from_bits((exponent_in(form, number) - form.mantissa_bits) << 23);
+}
+
+// Clamps a number, rounds it in place to nearest even, and returns its code.
+// The CPU does the rounding: a number is added whose last bit is worth as much as the code's.
+INLINE byte encode_float(FloatForm form, float *number) {
+    uint32_t sign = bits_of(*number) & SIGN;
+    int32_t exponent = exponent_in(form, *number);
+    int32_t first_code = (exponent - form.least_exponent) << form.mantissa_bits;
+    float magic = from_bits((exponent + 23 - form.mantissa_bits) << 23 | first_code);
+    float sum = from_bits(clamped_size(form, *number)) + magic;
+    *number = from_bits(bits_of(sum - magic) | sign);
+    return (byte)(bits_of(sum) | sign >> (31 - form.sign_bit));
+}
+
 // Returns whether a finite number became infinite.
 INLINE bool load(i64 type, const byte *restrict source, i64 count, float *restrict out) {
     int overflows = 0;
@@ -90,6 +125,9 @@ INLINE bool store(i64 type, const float *restrict numbers, i64 count, byte *rest
             ((any_f16 *)out)[i] = (__fp16)numbers[i];
             overflows |= is_finite_from(numbers[i], 65520.0f);
         }
+        break;
+    case E4M3:  // which is only stored as a scale, and saturates
+        EACH(i, count) out[i] = encode_float(E4M3_FORM, &(float){numbers[i]});
         break;
     case BF16: {
         const float limit = 0x1.FFp127f;

@@ -1,16 +1,19 @@
 """What several schemes share: codes in blocks with one scale each, and codes packed into words."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ckptcore.errors import some
 from ckptcore.quantization.scheme import Misfit, QuantizedWeight, UnknownVariant, squeeze
-from ckptcore.tensors.boxes import Box, Shape
+from ckptcore.tensors.boxes import Box, Shape, with_item
 from ckptcore.tensors.compute import can_compute
-from ckptcore.tensors.dequantized import Codes, Scaled, block_counts
-from ckptcore.tensors.dtypes import BF16, E8M0
+from ckptcore.tensors.dequantized import Codes, Scaled, TwoLevel, block_counts
+from ckptcore.tensors.dtypes import BF16, E4M3, E8M0, F32, I32, I64
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.reader import Reader
 from ckptcore.tensors.scratch import Array
+from ckptcore.tensors.unpacked import gather
 from ckptcore.tensors.views import reshape
 
 FLOAT8: dict[str, Codes] = {"float8_e4m3fn": "float8_e4m3fn", "float8_e5m2": "float8_e5m2"}
@@ -38,6 +41,22 @@ def apply_scales(
         )
     scales = reshape(scales, block_counts(shape, fitting[0]))
     return Scaled(BF16, shape, kind, fitting[0], codes, scales)
+
+
+def in_two_levels(name: str, scales: Node, outer: Node, divides: bool) -> Node:
+    """NVFP4's scales: one in fp8 for each block, and one number for the whole weight."""
+    if scales.dtype is not E4M3 or outer.numel != 1 or not can_compute(outer):
+        raise Misfit(f"{name} does not have fp8 scales and one global scale")
+    return TwoLevel(F32, scales.shape, scales, reshape(outer, (1,)), divides)
+
+
+def by_group_index(name: str, node: Scaled, indices: Node, axis: int) -> Scaled:
+    """The weight in which `indices` says to which group each element along `axis` belongs."""
+    if indices.shape != (node.shape[axis],) or indices.dtype not in (I32, I64):
+        raise Misfit(f"the g_idx of {name} does not have an integer for each input")
+    zeros = node.zeros and gather(node.zeros, indices, axis)
+    block = with_item(node.block, axis, 1)
+    return replace(node, block=block, scales=gather(node.scales, indices, axis), zeros=zeros)
 
 
 def ceil_div(total: int, size: int) -> int:

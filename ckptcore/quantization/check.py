@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from ckptcore.checkpoint.config import Config
 from ckptcore.checkpoint.names import skeleton
-from ckptcore.containers.documents import read_json
 from ckptcore.errors import SourceError, some
 from ckptcore.quantization import detect, registry
 from ckptcore.quantization.scheme import Misfit, QuantizedWeight, Scheme, UnknownVariant
@@ -74,7 +73,7 @@ def check_quantization(
     config: Config, side_files: Mapping[str, Entry | bytes], tensors: Tensors, url: str
 ) -> None:
     """Refuse weights that would load as other numbers than they stand for."""
-    config = _with_settings_file(config, side_files.get(detect.GPTQ_FILE))
+    config = detect.with_settings_file(config, side_files)
     method = detect.method(config)
     if method is None and side_files.keys().isdisjoint(detect.FILES):
         if marks := detect.marks(tensors):
@@ -95,15 +94,6 @@ def check_quantization(
             "is another model's.",
             DAMAGED,
         )
-
-
-def _with_settings_file(config: Config, file: Entry | bytes | None) -> Config:
-    """Older GPTQ models have their settings in a side file, which may name no method."""
-    if detect.settings(config) or not isinstance(file, Entry):
-        return config
-    settings = read_json(file)
-    is_known = settings.keys() & {"bits", "quant_method"}
-    return {**config, detect.KEY: {"quant_method": "gptq"} | settings} if is_known else config
 
 
 def _refuse_other_method(config: Config, method: str, tensors: Tensors, url: str) -> None:

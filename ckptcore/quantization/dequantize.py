@@ -12,7 +12,7 @@ from ckptcore.quantization.check import DAMAGED, OWN_CONFIG
 from ckptcore.quantization.scheme import Misfit, Stored, UnknownVariant
 from ckptcore.tensors.node import Tensors
 
-_OF_ACTIVATIONS = re.compile(r"[._](input|output|activation)_(scale|zero_point)$")
+_OF_ACTIVATIONS = re.compile(r"[._](input|output|activation)_((global_)?scale|zero_point)$")
 _OF_CACHE = re.compile(r"attn\.(\w+\.)?(q|k|v|kv|prob_output)_(scale|zero_point)$")
 
 
@@ -20,8 +20,8 @@ def dequantize_tensors(tensors: Tensors, config: Config, url: str) -> Stored:
     """`tensors` with bf16 weights in place of the quantized weights, and without any scale."""
     rest = dict(tensors)
     weights = _take_weights(rest, config, url)
-    modules = {name.removesuffix(".weight") for name in (*weights, *rest)}
-    rest = {name: node for name, node in rest.items() if not _scales_activations(name, modules)}
+    for name in activation_scales(weights | rest):
+        del rest[name]
     if unexplained := _unexplained(rest, weights):
         raise SourceError(
             f"{url} has {some(unexplained, 3)}, which {detect.method(config)} as config.json "
@@ -55,15 +55,28 @@ def _take_weights(tensors: Stored, config: Config, url: str) -> Stored:
         raise SourceError(f"In {url}, {misfit}.", DAMAGED) from None
 
 
-def _scales_activations(name: str, modules: set[str]) -> bool:
-    """Such a name counts only beside a weight, since a model's own parameter may have it too."""
-    found = _OF_ACTIVATIONS.search(name)
-    return bool((found and name[: found.start()] in modules) or _OF_CACHE.search(name))
+def activation_scales(tensors: Tensors) -> list[str]:
+    """The scales of activations and of the cache.
+
+    A model's own parameter may have such a name too, so the name counts only beside a weight.
+    """
+    modules = {detect.plain_name(name).removesuffix(".weight") for name in tensors}
+    return [
+        name
+        for name in tensors
+        if ((found := _OF_ACTIVATIONS.search(name)) and name[: found.start()] in modules)
+        or _OF_CACHE.search(name)
+    ]
 
 
 def _unexplained(rest: Tensors, weights: Tensors) -> list[str]:
     """The tensors that the reader left, although they belong to a quantized weight."""
     modules = {name.removesuffix(".weight") for name in weights}
-    beside = [n for n in rest if n.rpartition(".")[0] in modules and not n.endswith(".bias")]
+    beside = [n for n in rest if _owner(n) in modules and not n.endswith(".bias")]
     found = (*detect.marks(rest), *detect.lack_scales(rest), *beside, *(rest.keys() & weights))
     return list(dict.fromkeys(found))
+
+
+def _owner(name: str) -> str:
+    """The module of a tensor. bitsandbytes puts a weight's parts below the weight's name."""
+    return name.partition(".weight.")[0] if ".weight." in name else name.rpartition(".")[0]

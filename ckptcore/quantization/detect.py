@@ -4,20 +4,22 @@ import re
 from collections.abc import Iterable, Mapping
 
 from ckptcore.checkpoint.config import Config, lookup
+from ckptcore.containers.documents import read_json
 from ckptcore.quantization import registry
+from ckptcore.storage.base import Entry
 from ckptcore.tensors.boxes import Shape
 from ckptcore.tensors.node import Node
 
 KEY = "quantization_config"
-GPTQ_FILE = "quantize_config.json"
-FILES = ("hf_quant_config.json", GPTQ_FILE)  # side files that stand in for KEY
+_GPTQ_FILE, _MODELOPT_FILE = "quantize_config.json", "hf_quant_config.json"
+FILES = (_MODELOPT_FILE, _GPTQ_FILE)  # side files that stand in for KEY
 _OTHER_KEYS = ("text_config.quantization_config", "compression_config", "quantization")
 
 # Methods without a scheme whose weights are never plain on disk, with the endings of their codes.
 # Other methods, such as BitNet's, quantize plain weights as they run, and need their config for it.
 _OTHER_METHODS = {
     "fbgemm_fp8": ("weight", "proj"),
-    **dict.fromkeys(("aqlm", "auto-round", "eetq", "hqq", "modelopt"), ("",)),
+    **dict.fromkeys(("aqlm", "auto-round", "eetq", "hqq"), ("",)),
     **dict.fromkeys(("quanto", "quark", "torchao"), ("",)),
 }
 _PACKED = re.compile(
@@ -112,6 +114,18 @@ def settings(config: Config) -> Config:
     """The config's `quantization_config`, under whichever key it lies. Empty if it has none."""
     found = (lookup(config, key) for key in (KEY, *_OTHER_KEYS))
     return next((each for each in found if isinstance(each, dict) and each), {})
+
+
+def with_settings_file(config: Config, side_files: Mapping[str, Entry | bytes]) -> Config:
+    """Older GPTQ and ModelOpt models have their settings in a side file, which names no method."""
+    if settings(config):
+        return config
+    found = {n: read_json(file) for n in FILES if isinstance(file := side_files.get(n), Entry)}
+    if isinstance(stated := found.get(_MODELOPT_FILE, {}).get("quantization"), dict):
+        return {**config, KEY: stated | {"quant_method": "modelopt"}}
+    if (stated := found.get(_GPTQ_FILE, {})).keys() & {"bits", "quant_method"}:
+        return {**config, KEY: {"quant_method": "gptq"} | stated}
+    return config
 
 
 def method(config: Config) -> str | None:

@@ -7,11 +7,14 @@ Despite its name, the scale multiplies the codes. Without `weight_block_size` a 
 scale, which may also be called `X.weight_scale`.
 """
 
+from functools import partial
+from math import prod
 from typing import Any
 
 from ckptcore.checkpoint.config import Config
 from ckptcore.quantization.blocks import FLOAT8, apply_scales, ceil_div, matrix_shape
 from ckptcore.quantization.scheme import (
+    Likeness,
     Misfit,
     PlainWeights,
     QuantizedWeight,
@@ -19,13 +22,14 @@ from ckptcore.quantization.scheme import (
     Scheme,
     Stored,
     UnknownVariant,
+    Unquantized,
 )
-from ckptcore.quantization.settings import WHOLE, read_block, require_one_of
-from ckptcore.tensors import quantized
+from ckptcore.quantization.settings import is_outside, read_block, read_names, require_one_of
 from ckptcore.tensors.boxes import Shape
 from ckptcore.tensors.dtypes import U8
-from ckptcore.tensors.fp8 import BLOCK
-from ckptcore.tensors.node import Node
+from ckptcore.tensors.encoding import WHOLE, Encoding, Rule
+from ckptcore.tensors.quantized import Parts
+from ckptcore.tensors.views import reshape
 
 _BLOCK_KEY = "weight_block_size"
 
@@ -68,19 +72,35 @@ def _read(tensors: Stored, settings: Config) -> PlainWeights:
             yield name, apply_scales(name, kind, [sides], codes, scales, are_exponents)
 
 
-def _quantize(name: str, weight: Node) -> Stored:
-    codes, scales = quantized.quantize(weight, "block")
-    return {name: codes, f"{name}_scale_inv": scales}
+def _name_parts(name: str, shape: Shape, parts: Parts) -> Stored:
+    experts, (rows, columns) = shape[:-2], parts.scales.shape
+    scales = reshape(parts.scales, (*experts, rows // prod(experts), columns))
+    return {name: reshape(parts.codes, shape), f"{name}_scale_inv": scales}
 
 
-def _settings(unquantized: list[str]) -> dict[str, Any]:
+def _settings(encoding: Encoding, unquantized: Unquantized) -> dict[str, Any]:
     return {
         "quant_method": "fp8",
         "fmt": "e4m3",
         "activation_scheme": "dynamic",
-        _BLOCK_KEY: [BLOCK, BLOCK],
-        "modules_to_not_convert": unquantized,
+        _BLOCK_KEY: list(encoding.block),
+        "modules_to_not_convert": [*unquantized.modules, *unquantized.holders],
     }
+
+
+def _recipe(block: Shape, rule: Rule) -> Recipe:
+    encoding = Encoding("float8_e4m3fn", block, rule, "float32")
+    return Recipe(encoding, _name_parts, _settings, dims=(2, 3))
+
+
+def _like(settings: Config) -> Likeness:
+    require_one_of(settings, "fmt", None, "e4m3")
+    require_one_of(settings, "expert_dtype", None, "fp8")
+    rule: Rule = "ceiling" if settings.get("scale_fmt") == "ue8m0" else "reciprocal"
+    key = "ignored_layers" if settings.get("ignored_layers") else "modules_to_not_convert"
+    is_static = settings.get("activation_scheme") == "static"
+    recipe = _recipe(read_block(settings, _BLOCK_KEY), rule)
+    return Likeness([recipe], partial(is_outside, read_names(settings, key)), key, str, is_static)
 
 
 SCHEME = Scheme(
@@ -88,5 +108,6 @@ SCHEME = Scheme(
     plain_shape=_plain_shape,
     read=_read,
     code_endings=("weight", "proj"),
-    recipes={"fp8-block": Recipe(_quantize, _settings, block=(BLOCK, BLOCK))},
+    recipes={"fp8-block": _recipe((128, 128), "reciprocal")},
+    like=_like,
 )

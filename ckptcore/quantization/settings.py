@@ -1,12 +1,12 @@
 """Reads values out of a `quantization_config`. An unexpected value raises `UnknownVariant`."""
 
+from fnmatch import fnmatchcase
 from typing import Any
 
 from ckptcore.checkpoint.config import Config
 from ckptcore.quantization.scheme import UnknownVariant
 from ckptcore.tensors.boxes import Shape
-
-WHOLE = 2**62  # the side of a block that spans its dim
+from ckptcore.tensors.encoding import WHOLE
 
 
 def require_one_of(settings: Config, key: str, *values: Any) -> None:
@@ -36,6 +36,22 @@ def read_block(settings: Config, key: str) -> Shape:
     if not (isinstance(sides, list) and len(sides) == 2 and all(map(_is_count, sides))):
         raise _unknown(settings, key)
     return tuple(sides)
+
+
+def read_names(settings: Config, key: str) -> list[str]:
+    names = settings.get(key) or []
+    if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+        raise _unknown(settings, key)
+    return names
+
+
+def is_outside(listed: list[str], module: str) -> bool:
+    """Whether a module is none of the listed ones, and lies in none. A name may hold a `*`."""
+    dotted = f".{module}."
+    return not any(
+        fnmatchcase(dotted, f"*.{name}.*") if "*" in name else f".{name}." in dotted
+        for name in listed
+    )
 
 
 def _is_count(value: Any) -> bool:

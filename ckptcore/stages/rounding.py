@@ -5,7 +5,7 @@ from functools import reduce
 
 from pydantic import Field
 
-from ckptcore.tensors.kernels import Squares
+from ckptcore.tensors.kernels import Sums
 from ckptcore.workspace.plan_store import Frozen
 from ckptcore.workspace.receipts import (
     Receipt,
@@ -20,22 +20,28 @@ class Rounding(Frozen):
     tensors: int
     relative_error: float
     worst: dict[str, float] = Field(description="The tensors with the largest relative errors.")
+    change_kept: float | None = Field(
+        None, description="If rounding was stochastic, the share of the fine-tune that is left."
+    )
 
     def __str__(self) -> str:
         name, error = next(iter(self.worst.items()))
+        kept = "" if self.change_kept is None else f"; {self.change_kept:.0%} of the change is left"
         return (
             f"relative error {self.relative_error:.2%} over {self.tensors} tensors; "
-            f"the worst is {name}, with {error:.2%}"
+            f"the worst is {name}, with {error:.2%}{kept}"
         )
 
 
 def rounding_of(receipts: Iterable[Receipt]) -> Rounding | None:
-    squares = {name: each for receipt in receipts for name, each in receipt.squares.items()}
-    if not squares:
+    sums = {name: each for receipt in receipts for name, each in receipt.sums.items()}
+    if not sums:
         return None
-    worst = sorted(squares, key=lambda name: (-squares[name].relative_error, name))[:_WORST]
+    worst = sorted(sums, key=lambda name: (-sums[name].relative_error, name))[:_WORST]
+    total = reduce(Sums.plus, sums.values())
     return Rounding(
-        tensors=len(squares),
-        relative_error=round(reduce(Squares.plus, squares.values()).relative_error, 6),
-        worst={name: round(squares[name].relative_error, 6) for name in worst},
+        tensors=len(sums),
+        relative_error=round(total.relative_error, 6),
+        worst={name: round(sums[name].relative_error, 6) for name in worst},
+        change_kept=round(total.kept / total.change, 4) if total.change else None,
     )

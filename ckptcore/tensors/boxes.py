@@ -145,6 +145,13 @@ def blocks_of(box: Box, block: Shape) -> Box:
     return Box(first, tuple(b - a for a, b in zip(first, stop, strict=True)))
 
 
+def elements_of(blocks: Box, block: Shape, shape: Shape) -> Box:
+    """The elements of a tensor of `shape` that lie in some blocks of a grid."""
+    first = tuple(at * size for at, size in zip(blocks.start, block, strict=True))
+    stop = (min(at * size, end) for at, size, end in zip(blocks.stop, block, shape, strict=True))
+    return Box(first, tuple(b - a for a, b in zip(first, stop, strict=True)))
+
+
 def covering_range(shape: Shape, box: Box) -> tuple[int, int]:
     """The row-major elements from the first of a non-empty box to just past its last."""
     return reach(box, row_major_strides(shape))

@@ -7,69 +7,24 @@ from typing import Any, Literal
 import numpy as np
 
 from ckptcore.tensors import floats, kernels
-from ckptcore.tensors.boxes import Box, Shape, blocks_of, slab_boxes, with_item
+from ckptcore.tensors.boxes import Box, Shape, blocks_of, elements_of, slab_boxes
 from ckptcore.tensors.dtypes import E8M0, U8, DType
 from ckptcore.tensors.node import Cast, Decode, Node, immutable
 from ckptcore.tensors.reader import Extent, Reader
 from ckptcore.tensors.scratch import Array, contiguous, scratch
 
-Codes = Literal["float8_e4m3fn", "float8_e5m2", "int4", "float4"]
+# A kind of codes, or the value of each code. An integer is stored with half of its range added.
+Codes = Literal["float8_e4m3fn", "float8_e5m2", "int4", "int8", "float4"] | tuple[float, ...]
 
 _FLOAT4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
-
-
-@immutable
-class Nibbles(Node):
-    """The 4-bit fields of the integers `words` as bytes: along `axis`, the lowest first."""
-
-    words: Node
-    axis: int
-
-    @property
-    def children(self) -> tuple[Node, ...]:
-        return (self.words,)
-
-    @property
-    def _block(self) -> Shape:
-        return with_item((1,) * len(self.shape), self.axis, 2 * self.words.dtype.size)
-
-    def read(self, box: Box, out: Array, reader: Reader) -> None:
-        held = blocks_of(box, self._block)
-        with scratch(held.shape, self.words.dtype.carrier) as words:
-            self.words.read(held, words, reader)
-            pairs = np.ascontiguousarray(words.swapaxes(self.axis, -1)).view(np.uint8).astype("<u2")
-        pairs |= pairs << 4
-        pairs &= 0x0F0F
-        within = box.seen_from(_elements_of(held, self._block, self.shape).start)
-        out[...] = pairs.view(np.uint8).swapaxes(self.axis, -1)[within.slices]
-
-    def extents(self, box: Box) -> Iterator[Extent]:
-        return self.words.extents(blocks_of(box, self._block))
-
-    def _crop(self, box: Box) -> Node:
-        held = blocks_of(box, self._block)
-        kept = _elements_of(held, self._block, self.shape)
-        inner = replace(self, shape=kept.shape, words=self.words.crop(held))
-        return inner.window(box.seen_from(kept.start))
-
-    def _fields(self) -> tuple[Any, ...]:
-        return self.words.encode(), self.axis
-
-    @staticmethod
-    def decode_fields(fields: list[Any], decode: Decode) -> tuple[Any, ...]:
-        return decode(fields[0]), fields[1]
-
-
-def nibbles(words: Node, axis: int, length: int) -> Node:
-    return Nibbles(U8, with_item(words.shape, axis, length), words, axis)
 
 
 @immutable
 class Scaled(Node):
     """Dequantized numbers: each byte of `values`, read as `codes`, times its block's scale.
 
-    The product is rounded once. The last `block` of a dim may be short. A scale of one byte is an
-    exponent. `zeros` has the code that means 0 in each block, if the scheme is asymmetric.
+    The product is rounded once. The last `block` of a dim may be short. `zeros` has
+    the code that means 0 in each block, if the scheme is asymmetric.
     """
 
     codes: Codes
@@ -91,8 +46,7 @@ class Scaled(Node):
 
     def _read_part(self, box: Box, out: Array, reader: Reader) -> None:
         held = blocks_of(box, self.block)
-        self.scales.read(held, raw := np.empty(held.shape, self.scales.dtype.carrier), reader)
-        scales = floats.to_float32(raw, E8M0 if raw.itemsize == 1 else self.scales.dtype)
+        scales = read_scales(self.scales, held, reader)
         meanings, zeros = _meanings(self.codes), None
         if self.zeros:
             self.zeros.read(held, zero_codes := np.empty(held.shape, np.uint8), reader)
@@ -109,7 +63,7 @@ class Scaled(Node):
     def _crop(self, box: Box) -> Node:
         blocks = blocks_of(box, self.block)
         # Nothing after the box is needed, since a last block may be short.
-        start = _elements_of(blocks, self.block, self.shape).start
+        start = elements_of(blocks, self.block, self.shape).start
         kept = Box(start, box.seen_from(start).stop)
         parts = self.values.crop(kept), *(child.crop(blocks) for child in self.children[1:])
         inner = Scaled(self.dtype, kept.shape, self.codes, self.block, *parts)
@@ -124,7 +78,50 @@ class Scaled(Node):
     @staticmethod
     def decode_fields(fields: list[Any], decode: Decode) -> tuple[Any, ...]:
         codes, block, *children = fields
-        return codes, tuple(block), *map(decode, children)
+        return (
+            tuple(codes) if isinstance(codes, list) else codes,
+            tuple(block),
+            *map(decode, children),
+        )
+
+
+@immutable
+class TwoLevel(Node):
+    """Scales in fp32: the `inner` scales times the one number `outer`, or over it if `divides`."""
+
+    inner: Node
+    outer: Node
+    divides: bool
+
+    @property
+    def children(self) -> tuple[Node, ...]:
+        return self.inner, self.outer
+
+    def read(self, box: Box, out: Array, reader: Reader) -> None:
+        inner, outer = read_scales(self.inner, box, reader), read_number(self.outer, reader)
+        with np.errstate(all="ignore"):
+            out.view(np.float32)[...] = inner / outer if self.divides else inner * outer
+
+    def extents(self, box: Box) -> Iterator[Extent]:
+        yield from self.inner.extents(box)
+        yield from self.outer.extents(Box.whole(self.outer.shape))
+
+    def _fields(self) -> tuple[Any, ...]:
+        return self.inner.encode(), self.outer.encode(), self.divides
+
+    @staticmethod
+    def decode_fields(fields: list[Any], decode: Decode) -> tuple[Any, ...]:
+        return decode(fields[0]), decode(fields[1]), fields[2]
+
+
+def read_scales(scales: Node, box: Box, reader: Reader) -> Array:
+    """Read a box of scales as fp32. An unsigned byte is the exponent of a power of two."""
+    scales.read(box, raw := np.empty(box.shape, scales.dtype.carrier), reader)
+    return floats.to_float32(raw, E8M0 if scales.dtype is U8 else scales.dtype)
+
+
+def read_number(node: Node, reader: Reader) -> np.float32:
+    return np.float32(read_scales(node, Box.whole(node.shape), reader).item())
 
 
 def is_dequantized(node: Node) -> bool:
@@ -136,15 +133,12 @@ def block_counts(shape: Shape, block: Shape) -> Shape:
 
 
 def _meanings(codes: Codes) -> Array:
-    if codes == "int4":
-        return np.arange(-8, 8, dtype=np.float32)
+    if isinstance(codes, tuple):
+        return np.array(codes, np.float32)
+    if codes in ("int4", "int8"):
+        half = 8 if codes == "int4" else 128
+        return np.arange(-half, half, dtype=np.float32)
     if codes == "float4":
         return np.outer([1.0, -1.0], _FLOAT4).astype(np.float32).reshape(-1)
     # The kernel works E4M3 out, which is faster than a table.
     return np.empty(0, np.float32) if codes == "float8_e4m3fn" else floats.float8_table(codes)
-
-
-def _elements_of(blocks: Box, block: Shape, shape: Shape) -> Box:
-    first = tuple(at * size for at, size in zip(blocks.start, block, strict=True))
-    stop = (min(at * size, end) for at, size, end in zip(blocks.stop, block, shape, strict=True))
-    return Box(first, tuple(b - a for a, b in zip(first, stop, strict=True)))

@@ -31,6 +31,8 @@ BF16 = DType("bfloat16", 2, "BF16", "BFloat16Storage")
 U8 = DType("uint8", 1, "U8", "ByteStorage")
 E4M3 = DType("float8_e4m3fn", 1, "F8_E4M3")
 E8M0 = DType("float8_e8m0fnu", 1, "F8_E8M0")
+I32 = DType("int32", 4, "I32", "IntStorage")
+I64 = DType("int64", 8, "I64", "LongStorage")
 F4_PAIR = DType("float4_e2m1fn_x2", 1, "F4")
 
 _ALL = (
@@ -45,8 +47,8 @@ _ALL = (
     DType("float8_e5m2", 1, "F8_E5M2"),
     DType("float8_e4m3fnuz", 1, "F8_E4M3FNUZ"),
     DType("float8_e5m2fnuz", 1, "F8_E5M2FNUZ"),
-    DType("int64", 8, "I64", "LongStorage"),
-    DType("int32", 4, "I32", "IntStorage"),
+    I64,
+    I32,
     DType("int16", 2, "I16", "ShortStorage"),
     DType("int8", 1, "I8", "CharStorage"),
     DType("uint64", 8, "U64"),

@@ -4,7 +4,9 @@ Each function takes the elements of a `box` of a tensor, and the numbers of the 
 meets.
 """
 
-from typing import NamedTuple
+from enum import IntEnum
+from operator import add
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -18,18 +20,52 @@ from ckptcore.tensors.scratch import Array, contiguous
 _NO_NUMBERS = np.empty(0, np.float32)
 
 
-class Squares(NamedTuple):
-    """Sums of squares: of what quantizing has changed, and of the weights."""
+Kind = Literal["float8_e4m3fn", "int4", "float4"]
+_KINDS = get_args(Kind)  # as `native/core.h` counts them
+
+
+class Operation(IntEnum):
+    """How a weight and its block's factor give the number that is rounded to a code."""
+
+    MULTIPLY = 0
+    DIVIDE = 1
+    DIVIDE_IN_TYPE = 2  # the quotient is first rounded to the weight's dtype
+    DIVIDE_TIES_AWAY = 3  # a tie is rounded away from zero, and not to even
+
+
+class Sums(NamedTuple):
+    """Sums over the elements of a quantized weight.
+
+    Attributes:
+        error: Of the squares of what quantizing has changed.
+        weight: Of the squares of the weights.
+        kept: Of a fine-tune's change, times what the codes have of that change.
+        change: Of the squares of the fine-tune's change.
+        nearest_error: What `error` would be if rounding were not stochastic.
+    """
 
     error: float = 0
     weight: float = 0
+    kept: float = 0
+    change: float = 0
+    nearest_error: float = 0
 
-    def plus(self, other: "Squares") -> "Squares":
-        return Squares(self.error + other.error, self.weight + other.weight)
+    def plus(self, other: "Sums") -> "Sums":
+        return Sums(*map(add, self, other))
 
     @property
     def relative_error(self) -> float:
         return float(np.nan_to_num((self.error / (self.weight or 1)) ** 0.5))
+
+
+class Weights(NamedTuple):
+    """A box of a weight with its elements, and a factor for each of the blocks that it meets."""
+
+    box: Box
+    block: Shape
+    raw: Array
+    dtype: DType
+    factors: Array
 
 
 def find_maxima(box: Box, block: Shape, raw: Array, dtype: DType) -> Array:
@@ -41,15 +77,33 @@ def find_maxima(box: Box, block: Shape, raw: Array, dtype: DType) -> Array:
     return maxima
 
 
-def quantize(
-    box: Box, block: Shape, raw: Array, dtype: DType, factors: Array, multiplies: bool, out: Array
-) -> Squares:
-    """Set `out` to the codes of a matrix over its `factors`, or times them if `multiplies`."""
-    weights = np.ascontiguousarray(raw), floats.KERNEL_TYPES[dtype]
-    squares = np.zeros(2, np.float64)
+def quantize(weights: Weights, kind: Kind, operation: Operation, out: Array) -> Sums:
+    """Set the bytes `out` to the nearest codes."""
+    return _encode("quantize", weights, kind, (operation,), out)
+
+
+def quantize_stochastically(
+    weights: Weights, kind: Kind, before: Array | None, seed: int, width: int, out: Array
+) -> Sums:
+    """Set the bytes `out` to codes that are rounded up or down by chance. Factors are scales.
+
+    `before` has the weights' earlier values in fp32, and `width` is that of the whole matrix.
+    """
+    top, left = weights.box.start
+    dither = np.array([seed, top * width + left, width], np.int64)
+    earlier = _NO_NUMBERS if before is None else before
+    return _encode("quantize_stochastically", weights, kind, (earlier, dither), out)
+
+
+def _encode(
+    kernel: str, weights: Weights, kind: Kind, how: tuple[Array | int, ...], out: Array
+) -> Sums:
+    box, block, raw, dtype, factors = weights
+    numbers = np.ascontiguousarray(raw), floats.KERNEL_TYPES[dtype], np.ascontiguousarray(factors)
+    sums = np.zeros(len(Sums._fields), np.float64)
     with contiguous(out) as codes:
-        call("quantize", _grid(box, block), *weights, factors, multiplies, codes, squares)
-    return Squares(*squares.tolist())
+        call(kernel, _grid(box, block), *numbers, _KINDS.index(kind), *how, codes, sums)
+    return Sums(*sums.tolist())
 
 
 def dequantize(

@@ -1,4 +1,4 @@
-"""The interface of every recipe, and the two nodes that cropping any other may give."""
+"""The interface of every recipe, and the few nodes that need no other."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -103,6 +103,23 @@ class Fill(Node):
 
     def _crop(self, box: Box) -> Node:
         return Fill(self.dtype, box.shape)
+
+
+@immutable
+class Constant(Node):
+    """A few integers that the export itself states, such as the shape of a packed weight."""
+
+    values: tuple[int, ...]
+
+    def read(self, box: Box, out: Array, reader: Reader) -> None:
+        out[...] = self.values[box.start[0] : box.stop[0]]
+
+    def _fields(self) -> tuple[Any, ...]:
+        return (self.values,)
+
+    @staticmethod
+    def decode_fields(fields: list[Any], decode: Decode) -> tuple[Any, ...]:
+        return (tuple(fields[0]),)
 
 
 @immutable

@@ -11,14 +11,15 @@ from ckptcore.errors import Stopped
 from ckptcore.storage import store
 from ckptcore.storage.base import File
 from ckptcore.tensors.checksums import CrcTracker
-from ckptcore.tensors.kernels import Squares
-from ckptcore.tensors.scratch import Array
+from ckptcore.tensors.kept import KeptArrays, SharedResults
+from ckptcore.tensors.kernels import Sums
 from ckptcore.tensors.transposing import Budget, Transposer
 from ckptcore.util.sizes import KiB, MiB
 
 T = TypeVar("T")
 
 REMOTE_GAP = MiB  # a smaller gap between rows on a remote store is read and dropped
+_KEPT_FACTORS = 32 * MiB
 _OPEN_FILES = 16  # per reader; a few readers stay far below `ulimit -n 256`
 # Pieces stay open while slabs pass through them, which is one per rank if they are columns.
 _OPEN_PIECES = {False: 16_384, True: 64}  # by whether each holds data
@@ -78,11 +79,13 @@ class Reader:
         self.slab, self._skip = slab, skip
         self.crc_tracker = CrcTracker()
         self.transposer = Transposer(slab, budget or Budget())
-        self.maxima: dict[Hashable, dict[int, Array]] = {}  # by weight and strip, for its scales
-        self.squares: dict[str, Squares] = {}  # of each tensor that was quantized
+        self.factors = KeptArrays(_KEPT_FACTORS)  # by weight and strip, until its scales are read
+        self.maxima = SharedResults()  # of whole weights
+        self.sums: dict[str, Sums] = {}  # of each tensor that was quantized
         self._stop = stop or threading.Event()
         self._open = lru_cache(_OPEN_FILES)(lambda url: store(url).open(url, once))
         self._pieces: dict[bool, dict[Hashable, _Opened]] = {False: {}, True: {}}
+        self._numbers: dict[Hashable, int] = {}
         self._lock = threading.Lock()
 
     @property
@@ -94,9 +97,14 @@ class Reader:
     def tensor(self, name: str) -> None:
         _thread.tensor = name
 
-    def add_squares(self, squares: Squares) -> None:
+    def add_sums(self, sums: Sums) -> None:
         with self._lock:
-            self.squares[self.tensor] = squares.plus(self.squares.get(self.tensor, Squares()))
+            self.sums[self.tensor] = sums.plus(self.sums.get(self.tensor, Sums()))
+
+    def number_of(self, key: Hashable) -> int:
+        """A number that stands for a key which is slow to compare, such as a node."""
+        with self._lock:
+            return self._numbers.setdefault(key, len(self._numbers))
 
     def skips(self, file: File, gap: int) -> bool:
         return gap >= (REMOTE_GAP if file.is_remote else self._skip)

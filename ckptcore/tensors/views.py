@@ -181,9 +181,12 @@ class Reshape(View):
         return reshape(flat, rows.shape).window(box.seen_from(rows.start))
 
 
+def without_reshape(node: Node) -> Node:
+    return node.inner if isinstance(node, Reshape) else node
+
+
 def reshape(node: Node, shape: Shape) -> Node:
-    if isinstance(node, Reshape):
-        node = node.inner
+    node = without_reshape(node)
     return node if node.shape == shape else Reshape(node.dtype, shape, node)
 
 

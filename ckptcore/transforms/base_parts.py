@@ -41,6 +41,7 @@ def _find_base(model: Model, source: Input, context: Context) -> Model | None:
     # A quantized release gives plain parts to a plain fine-tune.
     update = {
         "dequantize": not detect.marks(model.stored),
+        "quantize": None,
         "source_names": None,
         "run_folder": None,
     }

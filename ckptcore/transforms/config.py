@@ -44,7 +44,7 @@ def configure(model: Model, source: Input, context: Context) -> Model:
         )
         _hold_against_trainer(model, source, fixed, context)
         model = match_config_to_weights(model, fixed, report)
-    elif options.dequantize:
+    elif options.dequantizes:
         model = _drop_quantization(model, fixed, report)
     model = add_side_code(align_token_ids(model, source, context), source, context)
     if options.set:
@@ -89,7 +89,8 @@ Edit = tuple[dict[str, Any], str] | None  # the new config, and a note that says
 
 
 def _drop_quantization(model: Model, fixed: set[str], report: Report) -> Model:
-    if detect.KEY in fixed or not detect.is_left_over(model.config, model.stored):
+    stated = detect.with_settings_file(model.config, model.side_files)
+    if detect.KEY in fixed or not detect.is_left_over(stated, model.stored):
         return model
     report.note(f"Config: {detect.KEY} is left out, since these weights are not quantized")
     side_files = {name: file for name, file in model.side_files.items() if name not in detect.FILES}

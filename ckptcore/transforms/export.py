@@ -17,7 +17,8 @@ from ckptcore.transforms.filters import filter_names, rename
 from ckptcore.transforms.load import load_source
 from ckptcore.transforms.merge import merge
 from ckptcore.transforms.names import name
-from ckptcore.transforms.quantize import quantize
+from ckptcore.transforms.quantize.apply import quantize
+from ckptcore.transforms.rounded_merge import report_rounded_merge
 
 
 class Conversion(NamedTuple):
@@ -35,5 +36,6 @@ def build_export(url: str, context: Context) -> Conversion:
     export = filter_names(export, model, options)
     export = cast(export, model, options)
     export = rename(export, options)
-    export = quantize(export, model, options)
+    export = quantize(export, model, source, context)
+    report_rounded_merge(export, options)
     return Conversion(source.checkpoint, export, check(export, model, source, options))

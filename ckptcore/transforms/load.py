@@ -35,6 +35,7 @@ class Input:
     """One checkpoint of a job, and the model in it.
 
     Attributes:
+        url: As the job gives it.
         selection: Where the model lay in the checkpoint, and the training state around it.
         folders: Where the model's side files are looked for, in order.
         run_folders: The folder of the training run, if that is among `folders`.
@@ -42,6 +43,7 @@ class Input:
         found_config: The first config.json in `folders`, as that file has it.
     """
 
+    url: str
     checkpoint: Checkpoint
     model: Model
     selection: Selection
@@ -101,7 +103,7 @@ def _load(
     checkpoint, own = _read(url, wanted == "all" and not like, context), context.own_folders(url)
     report.extend(checkpoint.report)
     refuse_empty_adapter(checkpoint, own[0])
-    if context.options.dequantize:
+    if context.options.dequantizes:
         checkpoint = dequantize(checkpoint, [*own, *folders, *context.assets], context.report)
     found = assets.find_config(folders)
     config = _given_config(found, like, report)
@@ -117,7 +119,7 @@ def _load(
     run = [folder for folder in folders if folder.url == context.options.run_folder]
     provenance = provenance_of(own[0])
     model = replace(model, settings=settings, adapters=provenance.adapters)
-    return Input(checkpoint, model, selection, folders, own, run, found, provenance)
+    return Input(url, checkpoint, model, selection, folders, own, run, found, provenance)
 
 
 def _read(url: str, is_whole_state: bool, context: Context) -> Checkpoint:

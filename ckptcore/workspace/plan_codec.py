@@ -10,11 +10,12 @@ from ckptcore.containers.dcp_item import Archived
 from ckptcore.containers.layout import RawBytes, Section, SmallTensors, TensorBytes, TensorFrame
 from ckptcore.tensors.boxes import Box, Region
 from ckptcore.tensors.compute import Compute, Product, Rescaled
-from ckptcore.tensors.dequantized import Nibbles, Scaled
+from ckptcore.tensors.dequantized import Scaled, TwoLevel
 from ckptcore.tensors.dtypes import BY_NAME
-from ckptcore.tensors.node import Fill, Node, Window
-from ckptcore.tensors.quantized import Quantized, Scales
+from ckptcore.tensors.node import Constant, Fill, Node, Window
+from ckptcore.tensors.quantized import GlobalScale, Quantized, Scales
 from ckptcore.tensors.stored import Stored
+from ckptcore.tensors.unpacked import Gathered, Unpacked
 from ckptcore.tensors.views import Permute, Reshape, Shuffle, Tiled
 from ckptcore.util.packing import pack, unpack
 from ckptcore.util.sizes import MiB
@@ -23,8 +24,10 @@ _KINDS = (
     Archived,
     Chunks,
     Compute,
+    Constant,
     Fill,
-    Nibbles,
+    Gathered,
+    GlobalScale,
     Permute,
     Product,
     Quantized,
@@ -35,6 +38,8 @@ _KINDS = (
     Shuffle,
     Stored,
     Tiled,
+    TwoLevel,
+    Unpacked,
     Window,
 )
 _NODES: dict[str, type[Node]] = {kind.__name__: kind for kind in _KINDS}

@@ -7,7 +7,7 @@ from ckptcore.containers.manifest import FileRecord, pieces_of
 from ckptcore.storage import read_bytes, store, urls
 from ckptcore.storage.base import Entry
 from ckptcore.tensors.checksums import Blob, Stretch, Unsettled
-from ckptcore.tensors.kernels import Squares
+from ckptcore.tensors.kernels import Sums
 from ckptcore.workspace import plan_codec
 
 RECEIPTS = "receipts"
@@ -29,7 +29,7 @@ class Findings(NamedTuple):
 class Receipt(NamedTuple):
     record: FileRecord
     unsettled: list[Unsettled]
-    squares: dict[str, Squares]
+    sums: dict[str, Sums]
     fingerprint: str
     findings: Findings
 
@@ -44,11 +44,11 @@ def read_receipt(folder: str, file: str) -> Receipt | None:
         findings, rest = map(json.loads, _lines(folder, file))
     except ValueError:  # there is none, or a power cut tore it
         return None
-    record, accounts, sums, fingerprint = rest
+    record, accounts, totals, fingerprint = rest
     record["tensors"] = pieces_of(record["tensors"])
     unsettled = [_account(*fields) for fields in accounts]
-    squares = {name: Squares(*pair) for name, pair in sums.items()}
-    return Receipt(record, unsettled, squares, fingerprint, Findings(*findings))
+    sums = {name: Sums(*each) for name, each in totals.items()}
+    return Receipt(record, unsettled, sums, fingerprint, Findings(*findings))
 
 
 def read_findings(folder: str, file: str) -> Findings | None:

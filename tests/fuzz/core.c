@@ -86,9 +86,14 @@ static void fuzz_numbers(int function) {
     } else if (function == 3) {
         find_maxima(WITH_SIZE(grid), WITH_SIZE(data), type, WITH_SIZE(per_block));
     } else if (function == 4) {
-        BUFFER(double, squares);
-        quantize(WITH_SIZE(grid), WITH_SIZE(data), type, WITH_SIZE(per_block), other,
-                 WITH_SIZE(out), WITH_SIZE(squares));
+        BUFFER(Sums, sums);
+        BUFFER(float, before);
+        TABLE(Dither, dither, 1);
+        quantize(WITH_SIZE(grid), WITH_SIZE(data), type, WITH_SIZE(per_block), other, next_number(),
+                 WITH_SIZE(out), WITH_SIZE(sums));
+        quantize_stochastically(WITH_SIZE(grid), WITH_SIZE(data), type, WITH_SIZE(per_block), other,
+                                WITH_SIZE(before), WITH_SIZE(dither), WITH_SIZE(out),
+                                WITH_SIZE(sums));
     } else {
         BUFFER(float, meanings);
         BUFFER(float, zeros);

@@ -11,13 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ckptcore.errors import SourceError
+from ckptcore.quantization.registry import recipes
 from ckptcore.tensors.boxes import Box
 from ckptcore.tensors.checksums import Blob
-from ckptcore.tensors.dequantized import Scaled, nibbles
+from ckptcore.tensors.dequantized import Scaled
 from ckptcore.tensors.dtypes import BY_NAME
-from ckptcore.tensors.quantized import quantize
+from ckptcore.tensors.quantized import Matrix, quantize
 from ckptcore.tensors.reader import Reader
 from ckptcore.tensors.stored import Stored
+from ckptcore.tensors.unpacked import unpack
 from ckptcore.workspace.plan_codec import load_node
 from tests.support.quantized import FP8, QUANTIZERS, spread
 from tests.support.tensors import raw
@@ -49,9 +51,13 @@ def assert_reads(node, want, box=None, reader=None):
     np.testing.assert_array_equal(got.ravel(), np.frombuffer(raw(want[box.slices]), got.dtype))
 
 
+def in_fp8(node, scheme):
+    return quantize(Matrix(node), recipes()[f"fp8-{scheme}"].encoding)[:2]
+
+
 def assert_quantizes(weight, scheme):
     with on_disk(weight) as (node,):
-        for got, want in zip(quantize(node, scheme), QUANTIZERS[scheme](weight), strict=True):
+        for got, want in zip(in_fp8(node, scheme), QUANTIZERS[scheme](weight), strict=True):
             assert_reads(got, want)
 
 
@@ -110,7 +116,7 @@ def test_boxes_that_cut_through_blocks_in_any_order(data, scheme, dtype):
     if data.draw(st.booleans()):
         weight[:128, : data.draw(st.sampled_from([128, None]))] = 0
     with on_disk(weight) as (node,):
-        pairs = list(zip(quantize(node, scheme), QUANTIZERS[scheme](weight), strict=True))
+        pairs = list(zip(in_fp8(node, scheme), QUANTIZERS[scheme](weight), strict=True))
         reader = Reader()
         for got, want in data.draw(st.permutations(pairs * 2)):
             assert_reads(got, want, box_in(data.draw, got.shape), reader)
@@ -143,7 +149,7 @@ def test_dequantizing_ragged_blocks_through_crops_and_boxes(data, codes, scale_d
         numbers = torch.cat([positive, -positive])[values.long()]
     want = (numbers * spread(scales.float(), block, shape)).to(dtype)
     with on_disk(stored, scales, zeros) as (values, scales, zeros):
-        values = nibbles(values, len(shape) - 1, shape[-1]) if codes[-1] == "4" else values
+        values = unpack(values, len(shape) - 1, shape[-1]) if codes[-1] == "4" else values
         node = Scaled(
             dtype_of(dtype), shape, codes, block, values, scales, zeros if has_zeros else None
         )

@@ -146,12 +146,11 @@ def test_asymmetric_int4(convert, llama, quantized, out):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"quant_method": "gptq"}, "gptq"),
-        ({"quant_method": "awq"}, "awq"),
-        ({"load_in_4bit": True}, "bitsandbytes"),
-        (compressed("nvfp4-pack-quantized"), "nvfp4"),
-        (compressed("pack-quantized", num_bits=4, actorder="group"), "actorder"),
-        (compressed("pack-quantized", num_bits=8), "num_bits"),
+        ({"quant_method": "hqq"}, "hqq"),
+        ({"quant_method": "awq", "bits": 3}, "bits = 3"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
+        (compressed("marlin-24"), "marlin-24"),
+        (compressed("pack-quantized", num_bits=8, strategy="channel"), "num_bits"),
         (BLOCKS | {"expert_dtype": "fp4"}, "fp4"),
         (BLOCKS | {"weight_block_size": [64, 64]}, "blocks of [64, 64]"),
         (None, "no config.json with a quantization_config"),

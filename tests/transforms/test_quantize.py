@@ -176,3 +176,19 @@ def test_torch_is_not_imported(llama, tmp_path, out):
     )
     subprocess.run([sys.executable, "-P", "-c", script], check=True)
     assert "quantization_config" not in models.config_in(tmp_path / "back")
+
+
+@pytest.mark.parametrize("scheme", ["int4", "nvfp4", "mxfp4", "mxfp8"])
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=() if f in CORE else pytest.mark.slow) for f in FAMILIES]
+)
+def test_transformers_gives_the_logits_of_what_we_read(convert, tmp_path, out, family, scheme):
+    if (family, scheme) == ("gpt_oss", "mxfp4"):
+        scheme = "mxfp4-experts"
+    model = wide(family)
+    convert(models.step(tmp_path / "in", model), "--quantize", scheme)
+    convert(out, "--dequantize", dest=tmp_path / "plain")
+    loaded, info = type(model).from_pretrained(out, output_loading_info=True)
+    assert not info["missing_keys"] and not info["unexpected_keys"]
+    want = models.logits(type(model).from_pretrained(tmp_path / "plain"))
+    assert gap(models.logits(loaded), want) < 0.02 and gap(want, models.logits(model)) < 0.5

@@ -1,5 +1,6 @@
 """Writes a folder that `from_pretrained` loads: safetensors, with an index if there are several."""
 
+import re
 from typing import Any
 
 from ckptcore.checkpoint.names import natural_key
@@ -12,10 +13,13 @@ from ckptcore.formats.target import Target
 from ckptcore.job.options import Options
 from ckptcore.models.config.restate import is_of_diffusers
 from ckptcore.storage.folder import Inputs
-from ckptcore.tensors.node import Node
-from ckptcore.tensors.quantized import Scales
+from ckptcore.tensors.node import Constant, Node
+from ckptcore.tensors.quantized import GlobalScale, Quantized, Scales
+from ckptcore.tensors.views import without_reshape
 
 Tensors = dict[str, Node]
+
+_QUANTIZED_PART = re.compile(r"_(packed|shape|blocks|scales|(global_)?scale(_inv)?)$")
 
 
 def lay_out(export: Export, options: Options, inputs: Inputs) -> list[FileLayout]:
@@ -61,7 +65,8 @@ def _units(tensors: Tensors) -> dict[str, Tensors]:
     """Group each quantized tensor with its scales, so that one pass can write both."""
     units: dict[str, Tensors] = {}
     for name, node in tensors.items():
-        owner = name.rpartition("_scale")[0] if isinstance(node, Scales) else name
+        is_part = isinstance(without_reshape(node), Quantized | Scales | GlobalScale | Constant)
+        owner = _QUANTIZED_PART.sub("", name) if is_part else name
         units.setdefault(owner, {})[name] = node
     return units
 
