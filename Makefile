@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 SOURCES := ckptcore cli client flows intake service tasks
 PACKAGING := pyproject.toml setup.py constraints.txt $(wildcard ckptcore/native/*.[ch])
 
-.PHONY: demo test test-slow lint bench fuzz catalogue
+.PHONY: demo test test-slow lint bench fuzz engines catalogue
 
 demo: .venv/.demo
 	$(BIN)/ckptflow demo
@@ -34,6 +34,16 @@ fuzz: .venv/.dev
 catalogue: .venv/.dev
 	$(PIP) scipy
 	$(BIN)/python -m tools.catalogue
+
+engines: .venv/.dev .venv/engines
+	$(BIN)/python -m tools.engines
+
+# vLLM cannot share an environment with Prefect. It borrows torch and transformers from ours.
+.venv/engines: tools/engines/requirements.txt | .venv/.dev
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet --no-deps --requirement $<
+	$(BIN)/python -c "import sysconfig; print(sysconfig.get_path('purelib'))" > "$$(echo $@/lib/*/site-packages)/borrowed.pth"
+	touch $@
 
 # A peer whose pins are not ours.
 .venv/llmcompressor: | $(BIN)/python

@@ -64,22 +64,27 @@ def once(command, environment, with_children=False):
 
 
 def touch_memory():
-    """A VM may give its free pages back to the host. Whoever uses them next would pay for that."""
-    subprocess.run([sys.executable, "-c", "import numpy; numpy.ones(10**9)"], check=True)
+    """Free some pages just before a command starts, when no return of pages to a host is due.
+
+    A VM may return pages two seconds after they are freed, and using them again is slow.
+    """
+    started = time.monotonic()
+    with tempfile.TemporaryFile(dir="/dev/shm", buffering=0) as file:
+        file.writelines([bytes(2**20)] * 3200)
+        time.sleep(max(0, started + 2.3 - time.monotonic()))
 
 
-def share_under_gil(command, out):
-    """The share of py-spy's samples of running threads in which the thread holds the GIL."""
-    spy, counts = [Path(sys.executable).with_name("py-spy"), "record", "-f", "raw", "-r", "200"], []
-    for option in (["--gil"], []):
-        shutil.rmtree(out, ignore_errors=True)
-        touch_memory()
-        with tempfile.NamedTemporaryFile("r") as stacks:
-            words = [*spy, *option, "-o", stacks.name, "--", *command]
-            subprocess.run(list(map(str, words)), capture_output=True, check=False)
-            counts.append(sum(int(line.split()[-1]) for line in stacks))
+def seconds_under_gil(command, out):
+    """The time for which py-spy, which does not pause the command, sees a thread hold the GIL."""
+    rate = 200
+    spy = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--nonblocking"]
+    with tempfile.NamedTemporaryFile("r") as stacks:
+        words = [*spy, "-f", "raw", "-r", rate, "-o", stacks.name, "--", *command]
+        said = subprocess.run(list(map(str, words)), capture_output=True, text=True).stdout
     shutil.rmtree(out)
-    return round(counts[0] / counts[1], 2)
+    # A sample fails if the stack changes while it is read, which it does only under the GIL.
+    samples, errors = map(int, re.search(r"Samples: (\d+) Errors: (\d+)", said).groups())
+    return round((samples + errors) / rate, 2)
 
 
 def stopped(command, out, number):
@@ -118,7 +123,8 @@ def race(
             before()
             shutil.rmtree(out, ignore_errors=True)
             os.sync()
-            touch_memory()
+            if out.is_relative_to("/dev/shm"):
+                touch_memory()
             seconds, megabytes, cpu = once(commands[name], environment or {}, with_children)
             rows[name]["seconds"].append(round(seconds, 2))
             rows[name]["cpu"].append(round(cpu, 2))

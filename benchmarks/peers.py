@@ -200,8 +200,10 @@ PEERS = {
     "torch script, to blocks": partial(quantizing.script, quantizing.in_blocks),
     "torch script, to rows": partial(quantizing.script, quantizing.by_rows),
     "torch script, from blocks": partial(quantizing.script, quantizing.from_blocks),
-    "model_free_ptq, FP8_BLOCK": partial(quantizing.model_free_ptq, "FP8_BLOCK"),
-    "model_free_ptq, FP8_DYNAMIC": partial(quantizing.model_free_ptq, "FP8_DYNAMIC"),
+    **{
+        f"model_free_ptq, {preset}": partial(quantizing.model_free_ptq, preset)
+        for preset in ("FP8_BLOCK", "FP8_DYNAMIC", "W4A16", "NVFP4A16", "MXFP4A16", "MXFP8A16")
+    },
     "convert_checkpoint": quantizing.convert_checkpoint,
 }
 

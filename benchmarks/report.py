@@ -42,7 +42,9 @@ def cpu_table(jobs):
     lines = ["| Job | CPU seconds | Over those of `cp` | Under the GIL |", "|---|--:|--:|--:|"]
     for job, rows in jobs.items():
         ours, copy = min(rows["ours"]["cpu"]), min(rows["cp"]["cpu"])
-        lines.append(f"| {job} | {rough(ours)} | {ours / copy:.1f} | {rows['ours']['gil']:.0%} |")
+        lines.append(
+            f"| {job} | {rough(ours)} | {ours / copy:.1f} | {rows['ours']['gil'] / ours:.0%} |"
+        )
     return "\n".join(lines)
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks.cluster import cluster
 from benchmarks.distance import far_away
-from benchmarks.measure import cool, race, share_under_gil, stopped, warm
+from benchmarks.measure import cool, race, seconds_under_gil, stopped, warm
 
 RESULTS = Path(__file__).with_name("results.json")
 CKPTFLOW = Path(sys.executable).with_name("ckptflow")
@@ -30,9 +30,13 @@ PEERS = {
     "megatron-dense": ("dcp.load + split",),
     "megatron-moe": ("dcp.load + split",),
 }
-FP8_PEERS = {
+QUANTIZING_PEERS = {
     "--quantize fp8-block": ("torch script, to blocks", "model_free_ptq, FP8_BLOCK"),
     "--quantize fp8-channel": ("torch script, to rows", "model_free_ptq, FP8_DYNAMIC"),
+    "--quantize int4": ("model_free_ptq, W4A16",),
+    "--quantize nvfp4": ("model_free_ptq, NVFP4A16",),
+    "--quantize mxfp4": ("model_free_ptq, MXFP4A16",),
+    "--quantize mxfp8": ("model_free_ptq, MXFP8A16",),
     "--dequantize": ("torch script, from blocks", "convert_checkpoint"),
 }
 CPU_JOBS = {
@@ -42,7 +46,7 @@ CPU_JOBS = {
     "--quantize fp8-channel": ("llama-bf16", "--quantize", "fp8-channel"),
 }
 RELEASE = "36d9f32"  # ckptflow 0.2.0, which has an object for each chunk
-IN_MEMORY = ("memory", "fp8", "cpu", "pieces", "growth", "dask")
+IN_MEMORY = ("memory", "quantized", "cpu", "pieces", "growth", "dask")
 # The source and the options of each transform, as paths in a workload of `experts.mixture`.
 TRANSFORMS = {
     "none": "model",
@@ -106,10 +110,10 @@ class Bench:
     def cpu(self):
         for job in self.chosen(CPU_JOBS):
             name, *options = CPU_JOBS[job]
-            warm(self.source(name))
-            ours = self.ours(name, "--direct", *options)
-            rows = self.race({"cp": ["cp", "-r", self.source(name), self.out], "ours": ours})
-            rows["ours"]["gil"] = share_under_gil(ours, self.out)
+            source, ours = self.source(name), self.ours(name, "--direct", *options)
+            commands = {"cp": ["cp", "-r", source, self.out], "ours": ours}
+            rows = self.race(commands, before=partial(warm, source))
+            rows["ours"]["gil"] = seconds_under_gil(ours, self.out)
             yield job, rows
 
     def dask(self):
@@ -131,12 +135,13 @@ class Bench:
                         rows[name]["scheduler"] = round(scheduler_seconds() / rounds, 2)
                 yield job, rows
 
-    def fp8(self):
-        for job in self.chosen(FP8_PEERS):
+    def quantized(self):
+        for job in self.chosen(QUANTIZING_PEERS):
             name = "llama-fp8" if job == "--dequantize" else "llama-bf16"
-            commands = {peer: self.peer(peer, name) for peer in FP8_PEERS[job]}
+            commands = {peer: self.peer(peer, name) for peer in QUANTIZING_PEERS[job]}
             commands["ckptflow --direct"] = self.ours(name, "--direct", *job.split())
-            yield job, self.race(commands, before=partial(warm, self.source(name)))
+            slow = [peer for peer in commands if peer.startswith("model_free_ptq")]
+            yield job, self.race(commands, before=partial(warm, self.source(name)), just_once=slow)
 
     def model(self):
         """The larger models are read from a cold cache, since the largest cannot have any other."""
@@ -243,13 +248,19 @@ class Bench:
             with self._in_bucket(name) as (fs, environment):
                 commands = {peer: self.peer(peer, name) for peer in peers}
                 ends = (f"s3://bucket/{name}", "s3://bucket/out")
-                commands["ckptflow --direct"] = [CKPTFLOW, "convert", *ends, "--direct"]
+                ours = [CKPTFLOW, "convert", *ends, "--direct"]
+                commands["ckptflow, without a config.json"] = ours
+                commands["ckptflow --direct"] = [*ours, "--assets", self.source("llama-config")]
 
                 def clear(fs=fs):
                     for key in fs.find("bucket/out"):
                         fs.rm_file(key)
 
-                yield name, self.race(commands, before=clear, environment=environment)
+                once = ("plain stream", "ckptflow, without a config.json")
+                yield (
+                    name,
+                    self.race(commands, before=clear, environment=environment, just_once=once),
+                )
 
     def far(self):
         for name in self.chosen(("dcp-32",)):

@@ -225,6 +225,7 @@ WORKLOADS = {
     "megatron-dense": partial(megatron.stacked, experts=0),
     "megatron-moe": partial(megatron.stacked, experts=30),
     "llama-bf16": llama,
+    "llama-config": lambda folder: config(16).save_pretrained(folder),
     "llama-10-GB": partial(wide_llama, layers=20),
     "llama-29-GB": partial(wide_llama, layers=64),
     "llama-fp8": llama_fp8,

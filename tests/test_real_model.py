@@ -8,6 +8,7 @@ import torch.distributed.checkpoint as dcp
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import ranks, training
+from tests.support.learning import learn_sentence, loss_of
 from tests.support.models import SMOLLM
 from tests.support.servers import CKPTFLOW
 from tests.support.tensors import assert_same, digests, exported
@@ -64,3 +65,12 @@ def test_in_fp8_it_still_knows_the_answer(convert, smollm, out):
 def test_a_width_that_is_no_whole_number_of_blocks_is_refused(convert, smollm):
     refusal = convert(smollm, "--quantize", "fp8-block", code=2).err  # its width is 576
     assert "finds no weight" in refusal and "--quantize fp8-channel" in refusal
+
+
+@pytest.mark.parametrize("scheme", ["fp8-channel", "int4 --group-size 32"])
+def test_a_real_lora_survives_in_its_bases_scheme(convert, smollm, tmp_path, out, scheme):
+    convert(smollm, "--quantize", *scheme.split(), dest=(base := tmp_path / "base"))
+    convert(base, "--dequantize", "--dtype", "fp32", dest=tmp_path / "plain")
+    learn_sentence(tmp_path / "plain", tmp_path / "adapter")
+    convert(tmp_path / "adapter", "--base", base, "--quantize", "like-base")
+    assert loss_of(out) < 0.5 and loss_of(base) > 4

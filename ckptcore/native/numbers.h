@@ -10,6 +10,8 @@
 #define TILE 512  // elements: a few tiles of fp32 stay in the first-level cache
 #define INLINE static inline __attribute__((always_inline))
 #define EACH(i, count) for (i64 i = 0; i < (count); i++)
+// For a long chain of operations: several vectors at once hide each other's latency.
+#define WIDELY(i, count) _Pragma("clang loop vectorize_width(32)") EACH(i, count)
 
 // Tensors lie anywhere in a file, so no pointer to their elements is known to be aligned.
 typedef double any_f64 __attribute__((aligned(1), may_alias));

@@ -23,24 +23,28 @@ i64 find_maxima(IN(Grid, grid), IN(byte, weights), i64 type, OUT(float, maxima))
     return 0;
 }
 
-// Rounds `numbers` in place, as if they had been computed in `type`.
-INLINE void round_to(i64 type, float *numbers, i64 count) {
-    if (type == F16) EACH(i, count) numbers[i] = (__fp16)numbers[i];
-    if (type == BF16) EACH(i, count) numbers[i] = from_bits(round_to_bf16(numbers[i]) << 16);
+// Rounds a number as if it had been computed in `type`.
+INLINE float rounded_to(i64 type, float number) {
+    if (type == F16) return (__fp16)number;
+    return type == BF16 ? from_bits(round_to_bf16(number) << 16) : number;
 }
 
-// Clamps `numbers` and rounds them in place to the nearest values of `kind`. Sets a code for each.
-INLINE void encode(i64 kind, float *restrict numbers, i64 count, byte *restrict codes) {
-    if (kind == FLOAT8) EACH(i, count) codes[i] = encode_float(E4M3_FORM, numbers + i);
-    if (kind == FLOAT4) EACH(i, count) codes[i] = encode_float(E2M1_FORM, numbers + i);
-    if (kind == INT4) EACH(i, count) {
-        const float magic = 0x1p23f + 8;  // its last bit is worth 1, and a code is its value plus 8
-        float clamped = numbers[i] > -8 ? numbers[i] : -8;
-        float sum = (clamped < 7 ? clamped : 7) + magic;
-        codes[i] = (byte)bits_of(sum);
-        numbers[i] = sum - magic;
-    }
+// Clamps a number, rounds it in place to the nearest value of `kind`, and returns its code.
+INLINE byte encode(i64 kind, float *number) {
+    if (kind != INT4) return encode_float(kind == FLOAT8 ? E4M3_FORM : E2M1_FORM, number);
+    const float magic = 0x1p23f + 8;  // its last bit is worth 1, and a code is its value plus 8
+    float clamped = *number > -8 ? *number : -8, sum = (clamped < 7 ? clamped : 7) + magic;
+    *number = sum - magic;
+    return (byte)bits_of(sum);
 }
+
+// Runs `statement` with `kind` as a constant, so that the compiler makes a loop for each kind.
+#define FOR_THIS_KIND(statement)                                     \
+    {                                                                \
+        if (kind == FLOAT8) { const i64 kind = FLOAT8; statement; }  \
+        else if (kind == INT4) { const i64 kind = INT4; statement; } \
+        else { const i64 kind = FLOAT4; statement; }                 \
+    }
 
 // Two codes of 4 bits share a byte, the first in the low half.
 INLINE void pack(i64 kind, const byte *restrict codes, Tile tile, byte *restrict out) {
@@ -69,6 +73,24 @@ INLINE void add_errors(const float *weights, const float *restored, i64 count, S
     sums->error_squared += errors, sums->weight_squared += sizes;
 }
 
+// Sets `restored` to what the `codes` stand for.
+INLINE void encode_nearest(i64 kind, i64 operation, i64 type, const float *numbers,
+                           const float *factors, i64 count, byte *restrict codes,
+                           float *restrict restored) {
+    WIDELY(i, count) {
+        // A zero stays zero under an infinite factor.
+        float scaled = operation != MULTIPLY ? numbers[i] / factors[i]
+                                             : numbers[i] * (numbers[i] == 0 ? 1 : factors[i]);
+        if (operation == DIVIDE_IN_TYPE) scaled = rounded_to(type, scaled);
+        if (operation == DIVIDE_TIES_AWAY)
+            scaled = from_bits(bits_of(scaled) | 1);
+        else if (kind == FLOAT4)  // compressed-tensors drops the sign of an exact zero
+            scaled += 0.0f;
+        codes[i] = encode(kind, &scaled);
+        restored[i] = operation == MULTIPLY ? scaled / factors[i] : scaled * factors[i];
+    }
+}
+
 // Sets `codes` to the nearest values of the weights under `operation` with their block's factor.
 i64 quantize(IN(Grid, grid), IN(byte, weights), i64 type, IN(float, factors), i64 kind,
              i64 operation, OUT(byte, codes), OUT(Sums, sums)) {
@@ -82,21 +104,14 @@ i64 quantize(IN(Grid, grid), IN(byte, weights), i64 type, IN(float, factors), i6
         i64 count = tile.length;
         load(type, weights + tile.first * width_of(type), count, numbers);
         spread(*grid, tile, factors, factor);
-        if (operation == MULTIPLY)  // a zero stays zero under an infinite factor
-            EACH(i, count) scaled[i] = numbers[i] * (numbers[i] == 0 ? 1 : factor[i]);
-        else
-            EACH(i, count) scaled[i] = numbers[i] / factor[i];
-        if (operation == DIVIDE_IN_TYPE) round_to(type, scaled, count);
-        if (operation == DIVIDE_TIES_AWAY)
-            EACH(i, count) scaled[i] = from_bits(bits_of(scaled[i]) | 1);
-        else if (kind == FLOAT4)  // compressed-tensors drops the sign of an exact zero
-            EACH(i, count) scaled[i] += 0.0f;
-        encode(kind, scaled, count, unpacked);
+#define ENCODE(operation, type) \
+    FOR_THIS_KIND(encode_nearest(kind, operation, type, numbers, factor, count, unpacked, scaled))
+        if (operation == MULTIPLY) ENCODE(MULTIPLY, F32)
+        else if (operation == DIVIDE_TIES_AWAY) ENCODE(DIVIDE_TIES_AWAY, F32)
+        else if (operation == DIVIDE_IN_TYPE && type == BF16) ENCODE(DIVIDE_IN_TYPE, BF16)
+        else if (operation == DIVIDE_IN_TYPE && type == F16) ENCODE(DIVIDE_IN_TYPE, F16)
+        else ENCODE(DIVIDE, F32)
         pack(kind, unpacked, tile, codes);
-        if (operation == MULTIPLY)
-            EACH(i, count) scaled[i] /= factor[i];
-        else
-            EACH(i, count) scaled[i] *= factor[i];
         add_errors(numbers, scaled, count, sums);
     }
     return 0;
@@ -108,6 +123,10 @@ INLINE float random_share(uint32_t seed, uint32_t index) {
     hash = (hash ^ hash >> 16) * 0x85EBCA6B;
     hash = (hash ^ hash >> 13) * 0xC2B2AE35;
     return (float)(int32_t)((hash ^ hash >> 16) >> 8) * 0x1p-24f;
+}
+
+INLINE float step_of(i64 kind, float number) {
+    return kind == INT4 ? 1 : step_at(kind == FLOAT8 ? E4M3_FORM : E2M1_FORM, number);
 }
 
 // Rounds away from zero with the probability of the share of `step` that a number has passed.
@@ -141,32 +160,35 @@ i64 quantize_stochastically(IN(Grid, grid), IN(byte, weights), i64 type, IN(floa
         return REFUSED;
     float numbers[TILE], scale[TILE + STRIDE], scaled[TILE], earlier[TILE], as_held[TILE];
     byte unpacked[TILE];
-    FloatForm form = kind == FLOAT8 ? E4M3_FORM : E2M1_FORM;
+    uint32_t seed = (uint32_t)dither->seed;
     EACH_TILE(*grid, row, column) {
         Tile tile = tile_at(*grid, row, column);
         i64 count = tile.length;
         load(type, weights + tile.first * width_of(type), count, numbers);
         spread(*grid, tile, scales, scale);
-        EACH(i, count) earlier[i] = numbers[i] / scale[i];
-        encode(kind, earlier, count, unpacked);
-        EACH(i, count) earlier[i] *= scale[i];
+        FOR_THIS_KIND(WIDELY(i, count) {
+            float scaled = numbers[i] / scale[i];
+            encode(kind, &scaled);
+            earlier[i] = scaled * scale[i];
+        })
         Sums of_nearest = {0};
         add_errors(numbers, earlier, count, &of_nearest);
         sums->nearest_error_squared += of_nearest.error_squared;
         if (before_size) memcpy(earlier, before + tile.first, count * sizeof(float));
-        memcpy(as_held, earlier, count * sizeof(float));
-        round_to(type, as_held, count);
+        if (type == BF16) EACH(i, count) as_held[i] = rounded_to(BF16, earlier[i]);
+        else EACH(i, count) as_held[i] = rounded_to(type, earlier[i]);
         uint32_t first = (uint32_t)dither->first + (uint32_t)row * (uint32_t)dither->pitch;
-        EACH(i, count) {
+        first += (uint32_t)column;
+        FOR_THIS_KIND(WIDELY(i, count) {
             bool has_moved = numbers[i] != as_held[i];
             float exact = (has_moved ? numbers[i] : earlier[i]) / scale[i];
-            float step = kind == INT4 ? 1 : step_at(form, exact);
-            float chance = random_share((uint32_t)dither->seed, first + (uint32_t)(column + i));
-            scaled[i] = has_moved ? round_by_chance(exact, step, chance) : exact;
-        }
-        encode(kind, scaled, count, unpacked);
+            float chance = random_share(seed, first + (uint32_t)i);
+            float by_chance = round_by_chance(exact, step_of(kind, exact), chance);
+            float rounded = has_moved ? by_chance : exact;
+            unpacked[i] = encode(kind, &rounded);
+            scaled[i] = rounded * scale[i];
+        })
         pack(kind, unpacked, tile, codes);
-        EACH(i, count) scaled[i] *= scale[i];
         add_errors(numbers, scaled, count, sums);
         add_change(numbers, scaled, earlier, as_held, count, sums);
     }

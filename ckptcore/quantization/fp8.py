@@ -7,6 +7,7 @@ Despite its name, the scale multiplies the codes. Without `weight_block_size` a 
 scale, which may also be called `X.weight_scale`.
 """
 
+from dataclasses import replace
 from functools import partial
 from math import prod
 from typing import Any
@@ -89,8 +90,7 @@ def _settings(encoding: Encoding, unquantized: Unquantized) -> dict[str, Any]:
 
 
 def _recipe(block: Shape, rule: Rule) -> Recipe:
-    encoding = Encoding("float8_e4m3fn", block, rule, "float32")
-    return Recipe(encoding, _name_parts, _settings, dims=(2, 3))
+    return Recipe(Encoding("float8_e4m3fn", block, rule, "float32"), _name_parts, _settings)
 
 
 def _like(settings: Config) -> Likeness:
@@ -99,7 +99,8 @@ def _like(settings: Config) -> Likeness:
     rule: Rule = "ceiling" if settings.get("scale_fmt") == "ue8m0" else "reciprocal"
     key = "ignored_layers" if settings.get("ignored_layers") else "modules_to_not_convert"
     is_static = settings.get("activation_scheme") == "static"
-    recipe = _recipe(read_block(settings, _BLOCK_KEY), rule)
+    # On a CPU, transformers ignores the scales of stacked experts. So only a base can ask for them.
+    recipe = replace(_recipe(read_block(settings, _BLOCK_KEY), rule), dims=(2, 3))
     return Likeness([recipe], partial(is_outside, read_names(settings, key)), key, str, is_static)
 
 

@@ -107,6 +107,7 @@ class Recipe:
         words: The dtype into which codes of 4 bits are packed.
         dims: Of the weights that it takes. Stacked experts have 3, and count as one tall matrix.
         transposes: Whether the last two dims of a weight are exchanged first.
+        misread_experts: What transformers does wrong with a mixture's experts, if anything.
     """
 
     encoding: Encoding
@@ -115,6 +116,7 @@ class Recipe:
     words: DType = U8
     dims: tuple[int, ...] = (2,)
     transposes: bool = False
+    misread_experts: str = ""
 
     def oriented(self, weight: Node) -> Node:
         """The weight with its inputs in the last dim."""

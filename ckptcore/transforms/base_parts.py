@@ -100,7 +100,7 @@ def _spell_as_released(model: Model, find_base: FindBase, context: Context) -> M
         return model
     if base := find_base():
         spellings = pretrained.older_spellings(base.as_saved.tensors)
-    elif _is_of_version_4(model, context):
+    elif context.options.quantize or _is_of_version_4(model, context):  # vLLM needs these
         spellings = pretrained.version_4_spellings(model.as_saved.tensors)
     else:
         return model

@@ -19,9 +19,10 @@ def recorded(name):
     return json.loads((makers.FOLDER / f"{name}.json").read_text())
 
 
-def read_digests(folder):
-    """ModelOpt reads the code of minus zero as zero."""
-    return digests_of({name: tensor + 0 for name, tensor in exported(folder).items()})
+def read_digests(folder, source):
+    """ModelOpt reads NVFP4's code of minus zero as zero."""
+    zero = 0.0 if "nvfp4" in source else -0.0
+    return digests_of({name: tensor + zero for name, tensor in exported(folder).items()})
 
 
 def read_by_compressed_tensors(folder):
@@ -66,7 +67,7 @@ def test_compressed_tensors_reads_what_we_read(convert, tmp_path, out, options):
 )
 def test_we_read_what_the_maker_reads(convert, out, name, dtype):
     convert(makers.FOLDER / name, "--dequantize", "--dtype", dtype, "--verify", "source")
-    assert read_digests(out) == recorded(name)
+    assert read_digests(out, name) == recorded(name)
     assert "quantization_config" not in models.config_in(out)
     assert not (out / "hf_quant_config.json").exists()
     assert AutoModelForCausalLM.from_pretrained(out).state_dict().keys() == exported(out).keys()
@@ -77,7 +78,7 @@ def test_modelopts_settings_in_their_side_file_alone(convert, tmp_path, out):
     del (config := models.config_in(source))["quantization_config"]
     (source / "config.json").write_text(json.dumps(config))
     convert(source, "--dequantize", "--dtype", "fp32")
-    assert read_digests(out) == recorded("modelopt-nvfp4")
+    assert read_digests(out, "nvfp4") == recorded("modelopt-nvfp4")
     assert not (out / "hf_quant_config.json").exists()
 
 

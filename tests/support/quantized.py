@@ -20,9 +20,14 @@ _WIDTHS = {
 
 def wide(model_type, **changes):
     """A bf16 model whose linear layers are whole blocks."""
-    settings = models.SETTINGS[model_type]
+    whole = models.SETTINGS[model_type]
+    settings = whole.get("text_config", whole)
     widths = {key: size for key, size in _WIDTHS.items() if key in settings}
     widths |= {"num_key_value_heads": 4} | ({"head_dim": 32} if "head_dim" in settings else {})
+    if "text_config" in whole:
+        tower = whole["vision_config"]
+        tower = tower | ({"out_hidden_size": 128} if "out_hidden_size" in tower else {})
+        widths = {"text_config": settings | widths, "vision_config": tower}
     model = models.tiny(model_type, **widths | changes)
     for tensor in model.state_dict().values():
         if tensor.dim() > 1:

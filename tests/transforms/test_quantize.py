@@ -19,6 +19,7 @@ FAMILIES = (
     *("gemma2", "gemma3_text", "mixtral", "olmoe", "qwen2_moe", "qwen3_moe", "glm4_moe"),
     *("deepseek_v3", "gpt_oss"),
 )
+NEWER = ("qwen3_next", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", "gemma3", "hy_v3", "nemotron_h")
 
 
 @pytest.fixture(scope="module")
@@ -180,15 +181,39 @@ def test_torch_is_not_imported(llama, tmp_path, out):
 
 @pytest.mark.parametrize("scheme", ["int4", "nvfp4", "mxfp4", "mxfp8"])
 @pytest.mark.parametrize(
-    "family", [pytest.param(f, marks=() if f in CORE else pytest.mark.slow) for f in FAMILIES]
+    "family",
+    [pytest.param(f, marks=() if f in CORE else pytest.mark.slow) for f in FAMILIES + NEWER],
 )
 def test_transformers_gives_the_logits_of_what_we_read(convert, tmp_path, out, family, scheme):
-    if (family, scheme) == ("gpt_oss", "mxfp4"):
-        scheme = "mxfp4-experts"
     model = wide(family)
-    convert(models.step(tmp_path / "in", model), "--quantize", scheme)
+    said = convert(models.step(tmp_path / "in", model), "--quantize", scheme, "--verify", "source")
     convert(out, "--dequantize", dest=tmp_path / "plain")
-    loaded, info = type(model).from_pretrained(out, output_loading_info=True)
-    assert not info["missing_keys"] and not info["unexpected_keys"]
     want = models.logits(type(model).from_pretrained(tmp_path / "plain"))
-    assert gap(models.logits(loaded), want) < 0.02 and gap(want, models.logits(model)) < 0.5
+    assert gap(want, models.logits(model)) < 0.5
+    try:
+        loaded, info = type(model).from_pretrained(out, output_loading_info=True)
+        is_right = not any(info.values()) and gap(models.logits(loaded), want) < 0.02
+    except RuntimeError:
+        is_right = False
+    # This fails once transformers has mended its loader, and the warning should then go.
+    assert is_right != ("transformers 5.27" in said.err)
+
+
+def test_gpt_oss_gets_its_own_mxfp4(convert, tmp_path, out):
+    model = wide("gpt_oss")
+    convert(models.step(tmp_path / "in", model), "--quantize", "mxfp4", "--verify", "source")
+    coded = {name: tensor for name, tensor in exported(out).items() if tensor.dtype == torch.uint8}
+    assert coded["model.layers.1.mlp.experts.gate_up_proj_blocks"].shape == (3, 512, 4, 16)
+    assert (
+        len(coded) == 8 and models.config_in(out)["quantization_config"]["quant_method"] == "mxfp4"
+    )
+    assert gap(models.logits(type(model).from_pretrained(out)), models.logits(model)) < 0.2
+    said = convert(tmp_path / "in", "--quantize", "int4", "--overwrite")
+    assert "--quantize mxfp4 quantizes them" in said.err
+
+
+def test_stacked_experts_that_transformers_would_misread_stay_plain(convert, tmp_path, out):
+    model = wide("qwen3_vl_moe")
+    said = convert(models.step(tmp_path / "in", model), "--quantize", "fp8-block")
+    assert "stacked experts stay unquantized" in said.err and coded(out)
+    assert gap(models.logits(type(model).from_pretrained(out)), models.logits(model)) < 0.1

@@ -17,6 +17,7 @@ from ckptcore.tensors.quantized import Parts
 _NVFP4 = Encoding("float4", (1, 16), "two-level", "float8_e4m3fn")
 _MXFP4 = Encoding("float4", (1, 32), "exponent", "uint8")
 _MXFP8 = Encoding("float8_e4m3fn", (1, 32), "exponent", "uint8")
+_MISREAD_EXPERTS = {_NVFP4: "gives wrong logits, and no error, for", _MXFP8: "cannot load"}
 _FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
 
 
@@ -69,7 +70,8 @@ def _recipe(
     encoding: Encoding, preset: str = "", layout: str = "", activations: Config | None = None
 ) -> Recipe:
     settings = partial(_settings, preset, layout, activations)
-    return Recipe(encoding, _name_parts, settings, I32 if encoding.codes == "int4" else U8)
+    words, fault = I32 if encoding.codes == "int4" else U8, _MISREAD_EXPERTS.get(encoding, "")
+    return Recipe(encoding, _name_parts, settings, words, misread_experts=fault)
 
 
 RECIPES = {

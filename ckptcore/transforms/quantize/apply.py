@@ -93,6 +93,12 @@ def _choose(model: Model, options: Options, spared: set[str], report: Report) ->
                 f"Not quantized, because {why}, or vLLM fuses them with such a weight: "
                 f"{some(names, 3)}"
             )
+    if recipe.misread_experts and any(".experts." in name for name in chosen):
+        report.warn(
+            f"transformers 5.27 {recipe.misread_experts} experts in {options.quantize}, whoever "
+            "wrote them.",
+            "Serve this export with vLLM, or choose int4 or mxfp4, which both load.",
+        )
     if stacked:
         _warn_of_stacked_experts(model, stacked, options, report)
     settings: dict[str, Any] = recipe.settings(recipe.encoding, unquantized_modules(model, chosen))
@@ -102,8 +108,6 @@ def _choose(model: Model, options: Options, spared: set[str], report: Report) ->
 def _recipe_of(model: Model, options: Options) -> Recipe:
     family, name = model.architecture.family, str(options.quantize)
     recipe = registry.recipes()[family.own_recipes.get(name, name) if family else name]
-    if family and family.own_recipes and name not in family.own_recipes:
-        recipe = replace(recipe, dims=(2,))  # its loaders read stacked experts in no other scheme
     if recipe.transposes and not (family and family.own_recipes):
         raise OptionError(f"--quantize {name} is for gpt-oss alone.", "Pass --quantize mxfp4.")
     if not options.group_size:
@@ -115,9 +119,9 @@ def _warn_of_stacked_experts(
     model: Model, names: list[str], options: Options, report: Report
 ) -> None:
     family = model.architecture.family
-    able = next(iter(family.own_recipes if family else ()), "fp8-block")
+    able = next(iter(family.own_recipes if family else ()), None)
     report.warn(
         f"The stacked experts stay unquantized, because transformers cannot load them in "
         f"{options.quantize}: {some(names, 2)}.",
-        f"--quantize {able} quantizes them.",
+        f"--quantize {able} quantizes them." if able else "",
     )
