@@ -33,7 +33,7 @@ _PLACEHOLDERS = {
     "group_size": "N",
     "ranks": "N",
     "workers": "N",
-    "dask": "ADDRESS",
+    "dask": "ADDRESS|slurm[:N]",
     "gate": "COMMAND",
     "gate_timeout": "SECONDS",
     "text": "FILE",
