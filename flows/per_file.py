@@ -46,7 +46,7 @@ def _map(
     stage: Callable[[Workspace, str], T],
     planned: PlanReceipt,
 ) -> list[T]:
-    """The first failure does not wait for the rest."""
+    """Submit the stage for each weight file, and collect the results. A failure ends the wait."""
     files, sizes = planned.summary.weight_files, {f.name: f.size for f in planned.summary.files}
     ended: SimpleQueue[str] = SimpleQueue()
     futures = dict(zip(files, submit(stage, planned.workspace, files), strict=True))

@@ -5,12 +5,14 @@ submitted here, because its `scale` would only log a refusal by `sbatch`, and th
 """
 
 import logging
+import math
+import os
 import shutil
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 _CORES = 8  # of a job, unless the settings say otherwise
 _TASKS_PER_JOB = 2  # a task uses all cores, and the second hides the wait for a flush
 _ASK_SECONDS = 5  # between questions to Slurm's controller
+_PATIENCE_SECONDS = 600  # with a controller that does not answer
 _NO_DASHBOARD = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
 
 
@@ -30,7 +33,8 @@ class SlurmJobs:
     def __init__(self, cluster: Any, most: int, logs: Path) -> None:
         self.cluster, self._most, self._logs = cluster, most, logs
         self._jobs: list[Any] = []
-        self._asked = 0.0
+        self.have_failed = False
+        self._asked, self._answered = -math.inf, time.monotonic()
         self._left_at_submission: tuple[str, int] | None = None
 
     def keep_running(self, stage: str, left: int) -> None:
@@ -41,16 +45,17 @@ class SlurmJobs:
         if self._jobs and self._is_any_queued():
             return
         if self._left_at_submission == (stage, left):
+            self.have_failed = True
             raise StorageError(
                 f"The Slurm jobs ended without finishing a file. Their logs are in {self._logs}.",
                 "The nodes need this Python, these paths, a route to this machine, and a "
                 "`walltime` that is long enough for one file.",
             )
-        self._left_at_submission = stage, left
+        self._left_at_submission, self._answered = (stage, left), time.monotonic()
         for _ in range(min(self._most, -(-left // _TASKS_PER_JOB))):
             self._submit()
 
-    def cancel(self) -> None:
+    def close(self) -> None:
         for job in self._jobs:
             self.cluster.sync(job.close)
 
@@ -70,35 +75,38 @@ class SlurmJobs:
 
     def _is_any_queued(self) -> bool:
         # squeue fails for a job that it has forgotten, so all of the user's jobs are listed.
-        command = ["squeue", "--me", "--noheader", "--format=%A"]
-        listed = subprocess.run(command, capture_output=True, text=True, check=False)
-        ours = {job.job_id for job in self._jobs}
-        return listed.returncode != 0 or not ours.isdisjoint(listed.stdout.split())
+        command = ["squeue", f"--user={os.getuid()}", "--noheader", "--format=%A"]
+        try:
+            listed = subprocess.check_output(command, text=True, timeout=_PATIENCE_SECONDS)
+        except subprocess.SubprocessError as error:
+            if time.monotonic() > self._answered + _PATIENCE_SECONDS:
+                raise StorageError(f"Slurm does not say what its jobs do: {error}") from error
+            return True
+        self._answered = time.monotonic()
+        return not {job.job_id for job in self._jobs}.isdisjoint(listed.split())
 
 
 @contextmanager
 def slurm_jobs(job: Job, most: int) -> Iterator[SlurmJobs]:
     """Start a scheduler for up to `most` jobs. Leaving the block cancels the jobs."""
-    if not shutil.which("sbatch"):
-        raise OptionError("--dask slurm needs sbatch, which is not on the path.")
+    for program in ("sbatch", "squeue", "scancel"):
+        if not shutil.which(program):
+            raise OptionError(f"--dask slurm needs {program}, which is not on the path.")
     # The nodes read their certificate from here, and write their logs here.
     shared = Path(_setting("shared-temp-directory") or "~/.cache/ckptflow").expanduser()
     shared.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="slurm-", dir=shared))
     logs = Path(_setting("log-directory") or folder)
+    jobs = None
     try:
-        with _cluster(job, folder, logs) as cluster:
-            jobs = SlurmJobs(cluster, most, logs)
-            try:
-                yield jobs
-            finally:
-                jobs.cancel()
-    except StorageError:  # the logs may tell why
-        raise
-    except BaseException:
-        shutil.rmtree(folder, ignore_errors=True)
-        raise
-    shutil.rmtree(folder, ignore_errors=True)
+        with (
+            _cluster(job, folder, logs) as cluster,
+            closing(SlurmJobs(cluster, most, logs)) as jobs,
+        ):
+            yield jobs
+    finally:
+        if not (jobs and jobs.have_failed):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _cluster(job: Job, folder: Path, logs: Path) -> Any:

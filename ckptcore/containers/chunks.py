@@ -59,32 +59,46 @@ class Chunks(Leaves):
 
         `boxes` comes from `box_table`. Errors name the tensor `name`, unless that is empty.
         """
-        owners, chunks, starts, stops = self._overlaps(boxes)
-        box_starts, shapes = boxes[:, 0], boxes[:, 1]
-        steps = np.full(shapes.shape, self.dtype.size)
-        steps[:, -2::-1] *= shapes[:, :0:-1].cumprod(1)
+        box_numbers, chunks, starts, stops = self._overlaps(boxes)
+        steps = _row_major_steps(boxes[:, 1], self.dtype.size).take(box_numbers, 0)
         rows = np.zeros(len(chunks), COPY)
         for field in ("form", "file", "offset", "crc"):
             rows[field] = chunks[field]
-        rows["start"], rows["shape"] = starts - chunks["corner"], stops - starts
-        rows["steps"] = steps = steps.take(owners, 0)
-        inside = np.vecdot(starts - box_starts.take(owners, 0), steps)
-        rows["target"] = np.take(targets, owners) + inside
+        rows["start"], rows["shape"], rows["steps"] = (
+            starts - chunks["corner"],
+            stops - starts,
+            steps,
+        )
+        inside_box = np.vecdot(starts - boxes[:, 0].take(box_numbers, 0), steps)
+        rows["target"] = np.take(targets, box_numbers) + inside_box
         return Copies(self.forms, self.urls, (name,), rows)
+
+    def most_copies(self, boxes: Array) -> int:
+        """An upper bound for the rows of `copies`."""
+        return int(self._candidates(boxes)[1].sum())
+
+    def _shapes(self) -> Array:
+        return np.array([padded(form.shape, 1) for form in self.forms])
+
+    def _candidates(self, boxes: Array) -> tuple[Array, Array]:
+        """For each box, the first row and the count of chunks that may meet it along `axis`."""
+        corners, longest = self.rows["corner"][:, self.axis], self._shapes()[:, self.axis].max()
+        starts, lengths = boxes[:, 0, self.axis], boxes[:, 1, self.axis]
+        firsts = corners.searchsorted(starts - longest + 1)
+        return firsts, corners.searchsorted(starts + lengths) - firsts
 
     def _overlaps(self, boxes: Array) -> tuple[Array, Array, Array, Array]:
         """For each chunk that meets a box: the box's number, the chunk, and the common corners."""
-        rows, axis = self.rows, self.axis
-        sizes = np.array([padded(form.shape, 1) for form in self.forms])
-        lows, highs, along = boxes[:, 0], boxes[:, 0] + boxes[:, 1], rows["corner"][:, axis]
-        firsts = along.searchsorted(lows[:, axis] - sizes[:, axis].max() + 1)
-        counts = along.searchsorted(highs[:, axis]) - firsts
-        owners = np.arange(len(boxes)).repeat(counts)
-        chunks = rows.take(np.arange(len(owners)) + (firsts + counts - counts.cumsum())[owners])
-        starts = np.maximum(chunks["corner"], lows.take(owners, 0))
-        stops = np.minimum(chunks["corner"] + sizes.take(chunks["form"], 0), highs.take(owners, 0))
+        firsts, counts = self._candidates(boxes)
+        numbers = np.arange(len(boxes)).repeat(counts)
+        # Each box's candidates, one box after the other.
+        earlier = counts.cumsum() - counts
+        chunks = self.rows.take(np.arange(len(numbers)) + (firsts - earlier)[numbers])
+        lows, highs = boxes[:, 0].take(numbers, 0), boxes.sum(1).take(numbers, 0)
+        starts = np.maximum(chunks["corner"], lows)
+        stops = np.minimum(chunks["corner"] + self._shapes().take(chunks["form"], 0), highs)
         met = np.flatnonzero((starts < stops).all(1))
-        return owners[met], chunks.take(met), starts.take(met, 0), stops.take(met, 0)
+        return numbers[met], chunks.take(met), starts.take(met, 0), stops.take(met, 0)
 
     def read(self, box: Box, out: Array, reader: Reader) -> None:
         with contiguous(out) as target:
@@ -149,6 +163,13 @@ class Chunks(Leaves):
         return tuple(map(Form.decode, forms)), unpack_texts(urls), unpack(table), axis
 
 
+def _row_major_steps(shapes: Array, itemsize: int) -> Array:
+    """The strides in bytes of an array of each shape."""
+    steps = np.full(shapes.shape, itemsize)
+    steps[:, -2::-1] *= shapes[:, :0:-1].cumprod(1)
+    return steps
+
+
 def box_table(boxes: Sequence[Box]) -> Array:
     """The padded start and shape of each box."""
     return np.array([(padded(box.start, 0), padded(box.shape, 1)) for box in boxes], np.int64)
@@ -160,7 +181,7 @@ def as_chunks(node: Node) -> Chunks | None:
         node = node.inner
     if isinstance(node, Chunks):
         return node
-    if len(node.shape) > DIMS:
+    if len(node.shape) > DIMS or not node.numel:
         return None
     forms: dict[Form, int] = {}
     urls: dict[str, int] = {}

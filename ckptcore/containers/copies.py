@@ -16,7 +16,7 @@ T = TypeVar("T", bound=Hashable)
 DIMS = 4  # a box with fewer dims gets leading dims of size 1
 NO_CRC = -1
 
-# The `Piece` of `native/core.h`.
+# The `Copy` of `native/core.h`.
 COPY = np.dtype(
     [
         ("form", "<i8"),

@@ -1,7 +1,7 @@
 """Carries out a table of copies with the compiled loop, which releases the GIL.
 
-That loop takes the small, regular pieces. Any other piece is read as a node. So is a damaged piece,
-whose node then names the fault.
+That loop takes the small, regular copies. Any other box is read through its chunk's node. So is a
+damaged chunk, whose node then names the fault.
 """
 
 import os
@@ -14,7 +14,7 @@ import numpy as np
 
 from ckptcore.containers.copies import DIMS, NO_CRC, Copies, Form, padded
 from ckptcore.containers.dcp_item import Archived
-from ckptcore.containers.frames import Frame, learn_frame
+from ckptcore.containers.frames import FramePattern, learn_frame
 from ckptcore.errors import SourceError, concerning
 from ckptcore.native.library import call
 from ckptcore.storage import urls
@@ -27,13 +27,13 @@ from ckptcore.util.sizes import KiB, MiB
 
 _ARENA = MiB + 16 * KiB  # a larger piece is worth a node, which reads straight into its place
 _KEPT_FRAMES = 4096
-_LEFT, _UNLIKE, _DONE, _PARTIAL = range(4)  # as in `native/core.h`
+_NOT_COPIED, _FRAME_DIFFERS, _DONE, _PARTIAL = range(4)  # as in `native/core.h`
 _OUTCOME = np.dtype([(name, "<i8") for name in ("status", "start", "stop", "crc", "stored_crc")])
-_NO_FRAME = Frame(head=-1)
+_NO_FRAME = FramePattern(head=-1)
 _NO_PATHS = np.empty(0, np.uint8), np.empty(0, np.int64)
 
 # A frame only says what certain bytes mean, so it holds for every file of every job.
-_frames: dict[Form, Frame] = {}
+_frames: dict[Form, FramePattern] = {}
 
 
 def leaf_of(form: Form, url: str, offset: int, crc: int) -> Leaf:
@@ -54,7 +54,7 @@ def copy(copies: Copies, out: Array, reader: Reader) -> None:
         return
     partial = np.flatnonzero(status == _PARTIAL)
     _note_crcs(copies, frames, copies.rows.take(partial), outcomes.take(partial), reader)
-    left = copies.rows.take(np.flatnonzero(status < _DONE))
+    left = copies.rows.take(np.flatnonzero(~_is_copied(status)))
     targets = (left[field].tolist() for field in ("tensor", "target", "steps"))
     for (leaf, box), tensor, target, steps in zip(_boxes(copies, left), *targets, strict=True):
         into = np.ndarray(
@@ -73,7 +73,11 @@ def find_heads(copies: Copies, reader: Reader) -> list[int] | None:
     """The size of each form's head, if every chunk has the frame of its form."""
     widest = max(form.dtype.size for form in copies.forms)
     frames, outcomes = _run(_in_file_order(copies), np.empty(widest, np.uint8), reader)
-    return [frame.head for frame in frames] if (outcomes["status"] >= _DONE).all() else None
+    return [frame.head for frame in frames] if _is_copied(outcomes["status"]).all() else None
+
+
+def _is_copied(status: Array) -> Array:
+    return np.asarray((status == _DONE) | (status == _PARTIAL))
 
 
 def _in_file_order(copies: Copies) -> Copies:
@@ -89,7 +93,7 @@ def _boxes(copies: Copies, rows: Array) -> Iterator[tuple[Leaf, Box]]:
         yield leaf, Box(tuple(start[first:]), tuple(shape[first:]))
 
 
-def _run(copies: Copies, out: Array, reader: Reader) -> tuple[list[Frame], Array]:
+def _run(copies: Copies, out: Array, reader: Reader) -> tuple[list[FramePattern], Array]:
     """Let the compiled loop take what it can. Return each form's frame and each row's outcome."""
     outcomes = np.zeros(len(copies.rows), _OUTCOME)
     paths = _local_paths(copies.urls)
@@ -99,12 +103,13 @@ def _run(copies: Copies, out: Array, reader: Reader) -> tuple[list[Frame], Array
     reader.raise_if_stopped()
     with scratch((_ARENA,), np.uint8) as arena:
         if paths:
-            call("copy_pieces", copies.rows, *tables, *paths, arena, out, outcomes)
-        for batch, rows in () if paths else _fetched(copies, chosen, arena, reader):
-            found = np.zeros(len(batch), _OUTCOME)
-            call("copy_pieces", rows, *tables, *_NO_PATHS, arena, out, found)
-            outcomes[batch] = found
-    for form in set(copies.rows["form"][outcomes["status"] == _UNLIKE].tolist()):
+            call("run_copies", copies.rows, *tables, *paths, arena, out, outcomes)
+        else:
+            for batch, rows in _fetched(copies, chosen, arena, reader):
+                found = np.zeros(len(batch), _OUTCOME)
+                call("run_copies", rows, *tables, *_NO_PATHS, arena, out, found)
+                outcomes[batch] = found
+    for form in set(copies.rows["form"][outcomes["status"] == _FRAME_DIFFERS].tolist()):
         _frames.pop(copies.forms[form], None)  # it may be that of another checkpoint
     return frames, outcomes
 
@@ -136,7 +141,7 @@ def _fetched(
     yield chosen[first:].tolist(), rows[first:]
 
 
-def _frames_of(copies: Copies, chosen: Array, reader: Reader) -> list[Frame]:
+def _frames_of(copies: Copies, chosen: Array, reader: Reader) -> list[FramePattern]:
     frames = [_frames.get(form, _NO_FRAME) for form in copies.forms]
     if _NO_FRAME not in frames:
         return frames
@@ -152,7 +157,7 @@ def _frames_of(copies: Copies, chosen: Array, reader: Reader) -> list[Frame]:
 
 
 @lru_cache(64)
-def _frame_tables(forms: tuple[Form, ...], frames: tuple[Frame, ...]) -> tuple[Array, Array]:
+def _frame_tables(forms: tuple[Form, ...], frames: tuple[FramePattern, ...]) -> tuple[Array, Array]:
     """The `Frame`s of `native/core.h`, and their patterns."""
     starts = accumulate((len(frame.pattern) for frame in frames), initial=0)
     table = [
@@ -174,7 +179,7 @@ def _local_paths(files: tuple[str, ...]) -> tuple[Array, Array] | None:
 
 
 def _note_crcs(
-    copies: Copies, frames: list[Frame], rows: Array, outcomes: Array, reader: Reader
+    copies: Copies, frames: list[FramePattern], rows: Array, outcomes: Array, reader: Reader
 ) -> None:
     """Hand the CRCs of the chunks that were read in part to the reader's tracker."""
     sizes = [form.nbytes for form in copies.forms]

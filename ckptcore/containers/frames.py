@@ -18,7 +18,7 @@ _ELEMENTS, _RANDOM_ID = "data/0", ".data/serialization_id"
 _LONGEST = 16 * KiB
 
 
-class Frame(NamedTuple):
+class FramePattern(NamedTuple):
     """The sizes of the head and the tail, and what they must hold.
 
     Attributes:
@@ -32,10 +32,10 @@ class Frame(NamedTuple):
     pattern: bytes = b""
 
 
-def learn_frame(form: Form, url: str, offset: int, reader: Reader) -> Frame | None:
+def learn_frame(form: Form, url: str, offset: int, reader: Reader) -> FramePattern | None:
     """The frame of one chunk, or None unless the chunk is sound and its elements are row-major."""
     if form.is_bare:
-        return Frame()
+        return FramePattern()
     if not 0 < form.length - form.nbytes < _LONGEST:
         return None
     try:
@@ -45,7 +45,7 @@ def learn_frame(form: Form, url: str, offset: int, reader: Reader) -> Frame | No
         return None
 
 
-def _learn(chunk: Archived, reader: Reader) -> Frame | None:
+def _learn(chunk: Archived, reader: Reader) -> FramePattern | None:
     stored, size = chunk.locate(reader), chunk.nbytes
     if not (stored and stored.is_dense(chunk.shape) and stored.blob.size == size):
         return None
@@ -68,4 +68,4 @@ def _learn(chunk: Archived, reader: Reader) -> Frame | None:
     if len(mask) != len(expected) or crc_in_tail < 0:
         return None
     has_crc = stored.blob.crc is not None
-    return Frame(head, len(expected) - head, crc_in_tail if has_crc else -1, expected + mask)
+    return FramePattern(head, len(expected) - head, crc_in_tail if has_crc else -1, expected + mask)

@@ -70,7 +70,7 @@ def _two_level(node: TwoLevel) -> torch.Tensor:
 
 def _global_scale(node: GlobalScale) -> torch.Tensor:
     weights, earlier = list(map(work_out, node.weights)), _work_out_if_any(node.earlier)
-    return quantization.global_scale(weights, getattr(torch, node.of_dtype), earlier)
+    return quantization.global_scale(weights, getattr(torch, node.math_dtype), earlier)
 
 
 def _inputs(node: Quantized | Scales) -> quantization.Inputs:
@@ -80,7 +80,7 @@ def _inputs(node: Quantized | Scales) -> quantization.Inputs:
         earlier = quantization.as_scales(work_out(scales))
     weight, dtype, before = (
         work_out(node.weight),
-        getattr(torch, node.of_dtype),
+        getattr(torch, node.math_dtype),
         _work_out_if_any(node.base),
     )
     return quantization.Inputs(weight, dtype, node.encoding, outer, node.seed, before, earlier)

@@ -1,6 +1,7 @@
 """Quantizing and dequantizing in plain torch, on whole tensors."""
 
 from typing import NamedTuple
+from zlib import crc32
 
 import torch
 
@@ -8,6 +9,7 @@ from ckptcore.tensors.boxes import Box, Shape
 from ckptcore.tensors.dequantized import Codes, Scaled
 from ckptcore.tensors.encoding import LARGEST, REACH, Encoding
 from ckptcore.tensors.kernels import Kind
+from ckptcore.tensors.quantized import STRIP
 from ckptcore.tensors.unpacked import Unpacked
 
 _FLOAT4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -169,13 +171,16 @@ def _by_chance(inputs: Inputs, scales: torch.Tensor, seed: int) -> torch.Tensor:
     quotients = numbers / scales
     steps = _steps(kind, quotients)
     sizes = quotients.abs().clamp(max=512) / steps
-    is_up = _chances(seed, numbers.numel()).view(numbers.shape) < sizes - sizes.floor()
+    is_up = _chances(seed, inputs.weight) < sizes - sizes.floor()
     moved = ((sizes.floor() + is_up) * steps).copysign(quotients)
     return torch.where(inputs.weight == before.to(inputs.weight.dtype), before / scales, moved)
 
 
-def _chances(seed: int, count: int) -> torch.Tensor:
-    hashes = torch.arange(count) * 0x9E3779B1 + seed & 0xFFFFFFFF
+def _chances(seed: int, weight: torch.Tensor) -> torch.Tensor:
+    upper_bits = weight.contiguous().view(torch.int16).view(*weight.shape, -1)[..., -1]
+    seeds = torch.tensor([[crc32(s.numpy().tobytes(), seed)] for s in upper_bits.split(STRIP)])
+    indices = torch.arange(weight.numel()).view(weight.shape)
+    hashes = indices * 0x9E3779B1 + per_element(seeds, (STRIP, 1), (len(weight), 1)) & 0xFFFFFFFF
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
         hashes = (hashes ^ hashes >> shift) * factor & 0xFFFFFFFF
     return (hashes >> 8).float() / 2**24

@@ -165,7 +165,7 @@ class Options(Schema):
     )
     verify: Annotated[Level, BeforeValidator(as_word)] = Field(
         "reload",
-        description="`reload` reads every byte back. `source` also compares with the source as "
+        description="`reload` checks every stored byte. `source` also compares with the source as "
         "torch loads it. `model` also runs the export with transformers, in constant memory.",
     )
     reference_logits: Url | None = Field(

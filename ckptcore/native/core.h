@@ -53,20 +53,20 @@ typedef struct {
 
 // A box of a stored chunk, and where it goes. `target` and `steps` count bytes of the output.
 typedef struct {
-    i64 frame, file, offset;
+    i64 form, file, offset;
     i64 crc;  // of a chunk whose frame has none, or -1
     i64 start[DIMS], shape[DIMS], target, steps[DIMS];
     i64 tensor;  // for the caller's messages
-} Piece;
+} Copy;
 
 enum {
-    LEFT,     // not copied
-    UNLIKE,   // not copied, because the chunk does not have the frame
-    DONE,     // copied, and any CRC holds
-    PARTIAL,  // copied, but the CRC is of more than was read
+    NOT_COPIED,
+    FRAME_DIFFERS,  // and so it was not copied
+    DONE,           // copied, and any CRC holds
+    PARTIAL,        // copied, but the CRC is of more than was read
 };
 
-// For a PARTIAL piece: the bytes of its chunk that were read, their CRC, and the chunk's CRC.
+// For a PARTIAL copy: the bytes of its chunk that were read, their CRC, and the chunk's CRC.
 typedef struct {
     i64 status, start, stop, crc, stored_crc;
 } Outcome;
@@ -87,7 +87,7 @@ EXPORT i64 quantize_stochastically(IN(Grid, grid), IN(byte, weights), i64 type, 
                                    OUT(byte, codes), OUT(Sums, sums));
 EXPORT i64 dequantize(IN(Grid, grid), IN(byte, codes), IN(float, meanings), IN(float, scales),
                       IN(float, zeros), OUT(byte, out), i64 type);
-EXPORT i64 copy_pieces(IN(Piece, pieces), IN(Frame, frames), IN(byte, patterns), IN(char, paths),
+EXPORT i64 run_copies(IN(Copy, copies), IN(Frame, frames), IN(byte, patterns), IN(char, paths),
                        IN(i64, path_starts), OUT(byte, arena), OUT(byte, out),
                        OUT(Outcome, outcomes));
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ckptcore.checkpoint.config import Config
 from ckptcore.checkpoint.names import skeleton
 from ckptcore.errors import SourceError, some
-from ckptcore.quantization import detect, registry
+from ckptcore.quantization import conv1d, detect, registry
 from ckptcore.quantization.scheme import Misfit, QuantizedWeight, Scheme, UnknownVariant
 from ckptcore.storage.base import Entry
 from ckptcore.tensors.boxes import Shape
@@ -66,6 +66,7 @@ def plain_shapes(tensors: Tensors, config: Config) -> tuple[dict[str, Shape], li
     """The shapes as if the model were plain, and the packed weights whose shape is unknown."""
     shapes, packed = detect.plain_shapes(tensors)
     known = {detect.plain_name(n): shape for n, shape in measure(tensors, config).shapes.items()}
+    known |= {n: shape[::-1] for n, shape in known.items() if conv1d.is_transposed(n, config)}
     return shapes | known, [name for name in packed if name not in known]
 
 

@@ -7,9 +7,10 @@ import re
 
 from ckptcore.checkpoint.config import Config
 from ckptcore.errors import SourceError, some
-from ckptcore.quantization import detect, registry
+from ckptcore.quantization import conv1d, detect, registry
 from ckptcore.quantization.check import DAMAGED, OWN_CONFIG
 from ckptcore.quantization.scheme import Misfit, Stored, UnknownVariant
+from ckptcore.tensors.cutting import transpose
 from ckptcore.tensors.node import Tensors
 
 _OF_ACTIVATIONS = re.compile(r"[._](input|output|activation)_((global_)?scale|zero_point)$")
@@ -29,7 +30,8 @@ def dequantize_tensors(tensors: Tensors, config: Config, url: str) -> Stored:
             "ckptflow does not read this variant.",
             DAMAGED,
         )
-    return rest | weights
+    transposed = (name for name in weights if conv1d.is_transposed(name, config))
+    return rest | weights | {name: transpose(weights[name], 0, 1) for name in transposed}
 
 
 def _take_weights(tensors: Stored, config: Config, url: str) -> Stored:

@@ -108,6 +108,7 @@ class Recipe:
         dims: Of the weights that it takes. Stacked experts have 3, and count as one tall matrix.
         transposes: Whether the last two dims of a weight are exchanged first.
         misread_experts: What transformers does wrong with a mixture's experts, if anything.
+        needs_bf16: Whether transformers can run the scheme only in a bf16 model.
     """
 
     encoding: Encoding
@@ -117,6 +118,7 @@ class Recipe:
     dims: tuple[int, ...] = (2,)
     transposes: bool = False
     misread_experts: str = ""
+    needs_bf16: bool = False
 
     def oriented(self, weight: Node) -> Node:
         """The weight with its inputs in the last dim."""

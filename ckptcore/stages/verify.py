@@ -22,7 +22,7 @@ from ckptcore.tensors.dtypes import BY_NAME
 from ckptcore.util.gc_pause import without_gc
 from ckptcore.workspace.plan_store import Workspace, changed_during_run
 from ckptcore.workspace.receipts import (
-    has_proof,
+    is_verified,
     read_findings,
     read_receipt,
 )
@@ -40,15 +40,17 @@ def verify_file(workspace: Workspace, file: str) -> list[str]:
     """
     with pool_for(workspace) as pool:
         url, findings = workspace.url(file), _required(read_findings(workspace.folder, file), file)
-        is_proven = has_proof(store(url).stat(url), findings)
-        if is_proven:
+        if not is_verified(store(url).stat(url), findings):
+            read_back(url, _record(workspace, file), pool)
+        else:
             pool.advance(findings.size)
-        if not is_proven or _is_local_safetensors(url):
-            record = _required(read_receipt(workspace.folder, file), file).record
-            if not is_proven:
-                read_back(url, record, pool)
-            _open_with_safetensors(url, record)
+        if _is_local_safetensors(url):
+            _open_with_safetensors(url, _record(workspace, file))
         return findings.not_finite if workspace.check_finite else []
+
+
+def _record(workspace: Workspace, file: str) -> FileRecord:
+    return _required(read_receipt(workspace.folder, file), file).record
 
 
 def _required(found: T | None, file: str) -> T:
@@ -136,7 +138,7 @@ def check_export(
     except (SourceError, OptionError) as error:
         # The reader's remedy is meant for a trainer's checkpoint, so it is left out.
         raise VerificationError(f"The export does not reload: {error.cause}") from error
-    log.info("Verified: every byte reads back as it was written")
+    log.info("Verified: every byte is stored as it was written")
     if job and job.verify == "source":
         _compare_with_source(folder, files, job)
     return found

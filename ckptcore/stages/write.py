@@ -53,7 +53,10 @@ def write(workspace: Workspace, file: str) -> Written:
                 placed.note_content(file, streamed.record)
         if placed:
             placed.note_identity(file)
-        findings = Findings(size, sorted(search.names), sink.proof)
+        is_as_hashed = sink.crc in (None, int(streamed.record["crc32"], 16))
+        findings = Findings(
+            size, sorted(search.names), sink.verified_stamp if is_as_hashed else None
+        )
         write_receipt(workspace.folder, file, Receipt(*streamed, workspace.fingerprint, findings))
     log.debug(f"Wrote {file} ({format_size(size)})")
     return Written(file=file, size=size, kept=False)

@@ -85,7 +85,8 @@ class Sink(ABC):
     in_order = False  # whether `write` must be called in the order of the offsets
     upload_id: str | None = None  # lets a later run abort the upload of a killed writer
     # Set by `commit`, if possible: the file holds the written bytes whenever it has this stamp.
-    proof: str | None = None
+    verified_stamp: str | None = None
+    crc: int | None = None  # of what was sent, if the sink copies the data before it sends it
 
     def __enter__(self) -> Self:
         return self

@@ -17,7 +17,7 @@ from ckptcore.util.sizes import KiB, MiB
 _LEAST_UNCACHED = 256 * KiB  # a smaller read would drop pages that its neighbours need
 _UNFLUSHED = 64 * MiB  # per file: enough to keep a disk busy, and no signal waits long for fsync
 _OWN_DISKS = {"btrfs", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"}
-_LEAST_READ_AT_ONCE = MiB  # a smaller file costs nothing to read back when it is finished
+_SMALLEST_CHECKED_FILE = MiB  # a smaller file costs nothing to read back when it is finished
 _TICK_NS = 20_000_000
 
 
@@ -77,7 +77,7 @@ class LocalSink(Sink):
         # The draft has a random name, since a cluster may run one task twice at the same time.
         self._url, self._draft = url, draft_in(scratch)
         kind = mounts.kind_of(scratch)
-        self._reads_back = kind in _OWN_DISKS and size >= _LEAST_READ_AT_ONCE
+        self._reads_back = kind in _OWN_DISKS and size >= _SMALLEST_CHECKED_FILE
         access = os.O_RDWR if self._reads_back else os.O_WRONLY
         self._descriptor = os.open(self._draft, access | os.O_CREAT | os.O_EXCL, 0o666)
         try:
@@ -113,14 +113,15 @@ class LocalSink(Sink):
         return True
 
     def commit(self) -> None:
-        if self._reads_back:  # so that even a write in the clock's same tick changes the stamp
+        if self._reads_back:
+            # Backdate mtime by a tick of the clock, so that any later write changes the stamp.
             status = os.fstat(self._descriptor)
             os.utime(self._descriptor, ns=(status.st_atime_ns, status.st_mtime_ns - _TICK_NS))
         os.fsync(self._descriptor)
         self._close()
         os.rename(self._draft, self._url)
         if self._reads_back:
-            self.proof = _stamp(os.stat(self._url))
+            self.verified_stamp = _stamp(os.stat(self._url))
 
     def discard(self) -> None:
         self._close()

@@ -7,6 +7,8 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
+from zlib_ng.zlib_ng import crc32
+
 from ckptcore.errors import Stopped
 from ckptcore.storage.background import Allowance, Requests, stopping_after, wait_for
 from ckptcore.storage.base import Sink
@@ -34,7 +36,7 @@ class Upload(ABC):
     @abstractmethod
     def complete(self, count: int) -> None: ...
 
-    def proof(self) -> str | None:
+    def verified_stamp(self) -> str | None:
         """The stamp that the store would compute from exactly the uploaded bytes, if it does."""
         return None
 
@@ -70,7 +72,7 @@ class PartSink(Sink):
                 self._send(number)
 
     def _send(self, number: int) -> None:
-        size = len(self._part)
+        size, self.crc = len(self._part), crc32(self._part, self.crc or 0)
         self._allowance.take(size)
         self._sent.append(self._requests.start(partial(self._upload.put, number, self._part)))
         self._sent[-1].add_done_callback(lambda _: self._allowance.give(size))
@@ -82,7 +84,7 @@ class PartSink(Sink):
         for future in self._sent:
             wait_for(future)
         self._upload.complete(-(-self._size // self._part_size))
-        self.proof = self._upload.proof()
+        self.verified_stamp = self._upload.verified_stamp()
 
     def discard(self) -> None:
         self._requests.close()

@@ -175,7 +175,7 @@ class _MultipartUpload(Upload):
             self._digests[number] = digest = md5(data, usedforsecurity=False).digest()
             self._tags_are_digests &= self._parts[number].strip('"') == digest.hex()
 
-    def proof(self) -> str | None:
+    def verified_stamp(self) -> str | None:
         """An ETag is the MD5 of the parts' MD5s, which the store has computed by itself."""
         if not self._tags_are_digests:
             return None

@@ -1,13 +1,15 @@
 """The codes of a matrix and their scales: nodes that share one pass over the weights.
 
-Both nodes work in strips of whole rows. The reader keeps each strip's factors, so scales that are
-read soon after their codes need no IO. In any other order the scales are the same, but slower.
+A strip is 128 whole rows, and a band is as many strips as fit a slab. Both nodes work in bands. The
+reader keeps each strip's factors, so scales that are read soon after their codes need no IO. In any
+other order the scales are the same, but slower. `outer` is always NVFP4's global scale.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import numpy as np
 
@@ -29,11 +31,11 @@ STRIP = 128  # rows; the height of every block divides it
 class GlobalScale(Node):
     """NVFP4's one scale for all of `weights`. The base's scale `earlier` is kept while it fits.
 
-    `of_dtype` names the dtype in which the scale is worked out.
+    `math_dtype` names the dtype in which the scale is worked out.
     """
 
     weights: tuple[Node, ...]
-    of_dtype: str
+    math_dtype: str
     earlier: Node | None
 
     @property
@@ -42,7 +44,7 @@ class GlobalScale(Node):
 
     def read(self, box: Box, out: Array, reader: Reader) -> None:
         maximum = max(_find_maximum(weight, reader) for weight in self.weights)
-        scale = global_scale(maximum, BY_NAME[self.of_dtype])
+        scale = global_scale(maximum, BY_NAME[self.math_dtype])
         if self.earlier:
             kept = read_number(self.earlier, reader)
             scale = (
@@ -55,12 +57,12 @@ class GlobalScale(Node):
             yield from child.extents(Box.whole(child.shape))
 
     def _fields(self) -> tuple[Any, ...]:
-        return [weight.encode() for weight in self.weights], self.of_dtype, _encode(self.earlier)
+        return [weight.encode() for weight in self.weights], self.math_dtype, _encode(self.earlier)
 
     @staticmethod
     def decode_fields(fields: list[Any], decode: Decode) -> tuple[Any, ...]:
-        weights, of_dtype, earlier = fields
-        return tuple(map(decode, weights)), of_dtype, earlier and decode(earlier)
+        weights, math_dtype, earlier = fields
+        return tuple(map(decode, weights)), math_dtype, earlier and decode(earlier)
 
 
 def _find_maximum(weight: Node, reader: Reader) -> float:
@@ -80,14 +82,14 @@ class _OfWeight(Node):
     """What the codes and the scales of `weight` both depend on.
 
     Attributes:
-        of_dtype: Names the dtype in which scales are worked out. `weight` may be more exact.
+        math_dtype: Names the dtype in which scales are worked out. `weight` may be more exact.
         outer: The global scale, if the encoding has one.
         seed: If there is one, rounding is stochastic.
         base: The weight before it was fine-tuned, in fp32. Its scales are kept where they fit.
     """
 
     weight: Node
-    of_dtype: str
+    math_dtype: str
     encoding: Encoding
     outer: Node | None
     seed: int | None
@@ -120,7 +122,7 @@ class _OfWeight(Node):
 
     def _find_factors(self, band: Box, raw: Array, reader: Reader) -> Array:
         """Read a band into `raw`, and return its blocks' factors. With a seed, those are scales."""
-        outer, dtype = self._read_outer(reader), BY_NAME[self.of_dtype]
+        outer, dtype = self._read_outer(reader), BY_NAME[self.math_dtype]
         self.weight.read(band, raw, reader)
         maxima = kernels.find_maxima(band, self._block, raw, self.weight.dtype)
         factors = self.encoding.factors(maxima, dtype, outer)
@@ -145,14 +147,14 @@ class _OfWeight(Node):
 
     def _fields(self) -> tuple[Any, ...]:
         outer, base = _encode(self.outer), _encode(self.base)
-        return self.weight.encode(), self.of_dtype, self.encoding, outer, self.seed, base
+        return self.weight.encode(), self.math_dtype, self.encoding, outer, self.seed, base
 
     @staticmethod
     def decode_fields(fields: list[Any], decode: Decode) -> tuple[Any, ...]:
-        weight, of_dtype, (codes, block, *rest), outer, seed, base = fields
+        weight, math_dtype, (codes, block, *rest), outer, seed, base = fields
         encoding = Encoding(codes, tuple(block), *rest)
         outer, base = outer and decode(outer), base and decode(base)
-        return decode(weight), of_dtype, encoding, outer, seed, base
+        return decode(weight), math_dtype, encoding, outer, seed, base
 
 
 @immutable
@@ -166,7 +168,8 @@ class Quantized(_OfWeight):
         wanted = self._weights_of(box)
         with contiguous(out) as target:
             codes = target.view(np.uint8).reshape(wanted.shape[0], -1)
-            for band in self._bands(wanted.start[0], wanted.stop[0], reader.slab):
+            slab = reader.slab if self.seed is None else 0  # each strip has its own random bits
+            for band in self._bands(wanted.start[0], wanted.stop[0], slab):
                 part = band.overlap(wanted)
                 assert part
                 rows = part.seen_from(wanted.start).slices[0]
@@ -179,17 +182,18 @@ class Quantized(_OfWeight):
     def _read_band(self, band: Box, part: Box, out: Array, reader: Reader) -> Sums:
         in_band, kind = part.seen_from(band.start), self.encoding.codes
         with scratch(band.shape, self.weight.dtype.carrier) as raw:
-            if (factors := self._kept_factors(band, reader)) is None:
+            factors = self._kept_factors(band, reader) if self.seed is None else None
+            if factors is None:
                 factors, rows = self._find_factors(band, raw, reader), STRIP // self._block[0]
                 for number, key in enumerate(self._strip_keys(band, reader)):
-                    reader.factors.put(key, factors[number * rows : (number + 1) * rows])
+                    reader.factors.put(key, factors[number * rows : (number + 1) * rows].copy())
             else:
                 self.weight.read(part, raw[in_band.slices], reader)
             own = factors[blocks_of(in_band, self._block).slices]
             weights = Weights(part, self._block, raw[in_band.slices], self.weight.dtype, own)
             if self.seed is None:
                 return kernels.quantize(weights, kind, self.encoding.operation, out)
-            return self._round_stochastically(weights, self.seed, out, reader)
+            return self._round_stochastically(weights, _seed_of(raw, self.seed), out, reader)
 
     def _round_stochastically(
         self, weights: Weights, seed: int, out: Array, reader: Reader
@@ -205,6 +209,15 @@ class Quantized(_OfWeight):
         for strip in self._bands(box.start[0], box.stop[0], slab=0):
             for node in filter(None, (self.weight, self.base)):
                 yield from node.extents(strip)
+
+
+def _seed_of(strip: Array, seed: int) -> int:
+    """Mixes the upper 16 bits of a strip's weights into a seed.
+
+    With the same random bits, a second job would round the same weights up as the first did.
+    """
+    halves = strip.itemsize // 2
+    return crc32(np.ascontiguousarray(strip.view(np.uint16)[:, halves - 1 :: halves]).data, seed)
 
 
 @immutable

@@ -18,12 +18,12 @@ class Findings(NamedTuple):
 
     Attributes:
         not_finite: The tensors that hold NaN or Inf.
-        proof: If the file is known to hold the written bytes, its stamp for as long as it does.
+        verified_stamp: The file's stamp when its bytes were confirmed, or None.
     """
 
     size: int
     not_finite: list[str]
-    proof: str | None
+    verified_stamp: str | None
 
 
 class Receipt(NamedTuple):
@@ -57,9 +57,11 @@ def read_findings(folder: str, file: str) -> Findings | None:
     return Findings(*json.loads(lines[0])) if len(lines) == 2 else None
 
 
-def has_proof(entry: Entry | None, findings: Findings | None) -> bool:
+def is_verified(entry: Entry | None, findings: Findings | None) -> bool:
     """Whether a file is known to hold the bytes that were written, without reading it."""
-    return bool(entry and findings and (entry.stamp, entry.size) == (findings.proof, findings.size))
+    return bool(
+        entry and findings and (entry.stamp, entry.size) == (findings.verified_stamp, findings.size)
+    )
 
 
 def flat_name(file: str) -> str:

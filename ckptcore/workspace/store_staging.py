@@ -26,7 +26,7 @@ from ckptcore.workspace import journal
 from ckptcore.workspace.journal import Journal
 from ckptcore.workspace.placed import PlacedFiles, identity
 from ckptcore.workspace.plan_store import Plan, Workspace
-from ckptcore.workspace.receipts import has_proof, read_findings
+from ckptcore.workspace.receipts import is_verified, read_findings
 from ckptcore.workspace.staging import Staging
 
 log = logging.getLogger(__name__)
@@ -216,7 +216,7 @@ class StoreStaging(Staging):
                 raise
             arrived = self.store.stat(url)
             with background.stopping_on(pool.stop):
-                is_proven = has_proof(arrived, read_findings(placed.workspace, name))
+                is_proven = is_verified(arrived, read_findings(placed.workspace, name))
                 if not is_proven and not matches_record(url, records[name], pool):
                     if self.store.stat(url) == arrived:
                         self.store.remove_files([url])

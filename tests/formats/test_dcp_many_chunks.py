@@ -10,9 +10,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import ckptcore
+from ckptcore import Job
 from ckptcore.containers.chunks import Chunks
 from ckptcore.containers.dcp_item import Archived
 from ckptcore.formats.detection import open_source
+from ckptcore.stages.plan import lay_out_export
 from ckptcore.storage.folder import Inputs
 from ckptcore.tensors.reader import Reader
 from ckptcore.workspace.plan_codec import load_node
@@ -151,3 +154,20 @@ def test_any_box_of_any_crop_into_any_array(data, dtype):
             got = np.empty(box.shape, node.dtype.carrier, data.draw(st.sampled_from("CF")))
             node.read(box, got, Reader())
             assert got.tobytes() == raw(whole[box.slices])
+
+
+def test_an_empty_tensor_is_cut_for_many_ranks(convert, tmp_path, out):
+    torch.save(state := {"a": torch.zeros(0, 16, 2, 2), "b": torch.ones(3, 16)}, tmp_path / "a.pt")
+    (spec := tmp_path / "spec.json").write_text(json.dumps({"tensors": {"*": {"dim": 1}}}))
+    convert(tmp_path / "a.pt", "--to", "dcp", "--ranks", 8, "--sharding", spec)
+    assert_same(load_dcp(out), state)
+
+
+def test_cutting_rows_into_columns_keeps_no_copy_for_each_crossing_in_the_plan(tmp_path, out):
+    source = save_tiles([("w", tiles(whole := torch.rand(64, 64), (64, 1)))], tmp_path / "step")
+    (spec := tmp_path / "spec.json").write_text(json.dumps({"tensors": {"*": {"dim": 1}}}))
+    job = Job(source=source, dest=out, to="dcp", ranks=64, sharding=spec)
+    runs = [file.sections[0] for file in lay_out_export(job).files[:64]]
+    assert not any(len(run.copies.rows) for run in runs)
+    ckptcore.convert(job)
+    assert_same(load_dcp(out), {"w": whole})

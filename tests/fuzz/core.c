@@ -53,9 +53,9 @@ int LLVMFuzzerInitialize(void) {
     return write(file, zeros, sizeof zeros) < 0 || close(file);
 }
 
-static void fuzz_pieces(void) {
+static void fuzz_copies(void) {
     i64 count = next_byte() % 4, has_paths = next_byte() % 2;
-    TABLE(Piece, pieces, count);
+    TABLE(Copy, copies, count);
     TABLE(Frame, frames, 1 + next_byte() % 2);
     TABLE(i64, starts, 1);
     BUFFER(byte, patterns);
@@ -63,7 +63,7 @@ static void fuzz_pieces(void) {
     BUFFER(byte, out);
     i64 outcomes_size = count * sizeof(Outcome);
     Outcome *outcomes = next_buffer(outcomes_size);
-    copy_pieces(WITH_SIZE(pieces), WITH_SIZE(frames), WITH_SIZE(patterns), path,
+    run_copies(WITH_SIZE(copies), WITH_SIZE(frames), WITH_SIZE(patterns), path,
                 has_paths * sizeof path, starts, has_paths * starts_size, WITH_SIZE(arena),
                 WITH_SIZE(out), WITH_SIZE(outcomes));
 }
@@ -105,7 +105,7 @@ static void fuzz_numbers(int function) {
 int LLVMFuzzerTestOneInput(const byte *data, size_t size) {
     input = data, input_end = data + size;
     int function = next_byte() % 8;
-    function < 6 ? fuzz_numbers(function) : fuzz_pieces();
+    function < 6 ? fuzz_numbers(function) : fuzz_copies();
     while (buffer_count) free(buffers[--buffer_count]);
     return 0;
 }

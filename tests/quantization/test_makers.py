@@ -157,3 +157,19 @@ def test_a_qlora_adapter_merges_into_the_base_that_it_was_trained_on(convert, tm
         code=2,
     ).err
     assert "bitsandbytes, which ckptflow cannot write" in said
+
+
+@pytest.mark.parametrize("skipped", [[], ["c_attn", "c_fc", "mlp.c_proj"]], ids=["all", "square"])
+def test_gpt_2_gets_its_inputs_first_again(convert, tmp_path, out, skipped):
+    models.tiny("gpt2", n_embd=64).save_pretrained(tmp_path / "plain")
+    options = BitsAndBytesConfig(load_in_4bit=True, llm_int8_skip_modules=[*skipped, "lm_head"])
+    base = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "plain", quantization_config=options, device_map="cpu"
+    )
+    base.save_pretrained(tmp_path / "base")
+    convert(tmp_path / "base", dest=tmp_path / "as-it-is")
+    settings = LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    (tuned := get_peft_model(base, settings).eval()).save_pretrained(tmp_path / "adapter")
+    convert(tmp_path / "adapter", "--base", tmp_path / "base", "--dequantize", "--dtype", "fp32")
+    got, want = models.logits(AutoModelForCausalLM.from_pretrained(out)), models.logits(tuned)
+    assert (got - want).norm() < 0.02 * want.norm()

@@ -92,7 +92,8 @@ def test_a_merge_into_a_quantized_base(convert, base_in, in_fp32, tmp_path, out,
 def test_nearest_rounding_would_lose_the_merge(convert, base_in, in_fp32, tmp_path, out):
     plain = in_fp32(base := base_in("fp8-channel"))
     want = train_adapter(plain, tmp_path / "lora", 0.005)
-    convert(base, "--lora", tmp_path / "lora", *LIKE_BASE, "--rounding", "nearest")
+    said = convert(base, "--lora", tmp_path / "lora", *LIKE_BASE, "--rounding", "nearest").json
+    assert "undoes small changes" in str(said["warnings"])
     assert share_kept(exported(plain), exported(in_fp32(out)), want) < 0.5
 
 
@@ -208,3 +209,43 @@ def test_it_says_how_much_of_a_merge_bf16_keeps(convert, tmp_path, out, share, w
     assert "of its change" not in json.dumps(
         convert(base, "--lora", tmp_path / "lora", "--dtype", "fp32", "--overwrite", "--json").json
     )
+
+
+@pytest.mark.parametrize("scheme", ["int4", "fp8-block"])
+def test_one_merge_after_another_adds_up(convert, base_in, in_fp32, tmp_path, scheme):
+    plain = in_fp32(model := base_in(scheme))
+    before, want = exported(plain), train_adapter(plain, tmp_path / "lora", small_share(scheme))
+    for number in range(4):
+        convert(model, "--lora", tmp_path / "lora", *LIKE_BASE, dest=tmp_path / f"{number}")
+        before, model = exported(in_fp32(model)), tmp_path / f"{number}"
+        next(model.glob("*ckptflow*")).unlink()  # the manifest would refuse the same adapter
+    change = {name: want[name] - tensor for name, tensor in exported(plain).items()}
+    want = {name: before[name] + change[name] for name in before}
+    assert 0.85 < share_kept(before, exported(in_fp32(model)), want) < 1.1
+
+
+def test_an_average_of_a_merge_and_its_base_lies_halfway(convert, base_in, in_fp32, tmp_path, out):
+    plain = in_fp32(base := base_in("int4"))
+    train_adapter(plain, tmp_path / "lora", 0.02)
+    convert(base, "--lora", tmp_path / "lora", *LIKE_BASE, dest=(tuned := tmp_path / "tuned"))
+    convert(base, "--average", tuned, *LIKE_BASE)
+    share = share_kept(exported(plain), exported(in_fp32(out)), exported(in_fp32(tuned)))
+    assert share == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_fine_tune_whose_base_is_only_a_config(convert, base_in, in_fp32, tmp_path, out, scheme):
+    plain = in_fp32(base := base_in(scheme))
+    want = train_adapter(plain, tmp_path / "lora", 2 * small_share(scheme))
+    want = {name: tensor.bfloat16() for name, tensor in want.items()}
+    tuned = save_hf(want, tmp_path / "tuned", models.config_in(plain))
+    (base / "model.safetensors").unlink()
+    convert(tuned, "--assets", base, *LIKE_BASE)
+    assert 0.85 < share_kept(exported(plain), exported(in_fp32(out)), want) < 1.05
+
+
+@pytest.mark.parametrize("scheme", ["int4", "mxfp4"])
+def test_an_fp16_base_stays_fp16(convert, base_in, out, scheme):
+    said = convert(base_in(scheme, wide("llama").half()), *LIKE_BASE).json
+    assert models.config_in(out)["dtype"] == "float16"
+    assert ("only in bfloat16" in str(said["warnings"])) == (scheme == "mxfp4")

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from tests.support import models, stalling
 from tests.support.quantized import FP8, in_fp8, plain, wide
@@ -217,3 +218,10 @@ def test_stacked_experts_that_transformers_would_misread_stay_plain(convert, tmp
     said = convert(models.step(tmp_path / "in", model), "--quantize", "fp8-block")
     assert "stacked experts stay unquantized" in said.err and coded(out)
     assert gap(models.logits(type(model).from_pretrained(out)), models.logits(model)) < 0.1
+
+
+def test_the_language_model_loads_alone_from_a_model_with_a_tower(convert, tmp_path, out):
+    wide("qwen3_5").save_pretrained(source := tmp_path / "in")
+    convert(source, "--quantize", "fp8-channel")
+    got, want = (models.logits(AutoModelForCausalLM.from_pretrained(f)) for f in (out, source))
+    assert (got - want).float().norm() < 0.1 * want.float().norm()

@@ -2,6 +2,7 @@ import errno
 import json
 import os
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -118,13 +119,13 @@ def test_too_little_space_is_refused_before_writing(convert, source, tmp_path, m
 
 
 def after_each_write(monkeypatch, act):
-    real = write.Workspace.leave_receipt
+    real = write.write_receipt
 
-    def leave_receipt(work, file, receipt):
-        real(work, file, receipt)
-        act(work, file)
+    def then_act(folder, file, receipt):
+        real(folder, file, receipt)
+        act(Path(folder, "export", file))
 
-    monkeypatch.setattr(write.Workspace, "leave_receipt", leave_receipt)
+    monkeypatch.setattr(write, "write_receipt", then_act)
 
 
 def test_a_source_that_changes_during_the_run_fails_it(convert, source, monkeypatch):
@@ -132,11 +133,8 @@ def test_a_source_that_changes_during_the_run_fails_it(convert, source, monkeypa
     assert "changed during the run" in convert(source, code=3).err
 
 
-def test_a_bad_write_is_caught_by_the_reload(convert, source, tmp_path, monkeypatch):
-    def damage(work, file):
-        flip_bit(tmp_path / work.export / file, weights()["layer2.weight"])
-
-    after_each_write(monkeypatch, damage)
+def test_a_bad_write_is_caught_by_the_reload(convert, source, monkeypatch):
+    after_each_write(monkeypatch, lambda file: flip_bit(file, weights()["layer2.weight"]))
     assert "layer2.weight" in convert(source, code=4).err
 
 

@@ -105,7 +105,8 @@ class FlatObjects:
     """Reads objects of the classes in `compact` that have two or three simple fields.
 
     `fetched` are the memo's indices that something may refer to. This class puts nothing in the
-    memo, so an object that would take one of those indices is left to the unpickler.
+    memo, so an object that would take one of those indices is left to the unpickler. `room`
+    is how many entries the memo can take before the next of those indices.
     """
 
     def __init__(
@@ -140,7 +141,7 @@ class FlatObjects:
         self, stack: list[Any], at: int, first: _Object, room: int, window: int
     ) -> tuple[int, int]:
         """Push objects that add at most `room` memo entries. Return their bytes and entries."""
-        if len(first.keys) == 4:
+        if len(_names(first.keys)) == 2:
             return self._push_known(stack, self._data[at : at + window], room)
         is_key = tuple in map(type, first.fields)  # a value has no torch.Size
         if not is_key or not (value := self._read(at + first.length)):
@@ -168,7 +169,7 @@ class FlatObjects:
         count, memos = _fitting([added for _, added in decoded], own, room)
         if not count:
             return 0, 0
-        columns, split = [values[:count] for values, _ in decoded], len(pair[0]) - 2
+        columns, split = [values[:count] for values, _ in decoded], len(_names(pair[0]))
         keys, values = (
             self._objects(pair[0], columns[:split]),
             self._objects(pair[1], columns[split:]),
@@ -204,13 +205,17 @@ class FlatObjects:
         return read
 
     def _make_pick(self, keys: _Keys) -> _Pick | None:
-        maker, *names = (self._values[key][0] for key in (keys[0], *keys[2:]))
+        maker, *names = (self._values[key][0] for key in (keys[0], *_names(keys)))
         fields = self._compact.get(maker.name, ()) if type(maker) is Global else ()
         if len(fields) < 2 or any(type(name) is not str for name in names):
             return None
         places = {name: place for place, name in enumerate(names)}
         self._picks[keys] = itemgetter(*(places.get(field, -1) for field in fields))
         return self._picks[keys]
+
+
+def _names(keys: _Keys) -> _Keys:
+    return keys[2:]
 
 
 def _fitting(columns: list[tuple[int, ...]], own: int, room: int) -> tuple[int, int]:

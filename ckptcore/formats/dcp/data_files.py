@@ -24,6 +24,7 @@ from ckptcore.tensors.scratch import Array
 
 # While copies are collected, a target is an offset in a file, plus the file's rank times this.
 _FILE_STEP = 2**45
+_MOST_COPIES = 8  # in the plan, for each chunk that is read or written
 
 
 class Place(NamedTuple):
@@ -90,16 +91,20 @@ class DataFiles:
     def add_tensor(self, name: str, node: Node, cut: Cut) -> list[Place]:
         """Store each chunk once, in the file of the holder that has the least to write so far."""
         table = as_chunks(node) if len(cut.small) >= FEWEST else None
+        crop = node.crop
+        if table and table.most_copies(cut.small_boxes) > _MOST_COPIES * (
+            len(cut.small) + len(table.rows)
+        ):
+            # Rows are cut into columns. The writer then works the copies out, a slab at a time.
+            crop, table = table.window, None
         small, files, places = set(cut.small), self._files, []
         for number, (box, holders) in enumerate(zip(cut.boxes, cut.holders, strict=True)):
             rank = holders[0] if len(holders) == 1 else min(holders, key=lambda r: files[r].size)
             file, frame = files[rank], cut.frames[number]
             if number in small:
-                file.open_run().add(
-                    name, cut.starts[number], frame, None if table else node.crop(box)
-                )
+                file.open_run().add(name, cut.starts[number], frame, None if table else crop(box))
             else:
-                file.sections += frame.around(TensorBytes(name, node.crop(box), Region(box)))
+                file.sections += frame.around(TensorBytes(name, crop(box), Region(box)))
             places.append(Place(rank, file.size, cut.lengths[number]))
             file.size += cut.lengths[number]
         if table:

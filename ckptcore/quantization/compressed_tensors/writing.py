@@ -71,7 +71,10 @@ def _recipe(
 ) -> Recipe:
     settings = partial(_settings, preset, layout, activations)
     words, fault = I32 if encoding.codes == "int4" else U8, _MISREAD_EXPERTS.get(encoding, "")
-    return Recipe(encoding, _name_parts, settings, words, misread_experts=fault)
+    needs_bf16 = encoding in (_NVFP4, _MXFP4, _MXFP8)
+    return Recipe(
+        encoding, _name_parts, settings, words, misread_experts=fault, needs_bf16=needs_bf16
+    )
 
 
 RECIPES = {

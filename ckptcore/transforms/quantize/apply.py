@@ -3,16 +3,19 @@
 from dataclasses import replace
 from typing import Any
 
+from ckptcore.checkpoint.config import Config
 from ckptcore.errors import OptionError, SourceError, some
 from ckptcore.formats.export import Export
 from ckptcore.job.options import Options
 from ckptcore.job.schemes import LIKE_BASE
+from ckptcore.models.config.overrides import set_keys
+from ckptcore.models.config.restate import DTYPE_KEYS, with_dtype
 from ckptcore.models.model import Model
 from ckptcore.quantization import detect, registry
 from ckptcore.quantization.scheme import Recipe, Stored
 from ckptcore.report import Report
 from ckptcore.tensors import quantized
-from ckptcore.tensors.dtypes import BY_OPTION
+from ckptcore.tensors.dtypes import BF16, BY_OPTION
 from ckptcore.transforms.aliases import aliases_of, kept_by
 from ckptcore.transforms.context import Context
 from ckptcore.transforms.load import Input
@@ -50,12 +53,32 @@ def quantize(export: Export, model: Model, source: Input, context: Context) -> E
             tensors[name] = node
     export.report.note(f"Quantized {len(choice.recipes)} weights {choice.description}")
     tensors |= choice.carried
-    return replace(
-        export,
-        tensors=tensors,
-        model_names={name: name for name in tensors},
-        config={**export.config, detect.KEY: choice.settings},
-    )
+    config = {**_config_beside(export, choice, options), detect.KEY: choice.settings}
+    _warn_unless_transformers_runs(choice, config, export.report)
+    return replace(export, tensors=tensors, model_names={n: n for n in tensors}, config=config)
+
+
+def _config_beside(export: Export, choice: Choice, options: Options) -> Config:
+    """Dequantized weights are bf16, which must not become the dtype of an fp16 base's model."""
+    if options.quantize != LIKE_BASE or set_keys(options.set).intersection(DTYPE_KEYS):
+        return export.config
+    plain = (node for name, node in export.tensors.items() if name not in choice.recipes)
+    return with_dtype(export.config, plain)
+
+
+def _warn_unless_transformers_runs(choice: Choice, config: Config, report: Report) -> None:
+    experts = (recipe for name, recipe in choice.recipes.items() if ".experts." in name)
+    if fault := next(filter(None, (recipe.misread_experts for recipe in experts)), None):
+        report.warn(
+            f"transformers 5.27 {fault} experts in this scheme, whoever wrote them.",
+            "Serve this export with vLLM, or choose int4 or mxfp4, which both load.",
+        )
+    dtype = config.get("dtype")
+    if dtype != BF16.name and any(recipe.needs_bf16 for recipe in choice.recipes.values()):
+        report.warn(
+            f"transformers runs this scheme only in bfloat16, and the model is {dtype}.",
+            "Pass --dtype bf16, or load the export with dtype=torch.bfloat16.",
+        )
 
 
 def _refuse_unfit(model: Model) -> None:
@@ -93,12 +116,6 @@ def _choose(model: Model, options: Options, spared: set[str], report: Report) ->
                 f"Not quantized, because {why}, or vLLM fuses them with such a weight: "
                 f"{some(names, 3)}"
             )
-    if recipe.misread_experts and any(".experts." in name for name in chosen):
-        report.warn(
-            f"transformers 5.27 {recipe.misread_experts} experts in {options.quantize}, whoever "
-            "wrote them.",
-            "Serve this export with vLLM, or choose int4 or mxfp4, which both load.",
-        )
     if stacked:
         _warn_of_stacked_experts(model, stacked, options, report)
     settings: dict[str, Any] = recipe.settings(recipe.encoding, unquantized_modules(model, chosen))

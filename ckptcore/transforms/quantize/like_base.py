@@ -40,13 +40,17 @@ def like_base(model: Model, base: QuantizedBase | None, spared: set[str], report
             f"{base.url} is quantized with {variant}, which ckptflow cannot write.",
             "Pass --dequantize in place of --quantize like-base, which keeps all of a fine-tune.",
         ) from None
-    for names in linear_groups(model) if spared else ():
+    for names in linear_groups(model) if spared and model.architecture.family else ():
         if spared.intersection(names):
             spared = spared | set(names)
     if not (recipes := {name: recipe for name, recipe in recipes.items() if name not in spared}):
-        raise OptionError(f"--quantize like-base finds no weight that {base.url} has quantized.")
+        raise OptionError(
+            f"--quantize like-base finds no weight that {base.url} has quantized.",
+            "The weights must have the base's names, and must not all be filtered out or kept.",
+        )
     if unlisted := _unlisted(model, base, likeness, recipes):
         settings[likeness.list_key] = [*(settings.get(likeness.list_key) or ()), *unlisted]
+        report.note(f"Not quantized, and added to the base's list: {some(unlisted, 3)}")
     carried = _carried_scales(model, base, likeness, recipes, report)
     return Choice(recipes, settings, f"to {method}, as in {base.url}", carried)
 

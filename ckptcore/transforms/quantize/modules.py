@@ -70,10 +70,18 @@ def unquantized_modules(model: Model, chosen: Collection[str]) -> Unquantized:
     left |= model.architecture.pretrained.to_live(left).tensors
     left |= {name: node for name, node in model.stored.items() if name not in chosen}
     matrices = (n for n, node in left.items() if len(node.shape) > 1 and not n.endswith("bias"))
-    modules = sorted({module_of(name) for name in matrices})
+    whole = {module_of(name) for name in matrices}
+    modules = sorted(whole.union(_in_text_class(model, whole)))
     experts = [found[1] for found in map(_EXPERTS.fullmatch, modules) if found]
     holders = dict.fromkeys([*experts, *_towers(model)])
     return Unquantized(modules, [h for h in holders if not any(f"{h}." in n for n in chosen)])
+
+
+def _in_text_class(model: Model, modules: Collection[str]) -> Iterator[str]:
+    """`AutoModelForCausalLM` may load only the language model, under that model's own names."""
+    text = model.architecture.family.parts.get("text") if model.architecture.family else None
+    for own, in_whole in text.published.items() if text else ():
+        yield from (own + m.removeprefix(in_whole) for m in modules if m.startswith(in_whole))
 
 
 def _towers(model: Model) -> list[str]:

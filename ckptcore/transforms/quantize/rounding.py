@@ -1,7 +1,7 @@
 """Decides how weights are rounded, and makes the matrices that are to be quantized.
 
 Nearest rounding would put weights that lay on a scheme's grid, and have moved by less than half a
-step, back where they were. That would undo a fine-tune, so such weights are rounded by chance.
+step, back where they were. That would undo a fine-tune, so such weights are rounded stochastically.
 """
 
 from collections.abc import Mapping
@@ -18,6 +18,7 @@ from ckptcore.quantization.scheme import Recipe
 from ckptcore.report import Report
 from ckptcore.tensors import quantized
 from ckptcore.tensors.boxes import Box
+from ckptcore.tensors.compute import read_numbers
 from ckptcore.tensors.dequantized import Scaled
 from ckptcore.tensors.kernels import Sums
 from ckptcore.tensors.node import Node
@@ -28,12 +29,13 @@ from ckptcore.transforms.quantize.base import QuantizedBase, on_grid_of
 from ckptcore.transforms.quantize.modules import fused_weights
 
 _MOST_SAMPLES = 16
-# Off a grid, rounding by chance has twice the squared error of nearest rounding. Near one it has
+# Off a grid, stochastic rounding has twice the squared error of nearest rounding. Near one it has
 # far more. Without a base that is known to have the grid, the evidence must be stronger.
 _NEAR_BASE, _NEAR_SOME_GRID = 2.2, 4.0
-_NOISE = 40  # of that ratio, times the root of the sample's size
+_NOISE = 40  # that ratio's sampling noise is below this over the root of the sample's size
 # A scale in fp32 cannot be found again from weights in 16 bits, which alone gives this much error.
 _UNMOVED_ERROR = 0.003
+_CLOSE_TO_STEPS = 0.04  # a mean cosine, which is 0 off a grid and 0.5 on one
 
 
 def prepare_matrices(
@@ -50,18 +52,22 @@ def prepare_matrices(
         name: Matrix(weight, tuple(weights[n] for n in fused.get(name, ()) if n in weights))
         for name, weight in weights.items()
     }
-    if options.rounding == "nearest":
-        return matrices
-    by_chance = {
+    stochastic = {
         name: matrix._replace(seed=_seed(name), base=_base_of(name, matrix, recipes[name], base))
         for name, matrix in matrices.items()
     }
-    if not (options.rounding or _lie_near_grid(by_chance, recipes, model, base)):
+    if options.rounding != "stochastic" and not _lie_near_grid(stochastic, recipes, model, base):
         return matrices
-    has_base = base and any(matrix.base for matrix in by_chance.values())
+    if options.rounding == "nearest":
+        report.warn(
+            "These weights lie near the scheme's grid, so nearest rounding undoes small changes.",
+            "Leave out --rounding to keep a fine-tune.",
+        )
+        return matrices
+    has_base = base and any(matrix.base for matrix in stochastic.values())
     scales = f", with the scales of {base.url} where they fit" if base and has_base else ""
     report.note(f"Rounded stochastically{scales}, so that small changes survive")
-    return by_chance
+    return stochastic
 
 
 def _as_matrix(recipe: Recipe, weight: Node) -> Node:
@@ -94,7 +100,7 @@ def _lie_near_grid(
         return False
     one_of_each = {skeleton(name): name for name in anchored or matrices}
     return any(
-        _is_near_grid(name, matrices[name], recipes[name])
+        _is_near_grid(name, matrices[name], recipes[name], _NEAR_BASE if base else _NEAR_SOME_GRID)
         for name in list(one_of_each.values())[:_MOST_SAMPLES]
     )
 
@@ -104,21 +110,34 @@ def _is_made_from(weight: Node, dequantized: Node) -> bool:
     return any(isinstance(node, Scaled) and node.values == codes for node in weight.walk())
 
 
-def _is_near_grid(name: str, matrix: Matrix, recipe: Recipe) -> bool:
+def _is_near_grid(name: str, matrix: Matrix, recipe: Recipe, ratio: float) -> bool:
     """Round the first rows in both ways, and compare the errors."""
     rows = Box((0, 0), (min(STRIP, matrix.weight.shape[0]), matrix.weight.shape[1]))
     base = matrix.base and matrix.base.crop(rows)
     assert base is None or isinstance(base, Scaled)
     sample = Matrix(matrix.weight.crop(rows), seed=matrix.seed, base=base)
     with concerning(f"Tensor {name}"):
+        if not base and recipe.encoding.codes == "int4":
+            return _has_whole_steps(sample.weight, recipe.encoding.block_in(rows.shape)[1])
         sums = _quantize(sample, recipe)
     if base and not sums.change:
         return True
     is_unmoved = sqrt(sums.nearest_error / (sums.weight or 1)) < _UNMOVED_ERROR
     if not base and recipe.encoding.rule == "reciprocal" and is_unmoved:
         return False
-    ratio = (_NEAR_BASE if base else _NEAR_SOME_GRID) + _NOISE / sqrt(rows.numel)
-    return sums.error > ratio * sums.nearest_error
+    return sums.error > (ratio + _NOISE / sqrt(rows.numel)) * sums.nearest_error
+
+
+def _has_whole_steps(weight: Node, group_size: int) -> bool:
+    """int4's scale is not found again, but a group's largest weight is 7 or 8 steps from zero."""
+    read_numbers(weight, Box.whole(weight.shape), rows := np.empty(weight.shape, "f4"), Reader())
+    groups = np.abs(rows[:, : rows.shape[1] // group_size * group_size]).reshape(-1, group_size)
+    with np.errstate(all="ignore"):
+        shares = groups / groups.max(axis=1, keepdims=True)
+    # The smallest and the largest weights are near whole steps on any grid.
+    steps = np.concatenate([(s := shares * count)[(s > 1.5) & (s < 5.5)] for count in (7, 8)])
+    closeness = np.cos(2 * np.pi * steps)
+    return bool(closeness.sum() > _CLOSE_TO_STEPS * steps.size + 4 * sqrt(steps.size))
 
 
 def _quantize(matrix: Matrix, recipe: Recipe) -> Sums:
