@@ -121,6 +121,16 @@ def zero_to_fp32(source, out):
     convert_zero_checkpoint_to_fp32_state_dict(str(source), str(out), safe_serialization=True)
 
 
+def ds_to_universal(source, out):
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    from deepspeed.checkpoint import ds_to_universal as tool
+
+    tag = source / (source / "latest").read_text()
+    sys.argv[1:] = ["--input_folder", str(tag), "--output_folder", str(out / "universal")]
+    sys.argv += ["--num_extract_workers", str(CORES), "--num_merge_workers", str(CORES)]
+    tool.main(tool.parse_arguments())
+
+
 def via_disk(source, out):
     """Download s3://bucket/NAME, convert it here, and upload the result."""
     import s3fs
@@ -194,6 +204,7 @@ PEERS = {
     "torch's consolidation": consolidate,
     "torch.load + cat": load_and_cat,
     "zero_to_fp32": zero_to_fp32,
+    "ds_to_universal": ds_to_universal,
     "download, dcp.load + save_file, upload": via_disk,
     "plain stream": plain_stream,
     "rclone": rclone,

@@ -46,7 +46,7 @@ CPU_JOBS = {
     "--quantize fp8-channel": ("llama-bf16", "--quantize", "fp8-channel"),
 }
 RELEASE = "36d9f32"  # ckptflow 0.2.0, which has an object for each chunk
-IN_MEMORY = ("memory", "quantized", "cpu", "pieces", "growth", "dask")
+IN_MEMORY = ("memory", "quantized", "optimizer", "cpu", "pieces", "growth", "dask")
 # The source and the options of each transform, as paths in a workload of `experts.mixture`.
 TRANSFORMS = {
     "none": "model",
@@ -106,6 +106,12 @@ class Bench:
             commands["ckptflow --direct"] = self.ours(name, "--direct")
             yield name, self.race(commands, before=partial(warm, self.source(name)))
             cool(self.source(name))
+
+    def optimizer(self):
+        commands = {peer: self.peer(peer, "zero-3") for peer in ("ds_to_universal", "kernel copy")}
+        commands["ckptflow --direct"] = self.ours("zero-3", "--direct", "--to", "deepspeed")
+        yield "zero-3", self.race(commands, before=partial(warm, self.source("zero-3")))
+        cool(self.source("zero-3"))
 
     def cpu(self):
         for job in self.chosen(CPU_JOBS):

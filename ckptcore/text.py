@@ -11,3 +11,11 @@ _UNSAFE = re.compile(
 def one_line(text: str) -> str:
     """With escapes for whatever could begin a line of its own, or steer a terminal."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def literal(text: str, in_table: bool = False) -> str:
+    """Return Markdown that shows `text` as it is. Bare, `layers.*.__x__` would lose parts."""
+    line = one_line(text)
+    fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
+    line = line.replace("|", "\\|") if in_table else line
+    return f"{fence} {line} {fence}"

@@ -2,65 +2,37 @@
 
 import argparse
 from collections.abc import Iterable
-from typing import Any, NoReturn, get_args, get_origin
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from ckptcore.errors import OptionError, suggestion
 from ckptcore.job.options import Options
-from ckptcore.job.schemes import RECIPES
 from ckptcore.version import VERSION
+from ckptflow.cli.flags import EVAL_OPTIONS, GROUPS, PLACEHOLDERS, SERVE_OPTIONS, flag_of
 from ckptflow.cli.output import say
 
-_PLACEHOLDERS = {
-    "select": "model|all|PREFIX",
-    "names": "published|live|stored|torchtitan[-0.4]",
-    "keep_dtype": "GLOB",
-    "set": "KEY=VALUE",
-    "include": "GLOB",
-    "exclude": "GLOB",
-    "rename": "REGEX=NEW",
-    "dtype": "bf16|fp16|fp32",
-    "quantize": "|".join(RECIPES),
-    "layer_keys": "stacked|per-layer",
-    "layer_spec": "te|local",
-    "max_shard_size": "SIZE",
-    "memory": "SIZE",
-    "average": "PATH[:WEIGHT]",
-    "average_last": "N",
-    "lora_alpha": "ALPHA",
-    "assets": "DIR",
-    "source_names": "FILE",
-    "step": "latest|best|N",
-    "group_size": "N",
-    "ranks": "N",
-    "workers": "N",
-    "dask": "ADDRESS|slurm[:N]",
-    "gate": "COMMAND",
-    "gate_timeout": "SECONDS",
-    "text": "FILE",
-    "window": "N",
-    "max_loss": "X",
-    "max_kl": "X",
-    "device": "cpu|cuda",
-}
-# How a model is run, and the options of a job that say what its model is.
-_EVAL_OPTIONS = (
-    *("text", "window", "device", "workers", "memory"),
-    *("select", "source_names", "step", "assets", "prefer_assets", "run_folder", "set"),
-    *("ignore_setting", "dequantize", "base", "lora", "lora_alpha"),
-    *("diff", "average", "average_last"),
-)
-SERVE_OPTIONS = ("gate", "gate_timeout", "verify", "text", "max_loss", "max_kl", "device")
-_EXIT_CODES = (
-    "Exit codes: 0 done; 1 diff found differences; 2 wrong options; 3 source damaged, incomplete "
-    "or unsupported; 4 verification failed; 5 storage failed, or the destination is taken."
-)
+_EXIT_CODES = """exit codes:
+  0  done                    3  the source is damaged, incomplete or unsupported
+  1  diff found differences  4  verification failed
+  2  wrong options           5  storage failed, or the destination is taken"""
+_ABOUT = """Turn a sharded training checkpoint into a verified model.
+
+  ckptflow inspect runs/llama/step-5000
+  ckptflow convert runs/llama/step-5000 models/llama --dtype bf16"""
+_CONVERT_EXAMPLES = """Convert a checkpoint, verify the result and publish it.
+
+  ckptflow convert run/step-5000 models/llama --dtype bf16
+  ckptflow convert run/ hf://me/llama --step latest --assets ORG/BASE
+  ckptflow convert adapter/ models/tuned --base ORG/BASE
+  ckptflow convert run/step-5000 resume/ --to deepspeed"""
+_PATHS = ("PATH", "FILE", "DIR", "JOB.yaml", "OTHER", "A", "B")
+_QUIET_COMMANDS = ("convert", "verify", "diff", "clean", "notify")
 
 
 class _Parser(argparse.ArgumentParser):
     """Raises `OptionError`, and refuses a flag that is given twice with different values."""
 
     def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, **settings)
         self.register("action", None, _SingleValue)
 
     def error(self, message: str) -> NoReturn:
@@ -94,25 +66,23 @@ class _Switch(argparse.BooleanOptionalAction):
         super().__call__(parser, namespace, value, flag)
 
 
-def parse(arguments: list[str]) -> argparse.Namespace:
-    parser = _Parser(
-        prog="ckptflow",
-        description="Turn a sharded training checkpoint into a verified model.",
-        epilog=_EXIT_CODES,
-    )
+def build_parser(paths: Any = None) -> tuple[argparse.ArgumentParser, Any]:
+    """The parser and its commands. `paths` is how a shell is to complete a path."""
+    parser = _Parser(prog="ckptflow", description=_ABOUT, epilog=_EXIT_CODES)
     parser.add_argument("--version", action="version", version=f"ckptflow {VERSION}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND")
 
     def command(name: str, summary: str, **positional: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         for argument, text in positional.items():
             sub.add_argument(argument, metavar=argument.upper(), help=text)
-        if name not in ("serve", "demo"):
-            sub.add_argument("--json", action="store_true", help="Print one JSON object.")
+        if name not in ("serve", "demo", "completion"):
+            _add_output_flags(sub, name)
         return sub
 
-    _convert(command("convert", "Convert a checkpoint, verify the result and publish it."))
-    command("inspect", "Show what a checkpoint holds.", source="A path or URL.")
+    summary = _CONVERT_EXAMPLES.partition("\n")[0]
+    _convert(commands.add_parser("convert", help=summary, allow_abbrev=False, add_help=False))
+    command("inspect", "Show what a checkpoint or a run holds.", source="A path, URL or Hub id.")
     command("verify", "Check an export against its manifest.", dest="A path or URL.")
     diff = command("diff", "Compare two checkpoints of any formats.", a="One.", b="The other.")
     diff.add_argument(
@@ -127,7 +97,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     )
     run = command("eval", "Run a checkpoint's model, in constant memory.", source="A path or URL.")
     run.add_argument("--against", metavar="OTHER", help="Compare the output with this model's.")
-    _add_options(run, _EVAL_OPTIONS)
+    _add_options(run, EVAL_OPTIONS)
     command("families", "List the model types, and the trainers' names that each one has.")
     clean = command(
         "clean",
@@ -147,7 +117,38 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     )
     demo = command("demo", "Train a tiny model, and watch an event turn it into a verified export.")
     demo.add_argument("--folder", default="ckptflow-demo", help="Where it works (%(default)s).")
+    completion = command("completion", "Print a script for the shell's tab completion.")
+    completion.add_argument("shell", choices=("bash", "zsh"))
+    for sub in commands.choices.values() if paths else ():
+        for action in sub._actions:
+            _offer_values(action, paths)
+    return parser, commands
 
+
+def _offer_values(action: Any, paths: Any) -> None:
+    field = Options.model_fields.get(action.dest)
+    if choices := field and _literals(field.annotation):
+        action.choices = choices
+    elif not action.choices and (not action.option_strings or action.metavar in _PATHS):
+        action.complete = paths
+
+
+def _literals(kind: Any) -> list[str]:
+    if get_origin(kind) is Literal:
+        return list(get_args(kind))
+    return [choice for inner in get_args(kind) for choice in _literals(inner)]
+
+
+def _add_output_flags(parser: Any, command: str) -> None:
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    if command in _QUIET_COMMANDS:
+        parser.add_argument(
+            "-q", "--quiet", action="store_true", help="Print only warnings and errors."
+        )
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    parser, commands = build_parser()
     if not arguments:
         parser.print_help()
         parser.exit(2)
@@ -158,7 +159,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
         hint = suggestion(name, commands.choices)
         raise OptionError(f"{name} is no command.", f"{hint} See `ckptflow --help`.".lstrip())
     # Intermixed, so that flags may stand between SOURCE and DEST.
-    sub = commands.choices[name]
+    sub: argparse.ArgumentParser = commands.choices[name]
     parsed, unknown = sub.parse_known_intermixed_args(rest, argparse.Namespace(command=name))
     if unknown:
         hint = suggestion(unknown[0], (f for action in sub._actions for f in action.option_strings))
@@ -167,36 +168,47 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 
 
 def _convert(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    parser.epilog = _EXIT_CODES
-    add("source", nargs="?", metavar="SOURCE", help="The checkpoint: a path or an fsspec URL.")
-    add("dest", nargs="?", metavar="DEST", help="The folder to create: a path or an fsspec URL.")
-    add("--direct", action="store_true", help="Run the stages in this process, without Prefect.")
+    parser.usage = "%(prog)s SOURCE DEST [options]"
+    parser.description, parser.epilog = _CONVERT_EXAMPLES, _EXIT_CODES
+    groups = {title: parser.add_argument_group(title) for title in GROUPS}
+    add = groups["The common case"].add_argument
+    add("source", nargs="?", metavar="SOURCE", help="The checkpoint: a path, a URL or a Hub id.")
+    add("dest", nargs="?", metavar="DEST", help="The folder to create, or hf://ORG/NAME.")
+    add("--direct", action="store_true", help="Run in this process, without Prefect.")
     add("--dry-run", action="store_true", help="Show what would be written, and write nothing.")
+    for title, names in GROUPS.items():
+        _add_options(groups[title], names)
+    add = groups["Run"].add_argument
     add("--config", metavar="JOB.yaml", help="Options from YAML, JSON or TOML. Flags win.")
-    _add_options(parser, Options.model_fields)
+    _add_output_flags(groups["Run"], "convert")
+    add("-h", "--help", action="help", help="Show this help.")
 
 
-def _add_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+def _add_options(parser: Any, names: Iterable[str]) -> None:
     for name in names:
         field = Options.model_fields[name]
-        kind: Any = field.annotation
-        settings: dict[str, Any] = {"metavar": _PLACEHOLDERS.get(name, "PATH")}
-        if kind is bool:
+        settings: dict[str, Any] = {"metavar": PLACEHOLDERS.get(name, "PATH")}
+        if field.annotation is bool:
             settings = {"action": _Switch}
-        elif get_origin(kind) is tuple:
+        elif get_origin(field.annotation) is tuple:
             settings["action"] = "append"
-        elif get_args(kind) and all(isinstance(choice, str) for choice in get_args(kind)):
-            settings["metavar"] = "|".join(get_args(kind))
-        parser.add_argument(f"--{name.replace('_', '-')}", help=field.description, **settings)
+        parser.add_argument(flag_of(name), dest=name, help=field.description, **settings)
 
 
 def _serve(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    parser.usage = "%(prog)s --source-root A --dest-root B [options]"
+    add = parser.add_argument_group("The common case").add_argument
     add("--source-root", required=True, metavar="A", help="Nothing outside it is read.")
-    add("--dest-root", required=True, metavar="B", help="Exports go to B/name.")
-    add("--port", type=int, default=4200, help="Of the server it starts, if none is configured.")
+    add(
+        "--dest-root",
+        required=True,
+        metavar="B",
+        help="Exports go to B/name. It may be hf://ORG/NAME.",
+    )
     add("--config", metavar="FILE", help="The site's defaults for job options.")
+    add("--port", type=int, default=4200, help="Of the server it starts, if none is configured.")
+    add("--host", default="127.0.0.1", help="Likewise. Beyond loopback it needs authentication.")
+    add = parser.add_argument_group("Choose what to export and keep").add_argument
     add("--sweep", metavar="WHEN", help="Seconds, a cron line or `off` (900).")
     add("--audit", metavar="WHEN", help="Likewise (Sundays at 03:00 UTC).")
     add("--newest", action="store_true", help="Sweep only the newest checkpoint of each run.")
@@ -211,7 +223,8 @@ def _serve(parser: argparse.ArgumentParser) -> None:
         help="Keep the N best exports by a metric, such as loss, beside the newest. "
         "min:METRIC and max:METRIC say which way is better.",
     )
-    _add_options(parser, SERVE_OPTIONS)
+    _add_options(checks := parser.add_argument_group("Check and publish"), SERVE_OPTIONS)
+    add = checks.add_argument
     add("--allow-unloadable", action="store_true", help="Publish exports that do not load.")
     add(
         "--allow-hub",
@@ -219,6 +232,7 @@ def _serve(parser: argparse.ArgumentParser) -> None:
         metavar="GLOB",
         help="Hub ids that runs and events may name.",
     )
+    add = parser.add_argument_group("Run").add_argument
     add("--wait", type=float, metavar="SECONDS", help="For an unfinished checkpoint (300).")
     add("--settle", type=float, metavar="SECONDS", help="For which files must be at rest (5).")
     add("--limit", type=int, default=2, metavar="N", help="Flow runs at a time (2).")

@@ -2,19 +2,20 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from importlib.util import find_spec
 from typing import Any
 
 from ckptcore.errors import OptionError
 from ckptcore.job.options import Job
 from ckptflow.cli import output
-from ckptflow.cli.arguments import SERVE_OPTIONS
+from ckptflow.cli.flags import SERVE_OPTIONS
 
 
 def _emit(args: Namespace, data: Any, lines: Callable[[Any], Iterable[str]]) -> None:
     if args.json:
         output.show_json(data)
-    else:
+    elif not getattr(args, "quiet", False):
         output.show(lines(data))
 
 
@@ -42,27 +43,32 @@ def _convert(args: Namespace) -> None:
     from ckptcore.api import convert
     from ckptflow.cli.progress import progress
 
+    showing = nullcontext() if args.quiet else progress(job.dest)
     if args.dry_run:
         result = convert.dry_run(job)
     elif args.direct:
-        with progress(job.dest):
+        with showing:
             result = convert.convert(job)
     else:
         _require_prefect("convert", "`convert --direct` writes the same files without Prefect.")
         from ckptflow.service.launch import convert_through_prefect
 
-        with progress(job.dest):
-            result = convert_through_prefect(job, output.say)
+        with showing:
+            result = convert_through_prefect(job, (lambda line: None) if args.quiet else output.say)
     if args.json:
         output.show_json(result.public())
-    else:
+    elif not args.quiet:
         output.show(output.summary(result))
+    elif args.dry_run:
+        for warning in result.warnings:
+            output.say(f"Warning: {warning}")
 
 
 def _inspect(args: Namespace) -> None:
     from ckptcore.api.inspect import inspect
+    from ckptflow.cli.inspection import inspection
 
-    _emit(args, inspect(args.source), output.inspection)
+    _emit(args, inspect(args.source), inspection)
 
 
 def _verify(args: Namespace) -> None:
@@ -81,8 +87,9 @@ def _verify(args: Namespace) -> None:
 
 def _diff(args: Namespace) -> int:
     from ckptcore.api.diff import compare
+    from ckptflow.cli.inspection import comparison
 
-    comparison = compare(
+    found = compare(
         args.a,
         args.b,
         args.select,
@@ -90,8 +97,8 @@ def _diff(args: Namespace) -> int:
         assets=args.assets,
         source_names=args.source_names,
     )
-    _emit(args, comparison, output.comparison)
-    return 0 if comparison["equal"] else 1
+    _emit(args, found, comparison)
+    return 0 if found["equal"] else 1
 
 
 def _given_flags(args: Namespace) -> dict[str, Any]:
@@ -158,7 +165,7 @@ def _serve(args: Namespace) -> None:
         "settle_seconds": args.settle,
     }
     site = Site.parse(fields, f"{args.config} or the flags" if args.config else "the flags")
-    serve(site, {"sweep": args.sweep, "audit": args.audit}, args.port, args.limit)
+    serve(site, {"sweep": args.sweep, "audit": args.audit}, args.host, args.port, args.limit)
 
 
 def _status(args: Namespace) -> None:
@@ -193,6 +200,14 @@ def _demo(args: Namespace) -> None:
     demo(args.folder)
 
 
+def _completion(args: Namespace) -> None:
+    import shtab
+
+    from ckptflow.cli.arguments import build_parser
+
+    print(shtab.complete(build_parser(paths=shtab.FILE)[0], args.shell))
+
+
 _COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "convert": _convert,
     "inspect": _inspect,
@@ -205,6 +220,7 @@ _COMMANDS: dict[str, Callable[[Namespace], int | None]] = {
     "serve": _serve,
     "status": _status,
     "demo": _demo,
+    "completion": _completion,
 }
 
 

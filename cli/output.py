@@ -18,8 +18,7 @@ if TYPE_CHECKING:
     from ckptcore.stages.result import Result
     from ckptflow.intake.status import RunStatus
 
-_LISTED = 40  # tensors that `inspect` shows without --json
-_PLANNED = 1000  # and that --dry-run shows: all of a large dense model's
+_PLANNED = 1000  # tensors that --dry-run shows: all of a large dense model's
 
 
 def say(text: str) -> None:
@@ -66,15 +65,15 @@ def show_warnings() -> None:
     logger.propagate = False
 
 
-def _count(number: int, noun: str) -> str:
+def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def summary(result: "Result") -> Iterator[str]:
     files = len(result.weight_files)
-    content = f"{_count(result.tensors, 'tensor')}, {format_size(result.size)}"
-    content += f" in {_count(files, 'weight file')}"
-    yield f"Source: {result.source} ({result.format}, {_count(result.ranks, 'rank')})"
+    content = f"{count(result.tensors, 'tensor')}, {format_size(result.size)}"
+    content += f" in {count(files, 'weight file')}"
+    yield f"Source: {result.source} ({result.format}, {count(result.ranks, 'rank')})"
     yield from result.notes
     if result.loads is not None or result.checked != "nothing":
         yield f"Model: {result.about_model}"
@@ -99,10 +98,12 @@ def summary(result: "Result") -> Iterator[str]:
             f"{name} {value:.6g}" for name, value in result.metrics.items()
         )
     if result.kept:
-        yield f"Resumed: kept {result.kept} of {_count(files, 'file')} from an earlier run"
+        yield f"Resumed: kept {result.kept} of {count(files, 'file')} from an earlier run"
     seconds = sum(result.seconds.values())
     verb = "Published" if result.status == "published" else "Already exported:"
     yield f"{verb} {result.dest}: {content}, verified ({result.verified}) in {seconds:.1f} s"
+    if result.registered:
+        yield f"Registered {result.registered}"
 
 
 def _contents(tensors: dict[str, dict[str, Any]]) -> Iterator[str]:
@@ -112,51 +113,17 @@ def _contents(tensors: dict[str, dict[str, Any]]) -> Iterator[str]:
         yield f"  ... and {len(tensors) - _PLANNED:,} more, which --json lists"
 
 
-def inspection(found: dict[str, Any]) -> Iterator[str]:
-    tensors = found["tensors"]
-    ranks, files = _count(found["ranks"], "rank"), _count(found["files"], "file")
-    values = _count(len(found["values"]), "other value")
-    yield f"{found['source']}: {found['format']}, {ranks}, {files}"
-    if found["details"]:
-        yield ", ".join(f"{name} {value}" for name, value in found["details"].items())
-    yield f"{_count(len(tensors), 'tensor')} of {format_size(found['size'])}, and {values}"
-    listed = list(tensors.items())[:_LISTED]
-    width = max((len(name) for name, _ in listed), default=0)
-    for name, tensor in listed:
-        size = format_size(tensor["size"])
-        yield f"  {name:{width}}  {size:>8}  {tensor['dtype']} {tensor['shape']}"
-    if len(tensors) > _LISTED:
-        yield f"  ... and {len(tensors) - _LISTED:,} more, which --json lists"
-    yield "By default, convert does this:"
-    yield from (f"  {note}" for note in found["selection"]["notes"])
-    yield from (f"Warning: {warning}" for warning in found["warnings"])
-
-
 def verification(found: dict[str, Any]) -> Iterator[str]:
-    files = f"{_count(found['files'], 'file')} of {format_size(found['size'])}"
-    tensors = _count(found["tensors"], "tensor")
+    files = f"{count(found['files'], 'file')} of {format_size(found['size'])}"
+    tensors = count(found["tensors"], "tensor")
     yield f"Verified {found['dest']}: {tensors}. Weights and side files are as written ({files})."
-
-
-def comparison(found: dict[str, Any]) -> Iterator[str]:
-    yield from found["notes"]
-    yield from (f"only in A  {name}" for name in found["only_in_a"])
-    yield from (f"only in B  {name}" for name in found["only_in_b"])
-    for name, how in found["different"].items():
-        parts = [f"{a} against {b}" for a, b in (how["shapes"], how["dtypes"]) if a != b]
-        if how["max_difference"] is not None:
-            parts.append(f"largest difference {how['max_difference']:.6g}")
-        yield f"differs    {name}: {', '.join(parts)}"
-    lone = len(found["only_in_a"]) + len(found["only_in_b"])
-    different = len(found["different"])
-    yield f"{found['identical']} identical, {different} different, {lone} on one side only"
 
 
 def evaluation(found: dict[str, Any]) -> Iterator[str]:
     yield from (f"Warning: {warning}" for warning in found["warnings"])
     tokens = found["tokens"]
     text = (
-        f"{_count(tokens, 'token')} of text" if tokens else "random tokens, for lack of a tokenizer"
+        f"{count(tokens, 'token')} of text" if tokens else "random tokens, for lack of a tokenizer"
     )
     yield f"Ran {found['source']} as {found['class']} on {text}. Its output is finite."
     if found["loss"] is not None:

@@ -11,8 +11,8 @@ from ckptcore.errors import CkptError
 from ckptcore.job.options import Job
 from ckptcore.stages.pipeline import Stages, run_stages
 from ckptcore.stages.result import Result
-from ckptcore.workspace.plan_store import Workspace
-from ckptcore.workspace.run import FILES_AT_ONCE, Run
+from ckptcore.workspace.plan_store import FILES_AT_ONCE, Workspace
+from ckptcore.workspace.run import Run
 from ckptflow.client.labels import TAG
 from ckptflow.flows.per_file import per_file_of
 from ckptflow.intake.orders import Order, fulfil
@@ -76,4 +76,6 @@ def export(
             result = run_stages(run, tasks, per_file)
         tell_caller(result)
     outbox.announce(run.staging.dest, result)
-    return result
+    if not job.register_as:
+        return result
+    return result.model_copy(update={"registered": stages.register(job, result.source)})

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from ckptcore.containers import manifest
 from ckptcore.errors import CkptError, redact, storage_faults
-from ckptcore.storage import read_bytes, store, urls
+from ckptcore.storage import hub_urls, read_bytes, store, urls
 from ckptcore.workspace.removal import remove_export
 from ckptflow.intake.decisions import (
     Action,
@@ -86,6 +86,8 @@ def _remove(site: Site, export: Export) -> None:
 
 def _point_at(site: Site, url: str, dest: str) -> None:
     """Make the file `url` name the export, unless somebody else has written that file."""
+    if hub_urls.parse(url):
+        return  # a publication is one commit, and the history shows the latest
     text = f"{dest.removeprefix(urls.parent(url)).strip('/')}\n"
     held = (read_bytes(url, 4096) or b"").decode(errors="replace")
     if held == text:

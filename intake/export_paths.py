@@ -4,7 +4,6 @@ from ckptcore.containers import manifest
 from ckptcore.errors import OptionError
 from ckptcore.formats import detection, registry
 from ckptcore.storage import store, urls
-from ckptcore.workspace.destination import export_at
 from ckptflow.intake.discovery import find_exports
 from ckptflow.intake.listings import Listings
 from ckptflow.intake.runs import folders_between
@@ -27,7 +26,7 @@ def choose_dest(site: Site, source: str, name: str | None, default: str | None =
             dest += "-model"
     is_final_model = run and not is_chosen
     if not _is_export(dest) and (is_final_model or (name and find_exports(dest, listings))):
-        dest = _final_dest(source, run or source, dest, listings)
+        dest = _final_dest(site, source, run or source, dest, listings)
     if dest == site.exports:
         _check_name(name)
     if urls.real(dest) != dest:
@@ -85,10 +84,10 @@ def _run_of_final_model(source: str, listings: Listings) -> str | None:
     return folder if is_file and listings.final_model(folder) == source else None
 
 
-def _final_dest(source: str, run: str, folder: str, listings: Listings) -> str:
+def _final_dest(site: Site, source: str, run: str, folder: str, listings: Listings) -> str:
     """Return `folder/final`, or `folder/final-model` if a checkpoint of the run has that name."""
     dest = urls.join(folder, "final")
-    if found := export_at(dest):
+    if found := site.export_at(dest):
         is_free = (listings.final_model(source) or source) in sources_of(found)
     else:
         is_free = "final" not in listings.steps_in(run)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ckptcore.containers import manifest
-from ckptcore.errors import SourceError, TakenError, some
+from ckptcore.errors import SourceError, TakenError, redact, some
 from ckptcore.formats.assets import is_shared
 from ckptcore.job.options import Job
 from ckptcore.models.check.request import CheckResult
@@ -16,7 +16,7 @@ from ckptcore.stages.pipeline import Stages
 from ckptcore.stages.plan import PlanReceipt
 from ckptcore.stages.rounding import Rounding
 from ckptcore.workspace.destination import export_at
-from ckptcore.workspace.plan_store import Summary, Workspace
+from ckptcore.workspace.plan_store import Plan, Summary, Workspace
 from ckptflow.intake.ownership import note_as_ours, require_unedited
 from ckptflow.intake.records import Record
 from ckptflow.intake.site import Site
@@ -44,18 +44,25 @@ def guard_stages(site: Site, note: Record, stages: Stages) -> Stages:
 
     def verify_published(workspace: Workspace) -> None:
         stages.verify_published(workspace)
-        note_as_ours(site, workspace.dest, note)
+        note_as_ours(site, workspace.dest, note | _paths_of(workspace.plan()))
 
     def publish(workspace: Workspace) -> None:
         if export_at(workspace.dest):
             require_unedited(site, workspace.dest)  # again, since a gate may take hours
         with _blaming_the_checkpoint(workspace.plan().job):
             stages.publish(workspace)
-        note_as_ours(site, workspace.dest, note)
+        note_as_ours(site, workspace.dest, note | _paths_of(workspace.plan()))
 
     return stages._replace(
         plan=plan, consolidate=consolidate, verify_published=verify_published, publish=publish
     )
+
+
+def _paths_of(plan: Plan) -> Record:
+    """What a public manifest leaves out."""
+    job = plan.job.with_paths(redact).model_copy(update={"source": redact(plan.job.source)})
+    paths = {"source": job.source, "read_from": plan.summary.source, "job": job.output_options()}
+    return paths if job.has_card else {}
 
 
 @contextmanager
@@ -73,7 +80,7 @@ def _blaming_the_checkpoint(job: Job) -> Iterator[None]:
 
 
 def _check(site: Site, job: Job, new: Summary) -> None:
-    if old := export_at(job.dest) if job.overwrite else None:
+    if old := site.export_at(job.dest) if job.overwrite else None:
         _refuse_lost_files(job, old, new)
         require_unedited(site, job.dest)
     if new.loads is False and not site.allow_unloadable:

@@ -24,7 +24,7 @@ from ckptflow.intake.site import Payload, Site, is_relative
 
 SITE_ONLY = (
     *("source", "dest", "overwrite", "within", "run_folder"),
-    *("gate", "gate_timeout", "dask", "workers", "memory", "device"),
+    *("gate", "gate_timeout", "dask", "workers", "memory", "device", "register_as"),
 )
 # If the site runs every export, these options are part of its gate.
 _OF_EVALUATION = ("text", "window", "max_loss", "max_kl")

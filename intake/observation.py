@@ -19,7 +19,6 @@ from ckptcore.formats.steps import step_of
 from ckptcore.storage import urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Inputs
-from ckptcore.workspace.destination import export_at
 from ckptcore.workspace.leftovers import is_taken
 from ckptflow.intake.attempts import Attempts
 from ckptflow.intake.discovery import Found, find_checkpoints, find_exports
@@ -83,12 +82,13 @@ class Observer:
         """Return the export at `dest`. A manifest that cannot be read is the audit's business."""
 
         def read() -> Heading | None:
-            found = export_at(dest)
+            found = self._site.export_at(dest)
             return read_heading(dest, found) if found else None
 
         with suppress(PermissionError, FileNotFoundError):
             if file := self._listings.file(dest, manifest.NAME):
-                return self._cache.get(file.url, f"{file.size} {file.stamp}", read)
+                noted = self._notes.get(dest).get("read_from", "")  # of a public manifest
+                return self._cache.get(file.url, f"{file.size} {file.stamp}{noted}", read)
         return None
 
     def staleness(self, export: Heading) -> Staleness:

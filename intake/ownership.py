@@ -6,7 +6,7 @@ from ckptcore.containers import manifest
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.readback import matches_record
 from ckptcore.errors import CkptError, VerificationError, some, storage_faults
-from ckptcore.storage import store, urls
+from ckptcore.storage import hub_urls, store, urls
 from ckptcore.storage.base import Entry
 from ckptflow.intake.records import Record, digest
 from ckptflow.intake.site import Site
@@ -55,7 +55,9 @@ def forget_export(site: Site, dest: str) -> None:
 
 
 def _present_files(dest: str, found: manifest.Manifest) -> dict[str, Entry]:
-    present = store(dest).stat_all(urls.join(dest, name) for name in found["files"])
+    # On the Hub an edited card stays through a replacement, and nothing is removed.
+    names = (manifest.without_card(found) if hub_urls.parse(dest) else found)["files"]
+    present = store(dest).stat_all(urls.join(dest, name) for name in names)
     return {url.removeprefix(f"{dest}/"): entry for url, entry in sorted(present.items())}
 
 

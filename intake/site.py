@@ -7,11 +7,13 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from ckptcore.containers.manifest import Manifest
 from ckptcore.errors import Invalid, OptionError, redact
 from ckptcore.job.options import Options
 from ckptcore.job.schema import Schema
 from ckptcore.job.values import Texts, Url
-from ckptcore.storage import urls
+from ckptcore.storage import hub_urls, store, urls
+from ckptcore.workspace.destination import export_at
 from ckptflow.intake.records import Cache, Records, digest
 
 RecordKind = Literal[
@@ -110,6 +112,28 @@ class Site(Schema):
             raise ValueError("run_folder cannot be a default: each checkpoint has its own")
         return self
 
+    @model_validator(mode="after")
+    def _check_hub(self) -> Self:
+        if urls.protocol(self.dest_root) != "hf":
+            return self
+        if not hub_urls.parse(self.dest_root):
+            raise Invalid(f"{self.dest_root} is no repository", "Write hf://ORG/NAME.")
+        if self.removes_exports:
+            raise Invalid(
+                "--keep and --keep-best would free nothing on the Hub, which keeps all history",
+                "Leave them out.",
+            )
+        return self
+
+    def export_at(self, dest: str) -> Manifest | None:
+        """An export's manifest. If that is public, the service's record gives the paths."""
+        found = export_at(dest)
+        note = self.records("exports").get(dest) if found and found.get("is_public") else {}
+        if found and note.get("fingerprint") == found["fingerprint"] and "job" in note:
+            found["source"]["url"] = note["read_from"]
+            found["job"].update(note["job"])
+        return found
+
     @cached_property
     def sources(self) -> str:
         """The source root, with its symlinks resolved."""
@@ -182,6 +206,11 @@ class Site(Schema):
 
 
 def _records(dest_root: str, kind: RecordKind) -> Records:
+    if hub_urls.parse(dest_root):  # each record would be a commit, and would show private paths
+        store(dest_root)  # which says what to install
+        from ckptcore.storage.hub import local_folder
+
+        dest_root = local_folder(dest_root, "records")
     return Records(urls.join(dest_root, f".ckptflow-{kind}"))
 
 

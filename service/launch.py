@@ -61,7 +61,7 @@ def _run_flow(job: Job, say: Callable[[str], None], is_embedded: bool) -> Result
     except TerminationSignal as stop:
         raise KeyboardInterrupt from stop
     except (Abort, CkptError) as fault:
-        outcome = known[0] if known else fault
+        outcome = known[-1] if known and job.register_as else known[0] if known else fault
         if isinstance(outcome, Result):  # the export is there, whatever Prefect has made of it
             say(f"Warning: Prefect may not show how this run ended. {fault}")
             return outcome

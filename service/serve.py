@@ -2,6 +2,7 @@
 
 import multiprocessing.forkserver
 import os
+import socket
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -9,6 +10,7 @@ from uuid import UUID
 
 from ckptcore.errors import OptionError, redact
 from ckptcore.evaluation.scores import read_text
+from ckptcore.publishing.mlflow_registry import require_mlflow
 from ckptcore.stages.gate import require_program
 from ckptcore.storage import urls
 from ckptcore.storage.folder import Inputs
@@ -21,7 +23,7 @@ from ckptflow.service.launch import check_reachable, server_faults
 READY = "Listening for training.finished"
 
 
-def serve(site: Site, schedules: dict[str, str | None], port: int, limit: int) -> None:
+def serve(site: Site, schedules: dict[str, str | None], host: str, port: int, limit: int) -> None:
     """Serve until Ctrl-C, SIGTERM or the server's end, and then stop every child process."""
     site = site.absolute()
     if urls.is_local(site.sources) and not os.path.isdir(site.sources):
@@ -36,11 +38,20 @@ def serve(site: Site, schedules: dict[str, str | None], port: int, limit: int) -
         raise OptionError(
             "--keep-best ranks exports by a metric, and nothing gives one.", "Add --text or --gate."
         )
+    if site.defaults.register_as:
+        require_mlflow()
     if text := site.defaults.absolute().text:
         read_text(text, Inputs())
     servers.quiet_defaults()
     configured = api_setting("url")
-    os.environ["PREFECT_API_URL"] = configured or servers.api_address(port)
+    if configured and host != servers.HOST:
+        raise OptionError(
+            "--host is for a server of our own, and PREFECT_API_URL names another.",
+            "Leave one of them out.",
+        )
+    if not configured:
+        servers.require_protection(host)
+    os.environ["PREFECT_API_URL"] = configured or servers.api_address(port, host)
     os.environ["PREFECT_UI_URL"] = Api().ui  # for the links that Prefect logs
     with suppress(KeyboardInterrupt), ExitStack() as started:
         with servers.importing():
@@ -50,14 +61,16 @@ def serve(site: Site, schedules: dict[str, str | None], port: int, limit: int) -
         forward_logs()
         wanted = deployments.define(site, schedules)
         _start_forkserver()
-        server = None if configured else started.enter_context(servers.own_server(port))
+        server = None if configured else started.enter_context(servers.own_server(port, host))
         with server_faults():
             check_reachable()
             watchdog.watch_heartbeats(watchdog.heartbeat_patience(), may_shorten=True)
             entry_points = deployments.register(wanted)
         site.write_down()
         print(redact(f"{READY}: {site.sources} -> {site.exports}"))
-        print(f"For trainers: export PREFECT_API_URL={redact(Api().url)}")
+        is_everywhere = host in ("0.0.0.0", "::")
+        url = servers.api_address(port, socket.gethostname()) if is_everywhere else Api().url
+        print(f"For trainers: export PREFECT_API_URL={redact(url)}")
         print(f"UI: {Api().ui}", flush=True)
         _run(site, entry_points, limit, lambda: bool(server and server.poll() is not None))
 

@@ -1,4 +1,4 @@
-"""`python -m ckptflow.service.server_process PORT`: a Prefect server that ends with its parent."""
+"""`python -m ckptflow.service.server_process HOST PORT`: a server that ends with its parent."""
 
 import os
 import signal
@@ -8,7 +8,7 @@ import time
 
 import uvicorn
 
-from ckptflow.service.servers import HOST, importing
+from ckptflow.service.servers import importing
 
 _GRACE_SECONDS = 3
 
@@ -27,8 +27,8 @@ if __name__ == "__main__":
         from ckptflow.tasks.prefect_internals import server_app
     uvicorn.run(
         server_app(is_ephemeral=False),
-        host=HOST,
-        port=int(sys.argv[1]),
+        host=sys.argv[1],
+        port=int(sys.argv[2]),
         timeout_graceful_shutdown=_GRACE_SECONDS,
         access_log=False,
     )

@@ -1,4 +1,4 @@
-"""Prefect servers of our own, on loopback, with telemetry off."""
+"""Prefect servers of our own, with telemetry off."""
 
 import gc
 import os
@@ -9,6 +9,7 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from ipaddress import ip_address
 from pathlib import Path
 
 from ckptcore.errors import OptionError, StorageError
@@ -52,8 +53,25 @@ def importing() -> Iterator[None]:
         gc.freeze()
 
 
-def api_address(port: int) -> str:
-    return f"http://{HOST}:{port}/api"
+def api_address(port: int, host: str = HOST) -> str:
+    """The address at which this machine reaches a server that listens on `host`."""
+    host = {"0.0.0.0": HOST, "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}/api" if ":" in host else f"http://{host}:{port}/api"
+
+
+def require_protection(host: str) -> None:
+    """Whoever reaches a Prefect server can run code on its runners."""
+    try:
+        addresses = {str(found[4][0]) for found in socket.getaddrinfo(host, None)}
+    except OSError as error:
+        raise OptionError(f"--host {host} is no address of this machine ({error}).") from error
+    if auth := api_setting("auth_string") or setting("server", "api", "auth_string"):
+        os.environ["PREFECT_API_AUTH_STRING"] = auth
+    elif not all(ip_address(address).is_loopback for address in addresses):
+        raise OptionError(
+            f"On {host}, anybody in the network could use the server to run code here.",
+            "Set PREFECT_API_AUTH_STRING=USER:PASSWORD, here and for the trainers.",
+        )
 
 
 def free_port() -> int:
@@ -62,14 +80,16 @@ def free_port() -> int:
 
 
 @contextmanager
-def own_server(port: int) -> Iterator["subprocess.Popen[bytes]"]:
+def own_server(port: int, host: str = HOST) -> Iterator["subprocess.Popen[bytes]"]:
     """Run a full server with its UI as a child process, while the block lasts."""
-    _require_free(port)
-    api = api_address(port)
+    _require_free(port, host)
+    api = api_address(port, host)
     environment = {**_TUNED, **os.environ, "PREFECT_API_URL": api}
     if auth := api_setting("auth_string"):
-        environment.setdefault("PREFECT_SERVER_API_AUTH_STRING", auth)
-    command = [sys.executable, "-P", "-m", "ckptflow.service.server_process", str(port)]
+        environment["PREFECT_SERVER_API_AUTH_STRING"] = (
+            setting("server", "api", "auth_string") or auth
+        )
+    command = [sys.executable, "-P", "-m", "ckptflow.service.server_process", host, str(port)]
     prefect_home().mkdir(parents=True, exist_ok=True)
     log = prefect_home() / "ckptflow-server.log"
     with child(command, environment, log) as process:
@@ -79,16 +99,17 @@ def own_server(port: int) -> Iterator["subprocess.Popen[bytes]"]:
         yield process
 
 
-def _require_free(port: int) -> None:
+def _require_free(port: int, host: str) -> None:
     """Wait briefly for the port: the server of a `serve` that was killed may still be ending."""
     deadline = time.monotonic() + 5
     while True:
         try:
-            return socket.create_server((HOST, port)).close()
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            return socket.create_server((host, port), family=family).close()
         except (OSError, OverflowError) as error:
             if time.monotonic() > deadline or isinstance(error, OverflowError):
                 raise OptionError(
-                    f"Port {port} cannot be used ({error}).",
+                    f"Port {port} of {host} cannot be used ({error}).",
                     "Choose another with --port, or join a Prefect server there by setting "
                     "PREFECT_API_URL.",
                 ) from error

@@ -15,6 +15,7 @@ from ckptcore.stages import evaluate as evaluating
 from ckptcore.stages import gate as gating
 from ckptcore.stages import plan as planning
 from ckptcore.stages import publish as publishing
+from ckptcore.stages import register as registering
 from ckptcore.stages import verify as verifying
 from ckptcore.stages import write as writing
 from ckptcore.stages.pipeline import Stages
@@ -89,6 +90,12 @@ def gate(workspace: Workspace, is_published: bool) -> gating.GateResult:
 def publish(workspace: Workspace) -> None:
     """Make the export visible, all at once."""
     publishing.publish(workspace)
+
+
+@task(task_run_name="register", cache_policy=NO_CACHE, persist_result=False)
+def register(job: Job, source: str) -> str:
+    """Add the published export to the model registry."""
+    return registering.register(job, source)
 
 
 TASKS = Stages(

@@ -14,6 +14,7 @@ from peft import LoraConfig, get_peft_model
 from ckptcore import Job
 from ckptcore.api.open_checkpoint import LazyCheckpoint
 from ckptcore.storage.folder import Folder, Inputs
+from ckptflow.cli.flags import flag_of
 from tests.formats.test_deepspeed import train
 from tests.support import ranks, trainers, training
 from tests.support.servers import BIN
@@ -96,7 +97,7 @@ def test_the_example_files(convert, folder, tmp_path):
 
 def test_every_option_is_in_the_reference():
     page = (ROOT / "docs" / "reference.md").read_text()
-    flags = {f"--{name.replace('_', '-')}" for name in Job.model_fields} - {"--source", "--dest"}
+    flags = set(map(flag_of, Job.model_fields)) - {"--source", "--dest"}
     assert flags <= set(re.findall(r"--[a-z-]+", page))
 
 

@@ -15,11 +15,12 @@ from ckptcore.job.options import Job, checkpoints_read
 from ckptcore.models.check.by_class import check_by_class
 from ckptcore.stages.pipeline import Stages, run_stages
 from ckptcore.stages.plan import PlanReceipt, lay_out_export
+from ckptcore.stages.register import register
 from ckptcore.stages.result import Result
 from ckptcore.stages.verify import check_export
-from ckptcore.storage import urls
-from ckptcore.workspace.plan_store import Workspace
-from ckptcore.workspace.run import FILES_AT_ONCE, Run
+from ckptcore.storage import pin, urls
+from ckptcore.workspace.plan_store import FILES_AT_ONCE, Workspace
+from ckptcore.workspace.run import Run
 
 T = TypeVar("T")
 
@@ -33,7 +34,9 @@ def convert(job: Job | Mapping[str, Any]) -> Result:
     if job.dask:
         raise OptionError("--dask needs the Prefect flow, so it does not go with --direct.")
     with Run(job) as run:
-        return run_stages(run, Stages(), partial(_per_file, run))
+        result = run_stages(run, Stages(), partial(_per_file, run))
+    registered = register(job, result.source) if job.register_as else None
+    return result.model_copy(update={"registered": registered})
 
 
 def dry_run(job: Job) -> Result:
@@ -66,7 +69,7 @@ def verify_export(url: str) -> Manifest:
     """Check a published export against its manifest, or raise `VerificationError`."""
     url = urls.normalize(url)
     with storage_faults(), WorkerPool(remote=bool(urls.protocol(url))) as pool:
-        return check_export(url, pool)
+        return check_export(pin(url), pool)
 
 
 def _per_file(run: Run, stage: Callable[[Workspace, str], T], planned: PlanReceipt) -> list[T]:

@@ -7,19 +7,21 @@ from typing import Any
 
 import numpy as np
 
+from ckptcore.api.config_diff import compare_configs
 from ckptcore.api.reading import dequantize_if_supported, reading_context
 from ckptcore.checkpoint.config import Config
 from ckptcore.checkpoint.names import natural_key
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.stream import settle
 from ckptcore.errors import OptionError, SourceError, concerning, storage_faults
+from ckptcore.formats.assets import find_config
 from ckptcore.formats.peft.keys import is_lora
 from ckptcore.formats.registry import namings
 from ckptcore.models.architecture import Architecture
 from ckptcore.models.model import Model
 from ckptcore.models.recognition import comparable, recognize
 from ckptcore.quantization import detect
-from ckptcore.storage import urls
+from ckptcore.storage import pin, urls
 from ckptcore.tensors.boxes import Box, slab_boxes
 from ckptcore.tensors.compute import can_compute, cast
 from ckptcore.tensors.dequantized import is_dequantized
@@ -48,14 +50,16 @@ def compare(
     A quantized model is dequantized if the other is plain, and with `dequantize` in any case.
     `source_names` translates the names of `first`.
     """
-    places = [urls.normalize(url) for url in (first, second)]
+    places = [urls.as_source(url) for url in (first, second)]
     options = {"select": selection, "dequantize": dequantize, "assets": assets}
     with storage_faults(), WorkerPool(remote=any(map(urls.protocol, places))) as pool:
         contexts = [
             reading_context(**options, source_names=source_names),
             reading_context(**options),
         ]
+        places = list(map(pin, places))
         a, b = _tensors_to_compare(places, contexts)
+        configs = [_own_config(url, each) for url, each in zip(places, contexts, strict=True)]
         shared = sorted(a.keys() & b.keys(), key=natural_key)
         for name in shared:
             a[name], b[name] = _rounded_like(a[name], b[name]), _rounded_like(b[name], a[name])
@@ -81,7 +85,13 @@ def compare(
         "only_in_a": only_a,
         "only_in_b": only_b,
         "different": different,
+        "config": compare_configs(*configs),
     }
+
+
+def _own_config(url: str, context: Context) -> Config:
+    found = find_config(context.own_folders(url))
+    return found.config if found else {}
 
 
 def _rounded_like(node: Node, other: Node) -> Node:

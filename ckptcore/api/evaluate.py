@@ -9,10 +9,11 @@ from ckptcore.evaluation import scores
 from ckptcore.evaluation.messages import CannotRun, Progress
 from ckptcore.evaluation.runner import Runner
 from ckptcore.evaluation.streamed import StreamedModel, open_model
+from ckptcore.formats.pinning import at_commits, find_commits
 from ckptcore.formats.steps import with_steps_chosen
 from ckptcore.job.options import Job, Options, checkpoints_read
 from ckptcore.report import Report
-from ckptcore.storage import urls
+from ckptcore.storage import pin, urls
 from ckptcore.transforms.context import Context
 
 
@@ -27,7 +28,8 @@ def evaluate(
         # A job checks the options and picks the steps. Nothing is written to its destination.
         ends = {"source": source, "dest": source}
         job = with_steps_chosen(Job.parse({**options, **ends}, "the flags").absolute())
-        context, other_url = Context(job), against and urls.normalize(against)
+        job = at_commits(job, find_commits(job))
+        context, other_url = Context(job), against and pin(urls.as_source(against))
         model = open_model(job.source, context)
         other_context = Context(Options(assets=job.assets))
         other = _open_other(other_url, other_context) if other_url else None

@@ -1,17 +1,56 @@
-"""What a checkpoint holds, from its metadata alone."""
+"""What a checkpoint holds, from its metadata alone, and what converting it would take."""
 
+from contextlib import suppress
 from typing import Any
 
-from ckptcore.errors import CkptError, redact, storage_faults
-from ckptcore.formats.detection import open_source
-from ckptcore.storage.folder import Inputs
+from ckptcore.api.reading import reading_context
+from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.checkpoint.optimizer.state import Unmovable
+from ckptcore.errors import CkptError, OptionError, redact, storage_faults
+from ckptcore.formats.steps import list_steps
+from ckptcore.storage import pin, urls
+from ckptcore.storage.folder import Folder
+from ckptcore.transforms.context import Context
+from ckptcore.transforms.export import build_export
+from ckptcore.transforms.load import load_source
+from ckptcore.transforms.optimizer.read import read_optimizer
 from ckptcore.transforms.select import select
 
 
-def inspect(url: str) -> dict[str, Any]:
-    inputs = Inputs()
+def inspect(source: str) -> dict[str, Any]:
+    """Given a run's folder, it lists the steps and describes the last one."""
+    context = reading_context()
     with storage_faults():
-        checkpoint = open_source(url, inputs)
+        url = pin(urls.as_source(source))
+        steps = _steps_in(url, context)
+        try:
+            checkpoint, picks_step = context.open(url), False
+        except OptionError:
+            if not steps:
+                raise
+            url, picks_step = steps[max(steps)][0], True
+            checkpoint = context.open(url)
+        files = len(context.inputs.used)
+        return _describe(checkpoint) | {
+            "files": files,
+            "steps": {} if checkpoint.url == url and not picks_step else _by_step(steps),
+            "optimizer": _optimizer(url, context),
+            "command": ["ckptflow", "convert", source, "DEST", *["--step", "latest"] * picks_step],
+            "lacks": _lacks(url, context),
+        }
+
+
+def _steps_in(url: str, context: Context) -> dict[int, list[str]]:
+    with suppress(CkptError):
+        return list_steps(Folder(url, context.inputs))
+    return {}
+
+
+def _by_step(steps: dict[int, list[str]]) -> dict[str, list[str]]:
+    return {str(number): steps[number] for number in sorted(steps)}
+
+
+def _describe(checkpoint: Checkpoint) -> dict[str, Any]:
     try:
         model = select(checkpoint, "model", {}, checkpoint.report)
         size = sum(node.nbytes for node in model.tensors.values())
@@ -23,7 +62,6 @@ def inspect(url: str) -> dict[str, Any]:
         "format": checkpoint.format,
         "ranks": checkpoint.world_size,
         "details": checkpoint.details,
-        "files": len(inputs.used),
         "size": sum(node.nbytes for node in checkpoint.tensors.values()),
         "selection": selection,
         "warnings": list(map(str, checkpoint.report.warnings)),
@@ -33,3 +71,30 @@ def inspect(url: str) -> dict[str, Any]:
         },
         "values": list(checkpoint.values),
     }
+
+
+def _optimizer(url: str, context: Context) -> dict[str, Any] | None:
+    try:
+        optimizer = read_optimizer(load_source(url, context.with_options(select="model")), context)
+    except Unmovable as refusal:
+        return {"can_move": False, "reason": refusal.cause}
+    except CkptError:  # `lacks` says what keeps the model from being read
+        return None
+    if optimizer is None:
+        return None
+    groups = [
+        {key: group[key] for key in ("lr", "weight_decay", "betas") if key in group}
+        | {"weights": len(optimizer.members(number))}
+        for number, group in enumerate(optimizer.groups)
+    ]
+    return {"can_move": True, "kind": optimizer.kind, "step": optimizer.step, "groups": groups}
+
+
+def _lacks(url: str, context: Context) -> list[str]:
+    """What `convert` would refuse or warn of, without any option."""
+    exporting = context.for_export()
+    try:
+        build_export(url, exporting)
+    except CkptError as error:
+        return [str(error)]
+    return list(map(str, exporting.report.warnings))

@@ -10,7 +10,7 @@ import torch
 
 from ckptcore.api.matching import may_be_passed_over, under_names
 from ckptcore.api.open_checkpoint import materialized
-from ckptcore.api.reading import dequantize_if_supported, reading_context, with_options
+from ckptcore.api.reading import dequantize_if_supported, reading_context
 from ckptcore.api.torch_fill import Transfer, fill, torch_dtype
 from ckptcore.api.torch_shards import Specs, fills_for
 from ckptcore.checkpoint.find_model import model_names
@@ -141,7 +141,7 @@ def _match(url: str, slots: dict[str, _Slot], context: Context) -> _Match:
     wanted = {name for name, slot in slots.items() if isinstance(slot.value, torch.Tensor)}
     if detect.marks(context.open(url).tensors) and _is_plain(slots):
         context = dequantize_if_supported(url, context)
-    whole = load_source(url, with_options(context, select="all", source_names=None))
+    whole = load_source(url, context.with_options(select="all", source_names=None))
     stored, config = whole.checkpoint, whole.model.config
     is_asked = options.select or options.source_names
     if options.select != "all" and find_adapter_beside(whole, context):

@@ -1,6 +1,5 @@
 """Opens a model for `diff` and `load_into`, through the same `load` as `convert`."""
 
-from dataclasses import replace
 from typing import Any
 
 from ckptcore.errors import SourceError
@@ -13,16 +12,11 @@ def reading_context(**options: Any) -> Context:
     return Context(Options.parse(options).absolute(), is_export=False)
 
 
-def with_options(context: Context, **options: Any) -> Context:
-    """A context with other options, which still reads each checkpoint only once."""
-    return replace(context, options=context.options.model_copy(update=options))
-
-
 def dequantize_if_supported(url: str, context: Context) -> Context:
     """The context that dequantizes `url`. An unsupported scheme is left as it is, with a note."""
-    plain = with_options(context, dequantize=True)
+    plain = context.with_options(dequantize=True)
     try:
-        load_source(url, with_options(plain, select="all", source_names=None))
+        load_source(url, plain.with_options(select="all", source_names=None))
     except SourceError as error:
         context.report.note(str(error))
         return context

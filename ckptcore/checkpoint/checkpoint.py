@@ -15,6 +15,7 @@ class Checkpoint(State):
     Attributes:
         file: The checkpoint's URL, if the checkpoint is one file and not the whole folder.
         ranks: The rank that wrote each file, where that is known.
+        buffers: The model's tensors that are known to be no parameters.
         settings: What the checkpoint says about the run, beside its tensors.
         side_folders: More folders in which its trainer keeps a config or tokenizer.
         unread: Files and folders beside the checkpoint that may hold other weights.
@@ -32,6 +33,7 @@ class Checkpoint(State):
     format: str
     file: str | None = None
     ranks: dict[str, int] = field(default_factory=dict)
+    buffers: set[str] = field(default_factory=set)
     settings: TrainerSettings = field(default_factory=TrainerSettings)
     side_folders: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)

@@ -4,7 +4,11 @@ import re
 from collections.abc import Iterable
 
 from ckptcore.checkpoint.nesting import KeyPath, flat_name
-from ckptcore.checkpoint.optimizer import is_flattened_slot, is_optimizer_key, stored_parameter_of
+from ckptcore.checkpoint.optimizer.names import (
+    is_flattened_slot,
+    is_optimizer_key,
+    stored_parameter_of,
+)
 from ckptcore.checkpoint.state import State
 from ckptcore.errors import OptionError, SourceError, some, suggestion
 
@@ -41,14 +45,14 @@ def model_names(
             f"The choices are: {_choices(groups)}, all.",
         )
     return prefix, dict(
-        zip(names, _without_wrappers([n[len(prefix) :] for n in names], unwrap), strict=True)
+        zip(names, without_wrappers([n[len(prefix) :] for n in names], unwrap), strict=True)
     )
 
 
 def parameter_of(name: str) -> str | None:
     """The model's own name of the parameter that an optimizer's slot belongs to."""
     stored = stored_parameter_of(name)
-    return stored and _without_wrappers([stored], unwrap=False)[0]
+    return stored and without_wrappers([stored], unwrap=False)[0]
 
 
 def is_training_state(name: str) -> bool:
@@ -128,7 +132,7 @@ def _choices(groups: dict[str, list[str]]) -> str:
     return some(f"{prefix or TOP_LEVEL} ({len(names)} tensors)" for prefix, names in groups.items())
 
 
-def _without_wrappers(names: Iterable[str], unwrap: bool) -> list[str]:
+def without_wrappers(names: Iterable[str], unwrap: bool) -> list[str]:
     cleaned = [".".join(p for p in name.split(".") if p not in _WRAPPERS) for name in names]
     # DDP's and Accessory's prefixes are on every name; a model's own `module` is on some.
     for prefix in ("module.", "llma."):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cache, lru_cache
 from math import prod
 from operator import itemgetter
@@ -16,6 +17,7 @@ from ckptcore.util.gc_pause import without_gc
 from ckptcore.util.sizes import GiB, MiB
 
 NAME = "ckptflow.json"
+CARD = "README.md"
 FORMAT_VERSION = 1
 # Tensors are hashed in blocks of this size, so that a hash does not depend on who wrote what.
 BLOCK = MiB
@@ -74,7 +76,16 @@ class Manifest(TypedDict):
     metrics: NotRequired[dict[str, float]]  # of running the model, and what that command printed
     text: NotRequired[str]  # a hash of the text and the window on which the model was run
     reference: NotRequired[dict[str, Any]]  # the comparison with the trainer's recorded output
+    commits: NotRequired[dict[str, str]]  # of the Hub's models that were read, by REPO@REVISION
+    is_public: NotRequired[bool]  # whether paths are left out, and the export may have a card
+    card: NotRequired[str]  # a hash of the card, if ckptflow wrote that
     files: dict[str, FileRecord]
+
+
+def without_card(found: Manifest) -> Manifest:
+    """People edit a card, and no plan has one. So checks and repeats go by the other files."""
+    files = {name: record for name, record in found["files"].items() if name != CARD}
+    return found | {"files": files} if found.get("is_public") else found
 
 
 def dump(manifest: Manifest) -> list[bytes]:
@@ -141,6 +152,12 @@ def read(folder: str) -> Manifest | None:
     except _FAULTS as error:
         raise VerificationError(f"{url} is damaged ({type(error).__name__}: {error}).") from error
     return cast(Manifest, document)
+
+
+def read_if_whole(folder: str) -> Manifest | None:
+    with suppress(VerificationError):
+        return read(folder)
+    return None
 
 
 def require(folder: str) -> Manifest:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.checkpoint.find_model import is_training_state
 from ckptcore.containers import manifest
-from ckptcore.errors import IncompleteError, OptionError, SourceError, some
+from ckptcore.errors import AccessDenied, IncompleteError, OptionError, SourceError, some
 from ckptcore.formats.registry import sources
 from ckptcore.formats.source import Source
-from ckptcore.storage import urls
+from ckptcore.storage import hub_urls, urls
 from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.util.gc_pause import without_gc
 
@@ -50,6 +50,11 @@ def locate(url: str, inputs: Inputs) -> tuple[Source, Folder]:
     url = urls.normalize(url)
     entry = inputs.stat(url)
     if entry is None:
+        if place := hub_urls.parse(url):
+            raise IncompleteError(
+                f"{url.removeprefix('hf://')} does not exist here or on the Hub.",
+                f"If {place.repo} is private, log in with `hf auth login`, or set HF_TOKEN.",
+            )
         raise IncompleteError(f"{url} does not exist.")
     if not entry.is_folder:
         folder = Folder(urls.parent(url), inputs, focus=urls.name(url))
@@ -118,7 +123,17 @@ def folders_around(checkpoint: Checkpoint, given: str, inputs: Inputs) -> list[F
     while found[-1].startswith(urls.join(given, "")) and found[-1] != given:
         found.append(urls.parent(found[-1]))
     found += checkpoint.side_folders
-    return [Folder(each, inputs) for each in dict.fromkeys(found) if inputs.allows(each)]
+    folders = (Folder(each, inputs) for each in dict.fromkeys(found) if inputs.allows(each))
+    return [f for f in folders if urls.contains(given, f.url) or _may_list(f, checkpoint)]
+
+
+def _may_list(folder: Folder, checkpoint: Checkpoint) -> bool:
+    """A job may have rights on exactly its checkpoint's prefix."""
+    try:
+        return folder.entries is not None
+    except AccessDenied:
+        checkpoint.report.note(f"No right to look for side files in {folder.url}")
+        return False
 
 
 def is_weight_file(name: str) -> bool:

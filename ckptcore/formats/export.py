@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from ckptcore.checkpoint.optimizer.state import OptimizerState
 from ckptcore.checkpoint.settings import TrainerSettings
 from ckptcore.checkpoint.state import State
 from ckptcore.errors import CkptError
@@ -28,6 +29,7 @@ class Export(State):
         model_names: The model's own name for each tensor that belongs to the model.
         ties: The tied copies that are left out. Dedup proves that each equals the weight kept.
         left_out: Names that the naming has no use for, such as those of the tied copies.
+        optimizer: Set if the optimizer is moved with the model. Its slots are among `tensors` too.
         refusals: Entries that would make the export wrong, each with its error. The check raises
             the error unless a filter has dropped the entry.
     """
@@ -43,6 +45,7 @@ class Export(State):
     model_names: dict[str, str]
     ties: list[Tie]
     left_out: list[str]
+    optimizer: OptimizerState | None = None
     refusals: dict[str, CkptError] = field(default_factory=dict)
     report: Report
 

@@ -6,17 +6,13 @@ Shapes cannot show either fault, because every rank and every step has the same 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from ckptcore.containers.zipread import LOCAL
 from ckptcore.errors import SourceError
 from ckptcore.storage import store
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder
-from ckptcore.tensors.boxes import Box
-from ckptcore.tensors.compute import can_compute, read_numbers
+from ckptcore.tensors.compute import read_scalar
 from ckptcore.tensors.node import Node
-from ckptcore.tensors.reader import Reader
 
 ONE_SAVE = "Copy all ranks' files again from one save, or export an earlier step."
 OWN_NAMES = "Give each rank's file the name that the trainer gave it."
@@ -27,13 +23,7 @@ _ZIP_START = 512  # bytes: a zip's first header, with the name of its first memb
 def read_step(counter: Any) -> int | None:
     """The value of an optimizer's step counter, which is a number or a tensor of one element."""
     if isinstance(counter, Node) and counter.numel == 1:
-        is_float = can_compute(counter)
-        out = np.empty(counter.shape, np.float64 if is_float else counter.dtype.carrier)
-        if is_float:
-            read_numbers(counter, Box.whole(counter.shape), out, Reader())
-        else:
-            counter.read(Box.whole(counter.shape), out, Reader())
-        counter = out.item()
+        counter = read_scalar(counter)
     return int(counter) if type(counter) in (int, float) and abs(counter) < 2**63 else None
 
 

@@ -1,15 +1,24 @@
 """Finds the modules and data files of the formats that `job/formats.py` registers."""
 
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
+from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.checkpoint.optimizer.state import OptimizerState
 from ckptcore.formats.source import Source
 from ckptcore.formats.target import Target
 from ckptcore.job.formats import FORMATS
 from ckptcore.models.data import read_toml
+from ckptcore.models.model import Model
 from ckptcore.models.names.naming import Naming
+from ckptcore.storage.folder import Inputs
+
+OptimizerReader = Callable[
+    [Checkpoint, Model, Inputs, Callable[[str], Checkpoint]], OptimizerState | None
+]
 
 _ROOT = Path(__file__).parent
 
@@ -40,6 +49,11 @@ def namings() -> dict[str, Naming]:
         for path in (_ROOT / folder).glob("naming*.toml")
     )
     return {name: Naming.model_validate(read_toml(path) | {"name": name}) for name, path in paths}
+
+
+def optimizer_readers() -> list[OptimizerReader]:
+    """For the formats whose optimizer is not in one of torch's forms."""
+    return [module(folder, "optimizer").read for folder in files_named("optimizer.py")]
 
 
 def target(name: str) -> Target:

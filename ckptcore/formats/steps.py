@@ -25,7 +25,7 @@ def with_steps_chosen(job: Job) -> Job:
     if not (job.step or job.average_last):
         return job
     run = Folder(job.source, Inputs(job.within))
-    steps = _steps(run)
+    steps = list_steps(run)
     last = _number(job.step or "latest", run, steps)
     if last not in steps:
         raise OptionError(f"{run.url} has no step {last}. It has: {some(sorted(steps), 20)}.")
@@ -40,7 +40,7 @@ def with_steps_chosen(job: Job) -> Job:
     return job.model_copy(update=update | {"run_folder": job.run_folder or run.url})
 
 
-def _steps(run: Folder) -> dict[int, list[str]]:
+def list_steps(run: Folder) -> dict[int, list[str]]:
     """The URLs of the run's checkpoints, by step."""
     inner = (each for each in run.subfolders() if urls.name(each.url) in HOLDERS)
     for folder in (run, *inner):

@@ -47,6 +47,7 @@ _NEWER = (
     "source_names",
     "prefer_assets",
     "ignore_setting",
+    "card",
 )
 
 NamesOption = Literal["published", "live", "stored", "torchtitan", "torchtitan-0.4"]
@@ -58,15 +59,14 @@ class Options(Schema):
 
     to: Annotated[TargetName, BeforeValidator(as_word)] = Field(
         "hf",
-        description="The format to write: Hugging Face, a PEFT adapter, DCP, Meta's, Megatron's or "
-        "ColossalAI's.",
+        description="hf (default), peft, dcp, deepspeed, megatron, verl, meta or colossal.",
     )
     select: str | None = Field(
         None,
         min_length=1,
         description="What to export. `model`: the weights, without nesting and wrapper prefixes "
-        "(default for hf and meta). `all`: everything under its stored name (default for dcp and "
-        "colossal). Or a prefix such as `ema.`.",
+        "(default for hf, meta and megatron). `all`: the optimizer and other state too (default "
+        "for dcp, colossal, deepspeed and verl). Or a prefix such as `ema.`.",
     )
     names: Annotated[NamesOption | None, BeforeValidator(as_word)] = Field(
         None,
@@ -84,7 +84,7 @@ class Options(Schema):
         tuple[Annotated[str, passing(split_rename)], ...], BeforeValidator(as_renames)
     ] = Field((), description="REGEX=NEW, applied in order after include and exclude.")
     dtype: Annotated[Literal["bf16", "fp16", "fp32"] | None, BeforeValidator(as_dtype)] = Field(
-        None, description="Cast floating weights to this. By default nothing is cast."
+        None, description="Cast the weights to bf16, fp16 or fp32."
     )
     keep_dtype: Texts = Field(
         (), description="Do not cast or quantize the names that match one of these globs."
@@ -113,7 +113,7 @@ class Options(Schema):
         description="Cut files as this JSON says: a base model's index, or tensor name to number.",
     )
     assets: Url | None = Field(
-        None, description="A folder or Hub id with the config and tokenizer that the run lacks."
+        None, description="A folder or Hub id with the config and tokenizer."
     )
     prefer_assets: bool = Field(
         False, description="Take the files of assets even where the run has its own."
@@ -160,6 +160,9 @@ class Options(Schema):
     layer_spec: Annotated[Literal["te", "local"] | None, BeforeValidator(as_word)] = Field(
         None, description="For megatron: Transformer Engine's layers (default), or the local ones."
     )
+    expert_parallel: bool = Field(
+        True, description="For megatron's optimizer: whether the run will spread its experts."
+    )
     replicas: Annotated[Literal["compare", "first"], BeforeValidator(as_word)] = Field(
         "compare", description="Refuse replicas that differ, or take the first rank's unchecked."
     )
@@ -201,6 +204,14 @@ class Options(Schema):
     gate_timeout: int = Field(
         6 * 3600, ge=1, description="The seconds after which a gate is ended and counts as failed."
     )
+    card: bool = Field(
+        False, description="Add a model card, and leave paths out of the manifest, as on the Hub."
+    )
+    register_as: str | None = Field(
+        None,
+        pattern=r"^mlflow:\w[\w. -]*$",
+        description="Add the published export to MLflow's registry, as a version of this model.",
+    )
     within: Urls = Field(
         (), description="Read nothing outside these folders, also not through symlinks."
     )
@@ -214,7 +225,7 @@ class Options(Schema):
         f"start up to {SLURM_JOBS} or N jobs.",
     )
     overwrite: bool = Field(
-        False, description="Replace a checkpoint at the destination, once the new one has verified."
+        False, description="Replace the old model, once the new one has verified."
     )
 
     @property
@@ -227,6 +238,14 @@ class Options(Schema):
             if getattr(self, name) and name not in self.target.takes:
                 able = " or ".join(to for to, target in TARGETS.items() if name in target.takes)
                 raise ValueError(f"--{name.replace('_', '-')} needs --to {able}, not {self.to}")
+        edits = self.dtype or self.include or self.exclude or self.rename
+        if edits and self.target.has_optimizer and self.moves_optimizer:
+            raise ValueError(
+                f"--dtype, --include, --exclude and --rename do not go with the optimizer of --to "
+                f"{self.to}"
+            )
+        if self.to == "verl" and self.naming != "live":
+            raise ValueError("--to verl needs the live names")
         if self.runs_model and not self.target.is_pretrained:
             able = " or ".join(to for to, target in TARGETS.items() if target.is_pretrained)
             raise ValueError(f"--verify model, --text, --max-loss and --max-kl need --to {able}")
@@ -270,15 +289,27 @@ class Options(Schema):
 
     @property
     def selection(self) -> str:
-        # torchtitan loads a model from the top level, and could not use another's optimizer.
-        is_for_torchtitan = (self.names or "").startswith("torchtitan")
-        return self.select or ("model" if is_for_torchtitan else self.target.select)
+        return self.select or ("model" if self._is_for_torchtitan else self.target.select)
+
+    @property
+    def _is_for_torchtitan(self) -> bool:
+        """torchtitan has its model at the top level, and no use for another trainer's state."""
+        return (self.names or "").startswith("torchtitan")
+
+    @property
+    def moves_optimizer(self) -> bool:
+        """Whether the source's optimizer, if it has one, gets the export's names and form."""
+        if self.to == "dcp" and self._is_for_torchtitan:
+            return self.select in (None, "all")
+        is_able = self.target.has_optimizer or (self.to == "dcp" and self.naming == "live")
+        return is_able and self.selection == "all"
 
     @property
     def naming(self) -> str:
         """The names asked for. If no option asks, `stored` may yet become `live` for a source."""
         names = None if self.names == "stored" and self.target.has_own_names else self.names
-        naming = names or ("stored" if self.selection == "all" else self.target.names)
+        is_untouched = self.selection == "all" and not self.target.has_optimizer
+        naming = names or ("stored" if is_untouched else self.target.names)
         return "published" if self.split_experts and naming == "stored" else naming
 
     @property
@@ -309,24 +340,30 @@ class Options(Schema):
 
 
 class _Ends(Schema):
-    source: Url = Field(description="The checkpoint: a folder or file, local or an fsspec URL.")
-    dest: Url = Field(description="The folder to create, local or an fsspec URL.")
+    source: Url = Field(description="The checkpoint: a path, an fsspec URL or a Hub id.")
+    dest: Url = Field(description="The folder to create: a path, an fsspec URL or hf://ORG/NAME.")
 
 
 class Job(Options, _Ends):
     """One conversion."""
 
     def absolute(self) -> Self:
-        ends = {"source": urls.normalize(self.source), "dest": urls.normalize(self.dest)}
+        ends = {"source": urls.as_source(self.source), "dest": urls.normalize(self.dest)}
         return super().absolute().model_copy(update=ends)
+
+    @property
+    def has_card(self) -> bool:
+        return self.card or urls.protocol(self.dest) == "hf"
 
     def output_options(self) -> dict[str, Any]:
         """The fields that decide the bytes of the export, for a job whose paths are absolute."""
         how = {"dest", "run_folder", "within", "workers", "memory", "dask", "overwrite"}
+        how.add("register_as")
         checks = {"verify", "reference_logits", "check_finite", "gate", "gate_timeout"}
         checks |= {"reference", "text", "window", "max_loss", "max_kl", "device"}
         # An export of a version that lacked a field is still this job's, if that is not used.
         unused = {name for name in _NEWER if not getattr(self, name)}
+        unused |= {"expert_parallel"} if self.expert_parallel else set()
         fields = self.model_dump(mode="json", exclude=how | checks | unused)
         # A manifest records a single adapter as its path, and none as null.
         lora = list(self.lora) if len(self.lora) > 1 else next(iter(self.lora), None)

@@ -1,5 +1,6 @@
 """The base class of the settings that users type. It is frozen, and refuses unknown keys."""
 
+import re
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -30,7 +31,8 @@ class Schema(BaseModel):
 
     @staticmethod
     def key(typed: object) -> str:
-        return str(typed).strip().lower().lstrip("-").replace("-", "_")
+        key = str(typed).strip().lower().lstrip("-").replace("-", "_")
+        return "register_as" if key == "register" else key  # pydantic's classes have a `register`
 
     @classmethod
     def parse(cls, data: Any, origin: str = "the options") -> Self:
@@ -53,4 +55,7 @@ def _describe(fault: Any) -> str:
     message = str(fault["msg"]).removeprefix("Value error, ")
     if fault["type"] not in ("value_error", "missing") and isinstance(fault["input"], str | int):
         message += f", not {redact(str(fault['input']))[:80]!r}"
+    if fault["type"] == "literal_error":
+        choices = re.findall("'([^']*)'", fault["ctx"]["expected"])
+        message += f".{hint}" if (hint := suggestion(str(fault["input"]), choices)) else ""
     return f"{where}: {message}" if where else message

@@ -60,6 +60,8 @@ def _manifest(
         },
         "files": {name: receipt.record for name, receipt in receipts.items()},
     }
+    if plan.commits:
+        written["commits"] = plan.commits
     if job.gate:
         written["gate"] = gate.mark(job.gate)
     return written

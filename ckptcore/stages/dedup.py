@@ -1,4 +1,4 @@
-"""The dedup stage: prove that the replicas and tied weights that the plan reads once are equal."""
+"""The dedup stage: prove equal what the plan takes for equal: replicas, ties and masters."""
 
 import json
 import logging
@@ -41,9 +41,9 @@ def dedup(workspace: Workspace) -> Savings:
         groups = []
         for kind, name, nodes in map(json.loads, read_lines(workspace.duplicates)):
             group = _Group(kind, name, [load_node(node) for node in nodes])
-            saved["replica" if kind == "replica" else "tie"] += sum(
-                node.nbytes for node in group.nodes[1:]
-            )
+            if kind != "master":
+                size = sum(node.nbytes for node in group.nodes[1:])
+                saved["replica" if kind == "replica" else "tie"] += size
             if kind != "replica" or not trusting:
                 groups.append(group)
         _compare_bytes(_find_unproven(groups, pool), pool)
@@ -102,6 +102,12 @@ def _difference(kind: str, name: str, first: str, other: str) -> SourceError:
         return SourceError(
             f"config.json ties {name}, but they differ ({other}; {first}).",
             "If they were trained apart, pass --set tie_word_embeddings=false.",
+        )
+    if kind == "master":
+        return SourceError(
+            f"The master that begins like {name} does not round to that weight ({other}; {first}), "
+            "so the optimizer's state cannot be proved to be this model's.",
+            "Export the model alone with --select model.",
         )
     if kind == "shared":
         return SourceError(

@@ -65,7 +65,7 @@ def evaluate(workspace: Workspace, is_published: bool) -> ModelRun:
         stage = _Stage(workspace, is_published, pool)
         run = stage.run()
         if not is_published:
-            staged = _with_results(stage.manifest, run, workspace.plan().job)
+            staged = _with_results(stage.manifest, run, workspace.plan().pinned_job)
             write_manifest(workspace, staged, pool)
     if run.reference and run.reference.status != "unchecked":
         log.info(run.reference.detail)
@@ -94,7 +94,7 @@ class _Stage:
     def __init__(self, workspace: Workspace, is_published: bool, pool: WorkerPool) -> None:
         self._workspace, self._is_published, self._pool = workspace, is_published, pool
         self._plan = workspace.plan()
-        self._job = self._plan.job
+        self._job = self._plan.pinned_job
         self._folder = workspace.dest if is_published else workspace.export
         self._runner = Runner(pool, self._job.device, self._show_progress)
         self._context = Context(self._job, Inputs(self._job.within))

@@ -11,12 +11,15 @@ from ckptcore.containers.documents import dump_json
 from ckptcore.containers.layout import FileLayout, RawBytes, Role, TensorBytes
 from ckptcore.errors import StorageError, redact, storage_faults
 from ckptcore.formats import registry
+from ckptcore.formats.assets import is_license
+from ckptcore.formats.pinning import at_commits, find_commits
 from ckptcore.formats.steps import with_steps_chosen
 from ckptcore.job.options import Job
+from ckptcore.publishing.mlflow_registry import require_mlflow
 from ckptcore.stages import evaluate, repeat
 from ckptcore.stages.gate import require_program
 from ckptcore.stages.reference import choose_reference
-from ckptcore.storage import urls
+from ckptcore.storage import hub_urls, store, urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Inputs
 from ckptcore.tensors.checksums import Blob
@@ -24,8 +27,9 @@ from ckptcore.tensors.views import Replicated
 from ckptcore.transforms.context import Context
 from ckptcore.transforms.export import Conversion, build_export
 from ckptcore.util.gc_pause import without_gc
+from ckptcore.util.sizes import format_size
 from ckptcore.version import VERSION
-from ckptcore.workspace import destination, fingerprints, overwrite, plan_codec
+from ckptcore.workspace import destination, fingerprints, hub_uploads, overwrite, plan_codec
 from ckptcore.workspace.plan_store import (
     FoundReference,
     Frozen,
@@ -59,6 +63,7 @@ class _Draft(NamedTuple):
     """All of a plan that does not depend on the destination, which is most of the work."""
 
     job: Job  # with its steps chosen
+    commits: dict[str, str]
     inputs: Inputs
     conversion: Conversion
     files: list[FileLayout]
@@ -78,13 +83,17 @@ def plan_ahead(job: Job) -> None:
 def _draft(job: Job) -> _Draft:
     if job.gate:
         require_program(job.gate)
-    inputs, job = Inputs(job.within), with_steps_chosen(job)
-    context = Context(job, inputs)
+    if job.register_as:
+        require_mlflow()
+    chosen = with_steps_chosen(job)
+    job = at_commits(chosen, commits := find_commits(chosen))
+    context = Context(job, inputs := Inputs(job.within))
     conversion = build_export(job.source, context)
     files = registry.target(_as_written(job, conversion).to).lay_out(conversion.export, job, inputs)
     evaluate.check_options(job, conversion.export, inputs)
     reference = choose_reference(job, conversion, context)
-    return _Draft(job, inputs, conversion, files + _side_files(conversion, job), reference)
+    files += _side_files(conversion, job)
+    return _Draft(chosen, commits, inputs, conversion, files, reference)
 
 
 def _as_written(job: Job, conversion: Conversion) -> Job:
@@ -99,7 +108,8 @@ def lay_out_export(job: Job, is_fresh: bool = False) -> ExportLayout:
     """
     with storage_faults(), without_gc():
         draft = _ahead.pop(job) if job in _ahead else _draft(job)
-        job, inputs, conversion, layouts, reference = draft
+        job, commits, inputs, conversion, layouts, reference = draft
+        layouts = _without_own_license(layouts, job.dest)
         used = sorted(inputs.used.values())
         fingerprint, found = fingerprints.strict(job, used), destination.export_at(job.dest)
         summary = _summary(_as_written(job, conversion), conversion, layouts)
@@ -116,6 +126,7 @@ def lay_out_export(job: Job, is_fresh: bool = False) -> ExportLayout:
             summary.messages.extend(destination.warnings(job.dest))
     plan = Plan(
         job=job,
+        commits=commits,
         fingerprint=fingerprint,
         inputs=used,
         summary=summary,
@@ -123,7 +134,18 @@ def lay_out_export(job: Job, is_fresh: bool = False) -> ExportLayout:
         reference=reference,
         needs_byte_check=needs_byte_check,
     )
+    if hub_urls.parse(job.dest) and not is_published:
+        size, folder = hub_uploads.disk_needed(plan), destination.staging_of(job.dest).url
+        summary.notes.append(f"The upload needs {format_size(size)} of local disk, in {folder}")
     return ExportLayout(plan, conversion, layouts, is_published)
+
+
+def _without_own_license(files: list[FileLayout], dest: str) -> list[FileLayout]:
+    """A licence that the user has put into a repository stays there."""
+    if not (hub_urls.parse(dest) and any(is_license(file.name) for file in files)):
+        return files
+    theirs = store(dest).entries(dest).keys() - destination.staging_of(dest).contents().keys()
+    return [file for file in files if not (is_license(file.name) and file.name in theirs)]
 
 
 def plan(job: Job) -> PlanReceipt:
@@ -226,6 +248,9 @@ def _duplicates(conversion: Conversion) -> Iterator[bytes]:
         pair = [tie.kept_node.encode(), tie.copy_node.encode()]
         kind = "tie" if tie.has_switch else "shared"
         yield plan_codec.line([kind, f"{tie.copy} to {tie.kept}", pair])
+    optimizer = conversion.export.optimizer
+    for name, *nodes in optimizer.proofs if optimizer else ():
+        yield plan_codec.line(["master", name, [node.encode() for node in nodes]])
 
 
 def _planned_file(file: FileLayout, source: Checkpoint, per_group: int) -> PlannedFile:

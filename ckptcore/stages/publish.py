@@ -3,6 +3,7 @@
 import logging
 
 from ckptcore.containers import manifest
+from ckptcore.stages.card import add_card
 from ckptcore.workspace import destination, overwrite
 from ckptcore.workspace.plan_store import Workspace
 from ckptcore.workspace.run import Run, pool_for
@@ -19,5 +20,7 @@ def publish(workspace: Workspace) -> None:
         # destination, and transformers may have found that the export does not load.
         old = destination.check_free(plan.job)
         overwrite.check_staged(plan.job, staged, old)
+        if plan.job.has_card:
+            plan, staged = add_card(workspace, plan, staged, pool)
         run.staging.publish(workspace, plan, staged, old, pool)
     log.info(f"Published {plan.summary.dest}")

@@ -6,8 +6,10 @@ from ckptcore.containers.manifest import Manifest, Piece
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.errors import VerificationError, some
 from ckptcore.formats import detection
+from ckptcore.formats.hf.index import is_loader_file
+from ckptcore.formats.registry import sources
 from ckptcore.job.formats import TARGETS
-from ckptcore.storage import urls
+from ckptcore.storage import hub_urls, urls
 from ckptcore.storage.folder import Folder
 from ckptcore.tensors.assembly import parts
 from ckptcore.tensors.boxes import Region, Shape, range_boxes
@@ -19,15 +21,18 @@ def check_reloaded(
     folder: Folder, found: Manifest, files: dict[str, str], pool: WorkerPool
 ) -> None:
     """Check that the format's reader finds each tensor in exactly the bytes that were hashed."""
-    if stray := [
-        n for n in folder.names if detection.is_weight_file(n) and n not in found["files"]
-    ]:
+    # A repository keeps its user's other files.
+    is_weights = is_loader_file if hub_urls.parse(folder.url) else detection.is_weight_file
+    if stray := [name for name in folder.names if is_weights(name) and name not in found["files"]]:
         raise VerificationError(f"{folder.url} has weight files of another save: {some(stray)}.")
     holders = {
         name.rpartition("/")[0] for name, record in found["files"].items() if record["tensors"]
     }
     inner = [folder.at(urls.join(folder.url, name)) if name else folder for name in sorted(holders)]
-    first, *others = (_reload(part, found["job"]["to"]) for part in inner or [folder])
+    source = sources().get(to := found["job"]["to"])
+    if source and source.latest and (latest := source.latest(folder)):
+        inner = [latest]
+    first, *others = (_reload(part, to) for part in inner or [folder])
     for other in others:
         first.tensors |= other.tensors
     _check_places(first, found, files, pool)

@@ -8,10 +8,13 @@ from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.stream import stream
 from ckptcore.errors import OptionError
 from ckptcore.job.options import Job
+from ckptcore.publishing.privacy import PRIVATE, public_value
 from ckptcore.report import Message
 from ckptcore.storage.base import Entry
 from ckptcore.workspace import fingerprints
 from ckptcore.workspace.plan_store import Summary, Workspace
+
+_CHECKS = ("verify", "check_finite")
 
 
 def has_same_fingerprint(job: Job, inputs: list[Entry], found: Manifest) -> bool:
@@ -25,13 +28,20 @@ def has_same_job(job: Job, found: Manifest, files: list[FileLayout]) -> bool:
     The source may have been saved again since, or only linked or made readable. `reproduces`
     tells these cases apart.
     """
+    sizes = {name: record["size"] for name, record in found["files"].items()}
+    return _has_same_options(job, found) and sizes == {file.name: file.nbytes for file in files}
+
+
+def _has_same_options(job: Job, found: Manifest) -> bool:
+    if found.get("is_public"):
+        options = public_value(job.output_options())
+        return bool(options == {k: v for k, v in found["job"].items() if k not in _CHECKS})
     try:
         recorded = Job.parse({**found["job"], "dest": job.dest, "verify": "reload"})
     except OptionError:
         return False
     before, now = (fingerprints.with_real_paths(j).output_options() for j in (recorded, job))
-    sizes = {name: record["size"] for name, record in found["files"].items()}
-    return before == now and sizes == {file.name: file.nbytes for file in files}
+    return before == now
 
 
 def reproduces(workspace: Workspace, export: Manifest, pool: WorkerPool) -> bool:
@@ -62,7 +72,9 @@ def summary_of(found: Manifest, planned: Summary, files: list[FileLayout]) -> Su
     if model is None:
         return planned
     verdict = {"checked": model["checked"], "loads": model["loads"]}
-    recorded = [Message(text) for text in model["warnings"] if text not in planned.warnings]
+    recorded = [
+        Message(text) for text in model["warnings"] if text not in (*planned.warnings, PRIVATE)
+    ]
     return planned.model_copy(update=verdict | {"messages": [*planned.messages, *recorded]})
 
 

@@ -35,6 +35,7 @@ class Result(Summary):
     gate: str | None = None  # the end of its output, if this run ran one
     metrics: dict[str, float] = Field({}, description="Of running the model, and the gate's.")
     reference: ReferenceCheck | None = None  # if the trainer has recorded its output
+    registered: str | None = None  # the URI of its version in the registry
     seconds: dict[str, float] = Field({}, description="By stage.")
     contents: dict[str, dict[str, Any]] = Field({}, description="If dry, each dtype and shape.")
 

@@ -15,11 +15,12 @@ from ckptcore.job.options import Job
 from ckptcore.report import Message
 from ckptcore.stages import finite, repeat
 from ckptcore.stages.reload import check_reloaded
-from ckptcore.storage import store, urls
+from ckptcore.storage import pin, store, urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.tensors.dtypes import BY_NAME
 from ckptcore.util.gc_pause import without_gc
+from ckptcore.workspace.hub_uploads import is_uploaded
 from ckptcore.workspace.plan_store import Workspace, changed_during_run
 from ckptcore.workspace.receipts import (
     is_verified,
@@ -40,10 +41,10 @@ def verify_file(workspace: Workspace, file: str) -> list[str]:
     """
     with pool_for(workspace) as pool:
         url, findings = workspace.url(file), _required(read_findings(workspace.folder, file), file)
-        if not is_verified(store(url).stat(url), findings):
-            read_back(url, _record(workspace, file), pool)
-        else:
+        if is_uploaded(workspace, file) or is_verified(store(url).stat(url), findings):
             pool.advance(findings.size)
+        else:
+            read_back(url, _record(workspace, file), pool)
         if _is_local_safetensors(url):
             _open_with_safetensors(url, _record(workspace, file))
         return findings.not_finite if workspace.check_finite else []
@@ -66,7 +67,7 @@ def verify(workspace: Workspace, not_finite: list[str]) -> None:
         if not_finite:
             _refuse_not_finite(not_finite, manifest.require(workspace.export))
         checked = frozenset(plan.summary.weight_files)
-        staged = check_export(workspace.export, pool, plan.job, checked, workspace.url)
+        staged = check_export(workspace.export, pool, plan.pinned_job, checked, workspace.url)
         # From here on the export is known to be of one save, so the trainer may delete that save.
         if (touched := plan.touched_inputs()) and not repeat.reproduces(workspace, staged, pool):
             raise changed_during_run(touched[0])
@@ -93,7 +94,7 @@ def verify_published(workspace: Workspace) -> None:
             _refuse_other_content(workspace, pool)
         look = search.look_at if workspace.check_finite else None
         try:
-            found = check_export(workspace.dest, pool, plan.job, look=look)
+            found = check_export(pin(workspace.dest), pool, plan.pinned_job, look=look)
         except VerificationError as error:
             remedy = f"{error.remedy} To export it again, pass --overwrite.".lstrip()
             raise VerificationError(error.cause, remedy) from error
@@ -103,7 +104,7 @@ def verify_published(workspace: Workspace) -> None:
 
 
 def _refuse_other_content(workspace: Workspace, pool: WorkerPool) -> None:
-    found = manifest.require(workspace.dest)
+    found = manifest.without_card(manifest.require(workspace.dest))
     if not repeat.reproduces(workspace, found, pool):
         raise TakenError(
             f"{workspace.dest} already holds another export: its source has changed since, or "
@@ -125,7 +126,7 @@ def check_export(
     The `checked` files are not read again. `url_of` finds files that may lie outside `folder`.
     `look` is called with the elements of every tensor that is read.
     """
-    found = manifest.require(folder)
+    found = manifest.without_card(manifest.require(folder))
     places = _places(folder, found, url_of)
     for name, record in found["files"].items():
         if name not in checked:

@@ -3,16 +3,19 @@
 import logging
 
 from ckptcore.engine.pool import WorkerPool
-from ckptcore.engine.readback import matches_record
+from ckptcore.engine.readback import matches_record, read_back
 from ckptcore.engine.stream import stream
 from ckptcore.errors import StorageError
 from ckptcore.stages import finite
+from ckptcore.storage import hub_urls, store
 from ckptcore.util.sizes import format_size
+from ckptcore.workspace import hub_uploads
 from ckptcore.workspace.placed import PlacedFiles
 from ckptcore.workspace.plan_store import Frozen, Workspace
 from ckptcore.workspace.receipts import (
     Findings,
     Receipt,
+    is_verified,
     read_receipt,
     write_receipt,
 )
@@ -35,7 +38,10 @@ def write(workspace: Workspace, file: str) -> Written:
     with pool_for(workspace) as pool:
         if receipt := _reusable_receipt(workspace, file, pool):
             log.info(f"Kept {file} from an earlier run")
+            _upload_early(workspace, file, receipt, pool)
             return Written(file=file, size=receipt.record["size"], kept=True)
+        if hub_urls.parse(workspace.dest):
+            hub_uploads.forget(workspace, file)
         size, sections = workspace.sections(file)
         placed = (
             PlacedFiles(workspace.folder, workspace.dest) if workspace.is_in_place(file) else None
@@ -57,15 +63,33 @@ def write(workspace: Workspace, file: str) -> Written:
         findings = Findings(
             size, sorted(search.names), sink.verified_stamp if is_as_hashed else None
         )
-        write_receipt(workspace.folder, file, Receipt(*streamed, workspace.fingerprint, findings))
+        receipt = Receipt(*streamed, workspace.fingerprint, findings)
+        write_receipt(workspace.folder, file, receipt)
+        _upload_early(workspace, file, receipt, pool)
     log.debug(f"Wrote {file} ({format_size(size)})")
     return Written(file=file, size=size, kept=False)
+
+
+def _upload_early(workspace: Workspace, file: str, receipt: Receipt, pool: WorkerPool) -> None:
+    if workspace.uploads_early and receipt.record["tensors"]:
+        url = workspace.url(file)
+        if not hub_uploads.is_uploaded(workspace, file):
+            if not is_verified(store(url).stat(url), receipt.findings):
+                read_back(url, receipt.record, pool)
+            hub_uploads.upload_and_free(workspace, file, receipt.record)
+
+
+def _is_intact(workspace: Workspace, file: str, receipt: Receipt, pool: WorkerPool) -> bool:
+    url = workspace.url(file)
+    if hub_uploads.is_uploaded(workspace, file):
+        return bool((entry := store(url).stat(url)) and entry.size == receipt.record["size"])
+    return matches_record(url, receipt.record, pool)
 
 
 def _reusable_receipt(workspace: Workspace, file: str, pool: WorkerPool) -> Receipt | None:
     """The receipt of a file that an earlier run finished, if the file is intact and still right."""
     receipt = read_receipt(workspace.folder, file)
-    if receipt is None or not matches_record(workspace.url(file), receipt.record, pool):
+    if receipt is None or not _is_intact(workspace, file, receipt, pool):
         return None
     if receipt.fingerprint == workspace.fingerprint:
         return receipt

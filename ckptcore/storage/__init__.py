@@ -38,10 +38,23 @@ def _store(origin: str) -> Store:
             from ckptcore.storage.azure import AzureStore
 
             return AzureStore(origin, extra="azure")
-        case scheme:
+        case "hf":
+            if find_spec("huggingface_hub") is None:
+                raise OptionError(
+                    "hf:// URLs need huggingface_hub.", "Install ckptflow with its `hf` extra."
+                )
+            from ckptcore.storage.hub import HubStore
+
+            return HubStore(origin)
+        case _:
             from ckptcore.storage.generic import FsspecStore
 
-            return FsspecStore(origin, extra="hf" if scheme == "hf" else None)
+            return FsspecStore(origin)
+
+
+def pin(url: str) -> str:
+    """Return a URL whose content cannot change any more, if its store has revisions."""
+    return store(url).pin(url)
 
 
 def read_bytes(url: str, limit: int | None = None) -> bytes | None:

@@ -147,6 +147,10 @@ class Store(ABC):
     def remove(self, url: str) -> None:
         """Remove a file, or a folder with its contents. A missing URL is no error."""
 
+    def pin(self, url: str) -> str:
+        """Return the URL of the present revision. Most stores have no revisions."""
+        return url
+
     def stat_all(self, files: Iterable[str]) -> dict[str, Entry]:
         """Return the entries of the `files` that exist, by URL."""
         return {entry.url: entry for entry in map(self.stat, files) if entry}

@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
-from ckptcore.errors import IncompleteError, SourceError, some
+from ckptcore.errors import AccessDenied, IncompleteError, SourceError, some
 from ckptcore.storage import background, store, urls
 from ckptcore.storage.base import Entry
 
@@ -40,6 +41,12 @@ class Inputs:
     def stat(self, url: str) -> Entry | None:
         self.check(url)
         return self.elsewhere.get(url) or store(url).stat(url)
+
+    def find(self, url: str) -> Entry | None:
+        """Look for a file or folder beside a checkpoint, where the job may have no right to."""
+        with suppress(AccessDenied):
+            return self.stat(url) if self.allows(url) else None
+        return None
 
     def use(self, entry: Entry) -> Entry:
         if entry.url not in self.used:

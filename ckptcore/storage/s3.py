@@ -6,6 +6,7 @@ from functools import partial
 from hashlib import md5
 from typing import Any, ClassVar
 
+from ckptcore.errors import AccessDenied
 from ckptcore.storage import background, urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.parts import Upload, part_size
@@ -42,14 +43,25 @@ class S3Store(ObjectStore):
         )
 
     def stat(self, url: str) -> Entry | None:
-        with suppress(FileNotFoundError):
+        refusal = None
+        try:
             if _address(url)["Key"]:
                 head = self.call("read", "head_object", url)
                 return _entry(url, head["ContentLength"], head)
+        except FileNotFoundError:
+            pass
+        except AccessDenied as error:  # rights on `step-5/*` do not cover the bare key `step-5`
+            refusal = error
         page = next(self._pages(url, MaxKeys=1, Delimiter="/"), None)
         is_bucket = page is not None and not _address(url)["Key"]
         is_folder = is_bucket or (page and (page.get("Contents") or page.get("CommonPrefixes")))
+        if refusal and not is_folder and not self._is_absent(url):
+            raise refusal
         return Entry(url, 0, "", 0, is_folder=True) if is_folder else None
+
+    def _is_absent(self, url: str) -> bool:
+        """Without the right to list the whole bucket, S3 refuses a HEAD of a missing key."""
+        return urls.name(url) not in self.entries(urls.parent(url))
 
     def entries(self, url: str) -> dict[str, Entry]:
         found: list[Entry] = []

@@ -82,6 +82,11 @@ def or_hub(text: str) -> str:
     return f"hf://{full}" if full else normalize(text)
 
 
+def as_source(text: str) -> str:
+    """Like `or_hub`, but a single word is always a path."""
+    return or_hub(text) if "/" in os.fspath(text) else normalize(text)
+
+
 def _with_owner(name: str) -> str | None:
     """Look up the full id of an old Hub id such as `gpt2`, which the Hub's file system needs."""
     with suppress(ImportError, OSError, ValueError):  # then it is a folder that is not there

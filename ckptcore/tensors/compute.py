@@ -153,6 +153,16 @@ def read_numbers(node: Node, box: Box, out: Array, reader: Reader) -> None:
         floats.widen(raw, node.dtype, out)
 
 
+def read_scalar(node: Node) -> Any:
+    """The value of a tensor of one element."""
+    box = Box.whole(node.shape)
+    if can_compute(node):
+        read_numbers(node, box, out := np.empty(node.shape, np.float64), Reader())
+    else:
+        node.read(box, out := np.empty(node.shape, node.dtype.carrier), Reader())
+    return out.item()
+
+
 def can_compute(node: Node) -> bool:
     """Whether arithmetic on a node is allowed. It is not for fp8, which needs its scale."""
     return node.dtype.floating and node.dtype.size > 1

@@ -112,7 +112,7 @@ class Constant(Node):
     values: tuple[int, ...]
 
     def read(self, box: Box, out: Array, reader: Reader) -> None:
-        out[...] = self.values[box.start[0] : box.stop[0]]
+        out.view(self.dtype.name)[...] = self.values[box.start[0] : box.stop[0]]
 
     def _fields(self) -> tuple[Any, ...]:
         return (self.values,)

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from ckptcore.checkpoint.find_model import parameter_of
-from ckptcore.checkpoint.optimizer import is_optimizer_state
+from ckptcore.checkpoint.optimizer.names import is_optimizer_state
 from ckptcore.errors import OptionError, some
 from ckptcore.formats import registry
 from ckptcore.formats.export import Export

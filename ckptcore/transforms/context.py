@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any, Self
 
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.errors import OptionError
@@ -36,6 +37,13 @@ class Context:
         if url not in self._opened:
             self._opened[url] = self.read(url, self.inputs)
         return self._opened[url]
+
+    def with_options(self, **options: Any) -> Self:
+        """A context with other options, which still reads each checkpoint only once."""
+        return replace(self, options=self.options.model_copy(update=options))
+
+    def for_export(self) -> Self:
+        return replace(self, is_export=True, report=Report())
 
     def own_folders(self, url: str) -> list[Folder]:
         """The folders in which the checkpoint at `url` may have side files, nearest first."""

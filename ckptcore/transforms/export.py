@@ -17,6 +17,7 @@ from ckptcore.transforms.filters import filter_names, rename
 from ckptcore.transforms.load import load_source
 from ckptcore.transforms.merge import merge
 from ckptcore.transforms.names import name
+from ckptcore.transforms.optimizer.move import find_optimizer, move_optimizer, with_masters
 from ckptcore.transforms.quantize.apply import quantize
 from ckptcore.transforms.rounded_merge import report_rounded_merge
 
@@ -30,9 +31,12 @@ class Conversion(NamedTuple):
 def build_export(url: str, context: Context) -> Conversion:
     options = context.options
     source = load_source(url, context)
+    optimizer = find_optimizer(source, context)
+    source = with_masters(source, optimizer)
     model = merge(source, context)
     model = configure(model, source, context)
     export = name(model, source, context)
+    export = move_optimizer(export, optimizer, model, source, options)
     export = filter_names(export, model, options)
     export = cast(export, model, options)
     export = rename(export, options)

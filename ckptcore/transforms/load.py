@@ -15,6 +15,7 @@ from ckptcore.formats import assets, registry
 from ckptcore.formats.placeholders import refuse_empty_adapter
 from ckptcore.formats.provenance import Provenance, provenance_of
 from ckptcore.formats.step_folder import read_whole_step
+from ckptcore.job.options import Options
 from ckptcore.models.config.overrides import apply_overrides, set_keys, values_of
 from ckptcore.models.evidence import settle
 from ckptcore.models.model import Model
@@ -67,7 +68,17 @@ def load_source(url: str, context: Context) -> Input:
     folders = [*context.assets, *trained] if options.prefer_assets else [*trained, *context.assets]
     folders += base_folders(context.open(url), context)
     like = _base_for_config(context.open(url), folders, context)
-    return _load(url, options.selection, folders, like, context, context.report)
+    return _load(
+        url, _selection(context.open(url), options), folders, like, context, context.report
+    )
+
+
+def _selection(source: Checkpoint, options: Options) -> str:
+    """Beside a moved optimizer, only a DCP in the live names has a place for the other state."""
+    has_place = (options.to, options.naming) == ("dcp", "live")
+    if options.moves_optimizer and (source.settings.extracts_model or not has_place):
+        return "model"
+    return options.selection
 
 
 def _base_for_config(source: Checkpoint, folders: list[Folder], context: Context) -> Input | None:
@@ -100,7 +111,9 @@ def _load(
     context: Context,
     report: Report,
 ) -> Input:
-    checkpoint, own = _read(url, wanted == "all" and not like, context), context.own_folders(url)
+    may_move = context.options.moves_optimizer and not like
+    checkpoint = _read(url, may_move or (wanted == "all" and not like), context)
+    own = context.own_folders(url)
     report.extend(checkpoint.report)
     refuse_empty_adapter(checkpoint, own[0])
     if context.options.dequantizes:
@@ -108,7 +121,9 @@ def _load(
     found = assets.find_config(folders)
     config = _given_config(found, like, report)
     config = checkpoint.settings.config_of_run(checkpoint.tensors, config, report)
-    selection = select(checkpoint, wanted, config, report)
+    notes = Report()
+    selection = select(checkpoint, wanted, config, notes if may_move else report)
+    selection = replace(selection, notes=notes)
     settings = _find_settings(selection, folders, bool(config), context)
     judge_unknown_settings(settings, checkpoint.url, context, report)
     config = config or _make_config(settings, selection.tensors, wanted, context, report)

@@ -1,6 +1,7 @@
 """Step 4: give the model the names that `--names` asks for, and put it back into its state."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ckptcore.errors import CkptError, OptionError, SourceError, some
@@ -76,6 +77,10 @@ def export_naming(model: Model, source: Input, options: Options) -> str:
     No trainer loads published names. So a target that trainers load gets the live names, unless
     the source is itself a training state.
     """
+    if options.to == "deepspeed" and not (
+        options.names or model.naming or model.architecture.is_known
+    ):
+        return "stored"  # DeepSpeed trains any module
     if options.naming != "stored" or options.names or options.target.is_pretrained:
         return options.naming
     if options.source_names:
@@ -131,8 +136,8 @@ def _require_one_model(model: Model, source: Input) -> None:
     selection = source.selection
     if selection.state and source.checkpoint.settings.extracts_model:
         raise OptionError(
-            f"Only the model in {model.url} can be renamed, and not its optimizer.",
-            "Add --select model.",
+            f"In this format only the model of {model.url} can be renamed, and not its optimizer.",
+            "Add --select model, or move both with --to dcp --names live.",
         )
     selection.require_model()
     if model.prefix.rivals:
@@ -210,9 +215,7 @@ def _find_left_out(model: Model, trainer: FamilyNaming, report: Report) -> list[
 def _respell(model: Model) -> _Named:
     """Only the spelling changes, so padding and the order of rows stay as they are."""
     assert model.naming
-    # Where one name means several things, only the family's rules can say which.
-    rules = model.naming.any_family if model.naming.marks else model.trainer
-    assert rules
+    respell = respeller(model)
     ties = (
         model.architecture.ties.drop_copies(model.published.tensors)[1]
         if model.naming.stores_ties_once
@@ -220,7 +223,16 @@ def _respell(model: Model) -> _Named:
     )
     origins = model.published.origins() if ties else {}
     weights = _without(model.stored, [name for tie in ties for name in origins[tie.copy]])
-    return _Named({rules.respelled(model.prefix.apply(n)): t for n, t in weights.items()}, ties)
+    return _Named({respell(name): node for name, node in weights.items()}, ties)
+
+
+def respeller(model: Model) -> Callable[[str], str]:
+    """Gives a trainer's name the spelling that is written."""
+    assert model.naming
+    # Where one name means several things, only the family's rules can say which.
+    rules = model.naming.any_family if model.naming.marks else model.trainer
+    assert rules
+    return lambda name: rules.respelled(model.prefix.apply(name))
 
 
 def _without(tensors: Tensors, names: list[str]) -> dict[str, Node]:

@@ -29,6 +29,7 @@ class Selection:
         own_names: The model's own name for each stored name.
         state: The whole training state, under `--select all`.
         no_model: Why `state` has no single model. Resharding needs none, but merging does.
+        notes: What was selected and left, held back until it is known whether the optimizer moves.
     """
 
     tensors: dict[str, Node]
@@ -37,6 +38,7 @@ class Selection:
     own_names: dict[str, str] = field(default_factory=dict)
     state: State | None = None
     no_model: CkptError | None = None
+    notes: Report = field(default_factory=Report)
 
     def require_model(self) -> None:
         if self.no_model:

@@ -2,7 +2,7 @@
 
 from ckptcore.checkpoint.find_model import parameter_of
 from ckptcore.checkpoint.nesting import KeyPath
-from ckptcore.checkpoint.optimizer import is_optimizer_state, stored_parameter_of
+from ckptcore.checkpoint.optimizer.names import is_optimizer_state, stored_parameter_of
 from ckptcore.checkpoint.state import State
 from ckptcore.tensors.node import Tensors
 from ckptcore.transforms.select import Selection

@@ -3,7 +3,8 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+
+from xxhash import xxh3_64_hexdigest
 
 from ckptcore.containers import manifest
 from ckptcore.errors import (
@@ -11,7 +12,6 @@ from ckptcore.errors import (
     SourceError,
     StorageError,
     TakenError,
-    VerificationError,
     redact,
     some,
 )
@@ -19,7 +19,7 @@ from ckptcore.formats import detection
 from ckptcore.formats.assets import is_asset
 from ckptcore.job.options import Job, checkpoints_read
 from ckptcore.report import Message
-from ckptcore.storage import urls
+from ckptcore.storage import read_bytes, store, urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.workspace.disk_staging import DiskStaging
@@ -33,19 +33,31 @@ _LITTER = re.compile(r"(.*/)?\.DS_Store|\.gitattributes|\.cache/huggingface(/.*)
 
 
 def staging_of(dest: str) -> Staging:
+    if urls.protocol(dest) == "hf":
+        store(dest)  # which says what to install
+        from ckptcore.workspace.hub_staging import HubStaging
+
+        return HubStaging(dest)
     return DiskStaging(dest) if urls.is_local(dest) else StoreStaging(dest)
 
 
 def export_at(dest: str) -> manifest.Manifest | None:
-    with suppress(VerificationError):
-        return manifest.read(dest)
-    return None
+    found = manifest.read_if_whole(dest)
+    return found and manifest.without_card(found)
+
+
+def users_card(dest: str) -> bytes | None:
+    """The destination's card, unless that is still as ckptflow wrote it."""
+    card, export = read_bytes(urls.join(dest, manifest.CARD)), export_at(dest)
+    is_ours = card is not None and export and export.get("card") == xxh3_64_hexdigest(card)
+    return None if is_ours else card
 
 
 def check_free(job: Job, weight_files: Iterable[str] = ()) -> dict[str, Entry]:
     """Return the files that the job will replace. Raise unless they are exactly one model's."""
     dest = job.dest
-    if not (contents := staging_of(dest).contents()):
+    staging = staging_of(dest)
+    if not (contents := staging.contents()):
         return {}
     for url in (*checkpoints_read(job), *weight_files):
         if urls.contains(dest, url):
@@ -56,7 +68,11 @@ def check_free(job: Job, weight_files: Iterable[str] = ()) -> dict[str, Entry]:
             f"{dest} already holds {'another export' if export else 'files'}.",
             "Choose another destination, or pass --overwrite.",
         )
+    if staging.keeps_other_files:
+        return contents
     own = {manifest.NAME, *export["files"]} if export else _checkpoint_files(dest, contents)
+    if manifest.CARD in contents and (job.has_card or users_card(dest) is None):
+        own.add(manifest.CARD)
     if others := [name for name in contents if name not in own and not _LITTER.fullmatch(name)]:
         what = "its export" if export else "a checkpoint"
         raise StorageError(

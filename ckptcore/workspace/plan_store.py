@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 from ckptcore.containers.layout import Role, Section
 from ckptcore.errors import IncompleteError, Stopped
+from ckptcore.formats.pinning import at_commits
 from ckptcore.job.options import Job
 from ckptcore.models.check.request import Basis, CheckRequest, CheckResult
 from ckptcore.report import Message
@@ -14,6 +15,8 @@ from ckptcore.storage import read_bytes, read_lines, store, urls
 from ckptcore.storage.base import Entry, Store
 from ckptcore.workspace import plan_codec
 from ckptcore.workspace.receipts import RECEIPTS, flat_name
+
+FILES_AT_ONCE = 4  # the files share the pool; several files hide the wait for a flush
 
 
 class Frozen(BaseModel):
@@ -76,6 +79,7 @@ class FoundReference(Frozen):
 
 class Plan(Frozen):
     job: Job
+    commits: dict[str, str]
     fingerprint: str
     inputs: list[Entry]
     summary: Summary
@@ -84,6 +88,11 @@ class Plan(Frozen):
     needs_byte_check: bool = Field(
         description="Only its bytes can show that `dest` is this export."
     )
+
+    @property
+    def pinned_job(self) -> Job:
+        """The job as it reads, with each model of the Hub at one commit."""
+        return at_commits(self.job, self.commits)
 
     def touched_inputs(self) -> list[str]:
         """The files that may have changed, or only their mode. Raises if one surely has."""
@@ -119,6 +128,9 @@ class Workspace(Frozen):
     fingerprint: str
     held_back: tuple[str, ...] | None = Field(
         None, description="If weights go straight to the destination: the files that do not."
+    )
+    uploads_early: bool = Field(
+        False, description="Whether a written file goes to the Hub at once."
     )
     workers: int | None
     memory: int

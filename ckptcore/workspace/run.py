@@ -35,7 +35,6 @@ from ckptcore.workspace.plan_store import Workspace
 
 log = logging.getLogger(__name__)
 
-FILES_AT_ONCE = 4  # the files share the pool; several files hide the wait for a flush
 _WATCH_SECONDS = 0.5  # how often a worker on another machine asks whether its run is still on
 _TIDY_SECONDS = 3  # for tidying up after a stop, since the store may hang
 

@@ -29,6 +29,7 @@ class Staging(ABC):
     """
 
     records: ClassVar[tuple[str, ...]]  # what publishing keeps beside the workspaces
+    keeps_other_files = False  # whether `contents` has only the model, and all else stays
 
     def __init__(self, dest: str) -> None:
         self.dest, self.store = urls.real(dest), store(dest)

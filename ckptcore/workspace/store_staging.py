@@ -80,7 +80,9 @@ class StoreStaging(Staging):
         if not any(file.role is Role.MARKER for file in files):
             return workspace  # a lone weights file loads as soon as it is there
         held_back = tuple(file.name for file in files if file.role is not Role.WEIGHTS)
-        return workspace.model_copy(update={"held_back": (*held_back, manifest.NAME)})
+        return workspace.model_copy(
+            update={"held_back": (*held_back, manifest.NAME, manifest.CARD)}
+        )
 
     def _probe(self, workspace: Workspace) -> None:
         """Prove that the credentials may copy to the destination and delete there."""

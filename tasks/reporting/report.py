@@ -14,7 +14,7 @@ from prefect.client.schemas.actions import ArtifactUpdate
 from ckptcore.errors import redact
 from ckptcore.stages.result import Result
 from ckptcore.stages.rounding import Rounding
-from ckptcore.text import one_line
+from ckptcore.text import literal as as_code
 from ckptcore.util.periodic import every
 from ckptcore.util.sizes import format_size
 from ckptcore.workspace.run import Run
@@ -39,11 +39,7 @@ _LEVELS = {
 
 
 def literal(text: object, in_table: bool = False) -> str:
-    """Return Markdown that shows `text` as it is. Bare, `layers.*.__x__` would lose parts."""
-    line = one_line(redact(str(text)))
-    fence = "`" * (max(map(len, re.findall("`+", line)), default=0) + 1)
-    line = line.replace("|", "\\|") if in_table else line
-    return f"{fence} {line} {fence}"
+    return as_code(redact(str(text)), in_table)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -9,16 +9,26 @@ import signal
 import subprocess
 import threading
 import time
+from urllib.parse import unquote
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import ckptcore
 from ckptcore.workspace.run import Run
 from tests.support import ranks, training
 from tests.support.quantized import in_fp8, plain, wide
 from tests.support.servers import CKPTFLOW, process, wait_for
-from tests.support.tensors import assert_same, digests, exported, load_dcp, save_dcp, weights
+from tests.support.tensors import (
+    FIXTURES,
+    assert_same,
+    digests,
+    exported,
+    load_dcp,
+    save_dcp,
+    weights,
+)
 from tests.support.wide_dcp import save_tiles, tiles
 
 OPTIONS = ("--direct", "--max-shard-size", "30MB")
@@ -334,3 +344,18 @@ def test_many_small_chunks_from_a_store(cli, fs, proxy, tmp_path, out):
     assert sum(method == "GET" and ".distcp" in path for method, path, *_ in proxy.log) <= 30
     cli("convert", "s3://bucket/tiles", tmp_path / "dcp", "--direct", "--to", "dcp", "--ranks", 9)
     assert_same(load_dcp(tmp_path / "dcp"), tensors)
+
+
+def test_rights_on_exactly_the_checkpoints_prefix(convert, fs, proxy, tmp_path, out):
+    fixture, prefix = FIXTURES / "megatron-qwen3moe-ep2", "only/iter_0000010/"
+    fs.put(str(fixture / "checkpoint/iter_0000010"), f"bucket/{prefix}", recursive=True)
+    proxy.fault = lambda method, path: None if prefix in unquote(path) else 403
+    convert(f"s3://bucket/{prefix}", "--assets", fixture)
+    assert_same(exported(out), load_file(fixture / "expected-hf.safetensors"))
+
+
+def test_a_card_goes_to_a_store(cli, fs, local):
+    cli("convert", "s3://bucket/rows", "s3://bucket/carded/model", *OPTIONS, "--card")
+    assert b"ckptflow" in fs.cat_file("bucket/carded/model/README.md")
+    cli("convert", "s3://bucket/rows", "s3://bucket/carded/model", *OPTIONS, "--overwrite")
+    assert stored(fs, "bucket/carded/model") == digests(local / "out")

@@ -59,7 +59,7 @@ def on_cpu():
     torch.distributed.all_to_all_single = with_lists
 
 
-def _build_chunks(args, padded):
+def build_chunks(args, padded):
     """One chunk per virtual stage, as the training script builds them."""
     from megatron.core import parallel_state
     from megatron.core.models.gpt import GPTModel, gpt_layer_specs
@@ -110,7 +110,7 @@ def _run_job(rank, export, folder, changes):
     parallel_state.initialize_model_parallel(**sizes)
     multiple = 8 * args["tensor_model_parallel_size"]
     args["make_vocab_size_divisible_by"] = 8
-    chunks = list(_build_chunks(args, -(-args["vocab_size"] // multiple) * multiple))
+    chunks = list(build_chunks(args, -(-args["vocab_size"] // multiple) * multiple))
     keys = ["model"] if len(chunks) == 1 else [f"model{n}" for n in range(len(chunks))]
 
     def sharded():

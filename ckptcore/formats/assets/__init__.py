@@ -5,7 +5,7 @@ or if a config names the file.
 """
 
 from ckptcore.formats.assets.configs import FoundConfig, find_config, shared_by_run
-from ckptcore.formats.assets.kinds import is_asset, is_shared
+from ckptcore.formats.assets.kinds import is_asset, is_license, is_shared
 from ckptcore.formats.assets.layers import refuse_stale_layers
 from ckptcore.formats.assets.search import find_side_files, left_behind
 
@@ -14,6 +14,7 @@ __all__ = [
     "find_config",
     "find_side_files",
     "is_asset",
+    "is_license",
     "is_shared",
     "left_behind",
     "refuse_stale_layers",

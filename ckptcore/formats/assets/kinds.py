@@ -115,3 +115,7 @@ def is_shared(name: str) -> bool:
     if name in ("config.json", "adapter_config.json", "params.json") or _USUAL_CODE.fullmatch(name):
         return True
     return "/" not in name and any(kind.has_name(name) for kind in _OF_A_RUN)
+
+
+def is_license(path: str) -> bool:
+    return bool(re.fullmatch(_LICENSES, path))

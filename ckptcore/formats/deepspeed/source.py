@@ -189,7 +189,7 @@ def _detect(folder: Folder) -> bool:
 
 def _latest(folder: Folder) -> Folder | None:
     """The tag folder that the file `latest` names, or else the one in `latest_universal`."""
-    tracker = next((name for name in ("latest", "latest_universal") if name in folder.names), None)
+    tracker = next((name for name in ("latest", universal.TRACKER) if name in folder.names), None)
     if tracker is None:
         return None
     folder.inputs.check(url := folder.entries[tracker].url)

@@ -11,6 +11,7 @@ from math import prod
 from typing import Any
 
 from ckptcore.checkpoint.checkpoint import Checkpoint
+from ckptcore.checkpoint.optimizer.state import MOMENTS
 from ckptcore.containers import torchzip
 from ckptcore.errors import IncompleteError, SourceError, expect
 from ckptcore.formats.deepspeed.autotp import Splits
@@ -32,20 +33,20 @@ from ckptcore.tensors.dtypes import F32
 from ckptcore.tensors.node import Fill, Node
 from ckptcore.tensors.views import reshape
 
-_FOLDER = "zero"
-_SETTINGS = "optimizer_state.pt"
-_MASTER = "fp32"
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+FOLDER = "zero"
+SETTINGS = "optimizer_state.pt"
+MASTER = "fp32"
+TRACKER = "latest_universal"
 
 
 def is_universal(folder: Folder) -> bool:
     """Whether `zero/` is the converter's. If ZeRO's own files are there too, those are read."""
-    entry = folder.entries.get(_FOLDER)
+    entry = folder.entries.get(FOLDER)
     if entry is None or not entry.is_folder or folder.matches(OPTIMIZER_FILE):
         return False
     if folder.matches(MODEL_FILE):
         return True
-    return folder.inputs.allows(entry.url) and _SETTINGS in folder.at(entry.url).names
+    return folder.inputs.allows(entry.url) and SETTINGS in folder.at(entry.url).names
 
 
 def read_group(folder: Folder, tp_rank: int | None) -> RankGroup:
@@ -72,14 +73,14 @@ def read_group(folder: Folder, tp_rank: int | None) -> RankGroup:
 def add_tensors(checkpoint: Checkpoint, folder: Folder, groups: list[RankGroup]) -> None:
     splits = Splits(groups) if len(groups) > 1 else None
     shapes = _whole_shapes(groups, splits)
-    saved = {slot: _load_slot(folder, slot, shapes) for slot in (_MASTER, *_MOMENTS)}
-    ranks = [group.weights(saved[_MASTER], groups[0]) for group in groups]
-    for name, weight in _join_untrained(ranks, set(saved[_MASTER].values()), splits).items():
+    saved = {slot: _load_slot(folder, slot, shapes) for slot in (MASTER, *MOMENTS)}
+    ranks = [group.weights(saved[MASTER], groups[0]) for group in groups]
+    for name, weight in _join_untrained(ranks, set(saved[MASTER].values()), splits).items():
         checkpoint.put(("model", name), weight)
-    for slot in _MOMENTS:
+    for slot in MOMENTS:
         for name, moment in saved[slot].items():
             checkpoint.put(("optimizer", "state", name, slot), moment)
-    settings = torchzip.load_file(folder.file(f"{_FOLDER}/{_SETTINGS}"))
+    settings = torchzip.load_file(folder.file(f"{FOLDER}/{SETTINGS}"))
     for name, step in _steps(folder, groups[0].zero, settings).items():
         checkpoint.put(("optimizer", "state", name, "step"), step)
     groups[0].zero.add_param_groups(checkpoint, settings)
@@ -95,7 +96,7 @@ def _whole_shapes(groups: list[RankGroup], splits: Splits | None) -> dict[str, S
 
 def _load_slot(folder: Folder, slot: str, shapes: dict[str, Shape]) -> dict[str, Node]:
     """The masters, or one of the moments, of all trained parameters."""
-    files = load_by_url(folder, [f"{_FOLDER}/{name}/{slot}.pt" for name in shapes])
+    files = load_by_url(folder, [f"{FOLDER}/{name}/{slot}.pt" for name in shapes])
     return {
         name: _with_shape(saved["param"] if isinstance(saved, dict) else saved, shape, url)
         for (name, shape), (url, saved) in zip(shapes.items(), files.items(), strict=True)
@@ -137,7 +138,7 @@ def _steps(folder: Folder, zero: Zero, settings: dict[str, Any]) -> dict[str, An
 
 def _load_steps(folder: Folder, names: dict[str, Shape]) -> list[tuple[str, Any]]:
     """The parameters of one group have all been through the same steps."""
-    paths = [f"{_FOLDER}/{name}/step.pt" for name in names]
+    paths = [f"{FOLDER}/{name}/step.pt" for name in names]
     inside = filter(urls.stays_inside, paths)
     if not any(folder.inputs.stat(urls.join(folder.url, path)) for path in inside):
         return []

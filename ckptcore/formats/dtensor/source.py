@@ -70,7 +70,8 @@ def _add(checkpoint: Checkpoint, folder: Folder, key: str, names: list[str]) -> 
         counters = (values for path, values in held.items() if path[-1] == "step")
         shared = next((values for values in counters if len(values) == len(names)), [])
         require_one_step({url: read_step(counter) for url, counter in shared})
-    is_flat = len(names) > 1 and not any(_is_sharded(values[0][1]) for values in held.values())
+    has_shards = any(_is_sharded(values[0][1]) for values in held.values())
+    is_flat = len(names) > 1 and not has_shards
     for path, values in held.items():
         shapes = {getattr(value, "shape", ()) for _, value in values}
         if key == "optimizer" and (len(shapes) > 1 or (is_flat and len(min(shapes)) == 1)):
@@ -84,6 +85,8 @@ def _add(checkpoint: Checkpoint, folder: Folder, key: str, names: list[str]) -> 
                 )
             ]
             continue
+        if key == "model" and has_shards and not _is_sharded(values[0][1]):
+            checkpoint.buffers.add(flat_name(path))
         with concerning(f"Tensor {flat_name(path)}"):
             checkpoint.put(path, _join(values))
 
@@ -139,6 +142,8 @@ def _tiles(local: Stored, spec: dict[str, Any], shape: Shape, url: str) -> list[
 
 
 def _mesh_shape(mesh: dict[str, Any]) -> Shape:
+    if mesh.keys().isdisjoint(("_layout", "mesh")):  # as `--to verl` writes it
+        return (len(mesh["_flatten_mesh_list"]),)
     if "_layout" not in mesh:  # torch 2.8 and older
         return as_shape(mesh["mesh"].shape)
     layout = mesh["_layout"].fields

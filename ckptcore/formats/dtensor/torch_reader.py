@@ -56,7 +56,7 @@ def _join_dtensors(values: list[Any]) -> torch.Tensor:
             placements = spec.field("placements")
             ordered = [axis for entry in spec.field("shard_order") or () for axis in entry.args[1]]
             for axis in ordered or range(len(mesh)):
-                if (dim := placements[axis].field("dim")) is not None:
+                if (dim := placements[axis].field("dim", *placements[axis].args[:1])) is not None:
                     parts = _chunks(indices[dim], placements[axis].field("split_factor", 1))
                     indices[dim] = torch.cat([_chunks(p, mesh[axis])[place[axis]] for p in parts])
             box = torch.meshgrid(*indices, indexing="ij") if indices else ()

@@ -19,6 +19,10 @@ from ckptcore.tensors.node import Node
 
 Load = Callable[[Entry], Mapping[str, Node]]
 
+_LOADER_FILES = re.compile(
+    r"(model|(diffusion_)?pytorch_model|adapter_model|tf_model|flax_model)(\.\w+)?"
+    r"(-[0-9]+-of-[0-9]+)?\.(safetensors|bin|h5|msgpack)(\.index(\.\w+)?\.json)?|adapter_config\.json"
+)
 USUAL_FILES = re.compile(r"(diffusion_)?(pytorch_)?model([-.].*)?\.(safetensors|bin|json)")
 _NUMBERED = re.compile(r"(.*)-([0-9]{5,6})-of-([0-9]{5,6})((?:_[0-9]+)?\.\w+)")
 _UNCOUNTED = re.compile(r"(hf_model)_([0-9]{4,5})()(_[0-9]+\.pt)")  # torchtune's: part, epoch
@@ -114,3 +118,8 @@ def read_model(folder: Folder, chosen: str, load: Load) -> dict[str, Node]:
 def _weight_map(entry: Entry) -> dict[str, str]:
     with parsing(entry.url):
         return {name: expect(file, str) for name, file in read_json(entry)["weight_map"].items()}
+
+
+def is_loader_file(name: str) -> bool:
+    """Whether some version of `from_pretrained` would take a file for a folder's own model."""
+    return bool(_LOADER_FILES.fullmatch(name))

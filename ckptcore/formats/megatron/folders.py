@@ -5,7 +5,7 @@ from typing import Any
 from ckptcore.containers.documents import read_json, read_yaml
 from ckptcore.containers.pickle.records import Record
 from ckptcore.storage import urls
-from ckptcore.storage.folder import Folder
+from ckptcore.storage.folder import Folder, Inputs
 
 RUN_CONFIG = "run_config.yaml"
 
@@ -15,7 +15,9 @@ _FILES = {
     "../context/model.yaml": "config",  # NeMo 2
     "../transformer_config.json": "",  # verl up to 0.7, with the weights in dist_ckpt/
 }
-_VERL_WEIGHTS, _VERL_FILE = "model/dist_ckpt", "../../transformer_config.json"  # verl 0.9
+# verl 0.9 has the weights in one of two forms, and the optimizer beside them.
+_VERL_WEIGHTS, _VERL_OPTIMIZER = ("/model/dist_ckpt", "/model/huggingface"), "/optimizer/dist_ckpt"
+_VERL_FILE = "../../transformer_config.json"
 _SIDE_FOLDERS = ("tokenizer", "hf", "..", "../huggingface", "../context/nemo_tokenizer")
 
 
@@ -33,10 +35,10 @@ def find_settings(common: dict[str, Any], folder: Folder) -> dict[str, Any]:
 
 
 def _read_settings_file(folder: Folder) -> dict[str, Any]:
-    is_of_verl = folder.url.endswith(f"/{_VERL_WEIGHTS}")
+    is_of_verl = folder.url.endswith((*_VERL_WEIGHTS, _VERL_OPTIMIZER))
     for path, key in (_FILES | ({_VERL_FILE: ""} if is_of_verl else {})).items():
         url = _resolve(folder, path)
-        if folder.inputs.allows(url) and (entry := folder.inputs.stat(url)):
+        if entry := folder.inputs.find(url):
             read = read_json if path.endswith(".json") else read_yaml
             document = read(folder.inputs.use(entry))
             if isinstance(inside := document.get(key) if key else document, dict):
@@ -65,6 +67,11 @@ def side_folders(folder: Folder) -> list[str]:
     is_inner = name in ("release", "weights", "dist_ckpt") or name.startswith("iter_")
     paths = (path for path in _SIDE_FOLDERS if is_inner or not path.startswith(".."))
     return [_resolve(folder, path) for path in paths]
+
+
+def find_verls_optimizer(weights_url: str, inputs: Inputs) -> str | None:
+    url = urls.parent(urls.parent(weights_url)) + _VERL_OPTIMIZER
+    return url if weights_url.endswith(_VERL_WEIGHTS) and inputs.find(url) else None
 
 
 def holds_random_state(folder: Folder) -> bool:

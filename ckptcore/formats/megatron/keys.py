@@ -26,7 +26,7 @@ from ckptcore.tensors.cutting import stack, unstack
 from ckptcore.tensors.dtypes import F32
 from ckptcore.tensors.node import Fill, Node, Tensors
 
-_OPTIMIZER = re.compile(r"(chained_[0-9]+\.)*optimizer\..*")
+OPTIMIZER = re.compile(r"(chained_[0-9]+\.)*optimizer\..*")
 _WRAPPERS = re.compile(r"(model\.)?(module\.)*")
 _TEXT = "language_model."
 PART = r"((?:language_model\.|vision_model\.)?)"
@@ -42,21 +42,30 @@ _MOST_LAYERS = 4096
 
 
 def extract_model(stored: Tensors, args: Args, architecture: Architecture) -> ExtractedModel:
-    derived = namings()[NAMING].is_derived
-    taken = [name for name in stored if not (_OPTIMIZER.fullmatch(name) or derived(name))]
-    taken = [name for name in taken if name.startswith("model.")] or taken
-    tensors = {
-        _GROUPED_EXPERT.sub(r"\1\3.\2", _WRAPPERS.sub("", name, count=1)): stored[name]
-        for name in taken
-    }
-    tensors = _stack_experts(_fuse_gate_and_up(tensors))
-    tensors = _renumber_prediction_layers(_unstack_layers(tensors), args)
+    taken = model_entries(stored)
+    tensors = to_layer_keys(taken, args)
     if args.moe_router_score_function == "sigmoid":  # transformers always has this bias
         for name in [name for name in tensors if name.endswith(".router.weight")]:
             zeros = Fill(F32, tensors[name].shape[:1])
             tensors.setdefault(name.replace(".weight", ".expert_bias"), zeros)
     tensors = _name_value_head(tensors, architecture)
-    return ExtractedModel(taken, layout.to_plain(tensors, args, centered_in(architecture)))
+    return ExtractedModel(list(taken), layout.to_plain(tensors, args, centered_in(architecture)))
+
+
+def model_entries(stored: Tensors) -> dict[str, Node]:
+    derived = namings()[NAMING].is_derived
+    names = [name for name in stored if not (OPTIMIZER.fullmatch(name) or derived(name))]
+    return {name: stored[name] for name in [n for n in names if n.startswith("model.")] or names}
+
+
+def to_layer_keys(stored: Tensors, args: Args) -> dict[str, Node]:
+    """Steps 1 to 4, which only move elements. So they serve an optimizer's state too."""
+    tensors = {
+        _GROUPED_EXPERT.sub(r"\1\3.\2", _WRAPPERS.sub("", name, count=1)): node
+        for name, node in stored.items()
+    }
+    tensors = _stack_experts(_fuse_gate_and_up(tensors))
+    return _renumber_prediction_layers(_unstack_layers(tensors), args)
 
 
 def centered_in(architecture: Architecture) -> layout.IsCentered:
@@ -76,10 +85,14 @@ def _name_value_head(tensors: dict[str, Node], architecture: Architecture) -> di
         raise SourceError(
             f"This is a critic or a reward model, and transformers has no such {family.model_type}."
         )
-    named = {name.replace("output_layer.", "score."): node for name, node in tensors.items()}
+    named = as_value_head(tensors)
     if (architecture.name or "").endswith("ForTokenClassification"):  # whose head has a bias
         named.setdefault(f"{prefix}score.bias", Fill(head.dtype, (1,)))
     return named
+
+
+def as_value_head(tensors: Tensors) -> dict[str, Node]:
+    return {name.replace("output_layer.", "score."): node for name, node in tensors.items()}
 
 
 def is_text_only(stored: Tensors) -> bool:

@@ -45,11 +45,13 @@ def to_plain_rows(name: str, node: Node, args: Args) -> Node:
 def from_plain(tensors: Tensors, args: Args, is_centered: IsCentered) -> dict[str, Node]:
     """The inverse of `to_plain`."""
     return {
-        name: _reorder(
-            name, _add(node, -_offset(name, args, is_centered)), inverse(_row_order(name, args))
-        )
+        name: from_plain_rows(name, _add(node, -_offset(name, args, is_centered)), args)
         for name, node in tensors.items()
     }
+
+
+def from_plain_rows(name: str, node: Node, args: Args) -> Node:
+    return _reorder(name, node, inverse(_row_order(name, args)))
 
 
 def _offset(name: str, args: Args, is_centered: IsCentered) -> int:

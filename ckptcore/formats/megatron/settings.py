@@ -22,6 +22,7 @@ class MegatronRun(TrainerSettings):
 
     url: str
     fields: dict[str, Any]
+    common: dict[str, Any]
     adapter: AdapterRun | None = None
     naming = NAMING
     extracts_model = True

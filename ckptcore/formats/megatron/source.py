@@ -71,7 +71,7 @@ def describe(folder: Folder) -> Checkpoint:
     checkpoint.side_folders = folders.side_folders(folder)
     checkpoint.details = _details(common, fields)
     adapter = adapters.find_adapter_run(checkpoint.tensors, folder, fields)
-    checkpoint.settings = MegatronRun(folder.url, fields, adapter)
+    checkpoint.settings = MegatronRun(folder.url, fields, common, adapter)
     return checkpoint
 
 

@@ -1,4 +1,4 @@
-"""Writes a `torch_dist` release checkpoint, which Megatron loads at any parallel sizes."""
+"""Writes a `torch_dist` checkpoint, which Megatron loads at any parallel sizes."""
 
 import re
 from collections.abc import Iterator
@@ -17,7 +17,8 @@ from ckptcore.formats.megatron import NAMING
 from ckptcore.formats.megatron.bridge_args import bridge_args, builds_same_model
 from ckptcore.formats.megatron.keys import PART
 from ckptcore.formats.megatron.source import COMMON, MARKER, RELEASE, TRACKER
-from ckptcore.formats.megatron.target_keys import as_stored, has_keys_per_layer, layout_args
+from ckptcore.formats.megatron.target_keys import has_keys_per_layer, layout_args, weights_as_stored
+from ckptcore.formats.megatron.target_optimizer import common_state, slots_as_stored
 from ckptcore.formats.megatron.to_args import to_args
 from ckptcore.formats.target import Target
 from ckptcore.job.options import Options
@@ -25,9 +26,11 @@ from ckptcore.job.sharding import Shard
 from ckptcore.models.architecture import identify
 from ckptcore.storage.folder import Inputs
 from ckptcore.tensors.boxes import Box, Region, Shape
-from ckptcore.tensors.node import Tensors
+from ckptcore.tensors.node import Node, Tensors
 
-_STACKED = re.compile(rf"{PART}decoder\.(layers|deepstack_merger_list)\.(?![0-9]).*")
+_STACKED = re.compile(
+    rf"(optimizer\.state\.\w+\.)?{PART}decoder\.(layers|deepstack_merger_list)\.(?![0-9]).*"
+)
 # Transformer Engine's modules, each of which wants an `_extra_state`.
 _HAS_STATE = re.compile(
     r"(.*(?:\.linear_\w+|norm|(?:eh|in|out)_proj|output_layer))\.weight(?:\.z)?"
@@ -37,10 +40,9 @@ _LEAST_FILES = 8
 
 def lay_out(export: Export, options: Options, inputs: Inputs) -> list[FileLayout]:
     if export.naming != NAMING:
-        raise OptionError(
-            "--to megatron writes the model alone, under Megatron's names.",
-            "Leave out --names and --select.",
-        )
+        raise OptionError("--to megatron writes Megatron's names.", "Leave out --names.")
+    if options.selection == "all" and not export.optimizer:
+        raise OptionError(f"{export.url} has no optimizer.", "Leave out --select all.")
     tensors, args = as_stored(export, options), _args(export, options)
     size = sum(node.nbytes for node in tensors.values())
     ranks = options.ranks or max(-(-size // options.max_shard_size), _LEAST_FILES)
@@ -49,10 +51,11 @@ def lay_out(export: Export, options: Options, inputs: Inputs) -> list[FileLayout
         name: [Shard(next(numbers) % ranks, Region(box)) for box in _chunks(name, node.shape)]
         for name, node in tensors.items()
     }
-    states = dict.fromkeys(_extra_states(tensors), [None])  # noqa: RUF024
+    states = dict.fromkeys(_extra_states(weights_as_stored(export, options)), [None])  # noqa: RUF024
     stored = replace(export, tensors=tensors, values=states, paths={})
     namespace = Record(Global("argparse", "Namespace"), state=args, called=False)
     common = {"args": namespace, "checkpoint_version": 3.0, "iteration": 0}
+    common |= common_state(export.optimizer, export, options) if export.optimizer else {}
     marker = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
     marker |= {"common_backend": "torch", "common_backend_version": 1}
     files = [
@@ -60,8 +63,14 @@ def lay_out(export: Export, options: Options, inputs: Inputs) -> list[FileLayout
         FileLayout(COMMON, Role.SIDE, torchzip.save(common)),
         FileLayout(MARKER, Role.MARKER, [RawBytes(dump_json(marker))]),
     ]
-    tracker = FileLayout(TRACKER, Role.MARKER, [RawBytes(RELEASE.encode())])
-    return [*(replace(file, name=f"{RELEASE}/{file.name}") for file in files), tracker]
+    step = export.optimizer.step if export.optimizer else None
+    tag, folder = (RELEASE, RELEASE) if step is None else (str(step), f"iter_{step:07}")
+    tracker = FileLayout(TRACKER, Role.MARKER, [RawBytes(tag.encode())])
+    return [*(replace(file, name=f"{folder}/{file.name}") for file in files), tracker]
+
+
+def as_stored(export: Export, options: Options) -> dict[str, Node]:
+    return weights_as_stored(export, options) | slots_as_stored(export, options)
 
 
 def _args(export: Export, options: Options) -> dict[str, Any]:
@@ -71,8 +80,10 @@ def _args(export: Export, options: Options) -> dict[str, Any]:
     if is_per_layer and args.get("moe_layer_freq") == 1:
         args["moe_layer_freq"] = [1] * args["num_layers"]
     centred = bool(own.apply_layernorm_1p)
+    samples = export.optimizer and export.optimizer.samples
+    args |= {"consumed_train_samples": samples} if samples else {}
     return args | {
-        "mtp_num_layers": sum(n.endswith(".eh_proj.weight") for n in export.tensors) or None,
+        "mtp_num_layers": sum(n.endswith(".eh_proj.weight") for n in export.model_names) or None,
         "rotary_interleaved": bool(own.rotary_interleaved),
         "apply_layernorm_1p": centred,  # its name before 0.16
         "layernorm_zero_centered_gamma": centred,

@@ -69,12 +69,18 @@ def has_keys_per_layer(export: Export, options: Options) -> bool:
     return options.layer_keys == "per-layer" if options.layer_keys else usual
 
 
-def as_stored(export: Export, options: Options) -> dict[str, Node]:
-    """The tensors to write. A Megatron source keeps its layout, so that its own flags still fit."""
+def weights_as_stored(export: Export, options: Options) -> dict[str, Node]:
+    """A Megatron source keeps its layout, so that its own flags still fit."""
+    is_centered = centered_in(identify(export.config))
+    plain = layout.from_plain(export.model_tensors, layout_args(export), is_centered)
+    return to_run_keys(plain, export, options)
+
+
+def to_run_keys(plain: Tensors, export: Export, options: Options) -> dict[str, Node]:
+    """Steps 2 to 4, which serve an optimizer's state too."""
     architecture = identify(export.config)
     tensors: dict[str, Node] = {}
     layers: dict[tuple[str, int], dict[str, Node]] = {}
-    plain = layout.from_plain(export.tensors, layout_args(export), centered_in(architecture))
     for name, node in plain.items():
         if found := _LAYER.fullmatch(name):
             layers.setdefault((found[1], int(found[2])), {})[found[3]] = node

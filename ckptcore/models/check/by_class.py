@@ -8,7 +8,9 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
-from ckptcore.errors import SourceError, VerificationError
+from ckptcore.checkpoint.config import Config
+from ckptcore.errors import OptionError, SourceError, VerificationError
+from ckptcore.models.architecture import identify
 from ckptcore.models.check.judge import judge
 from ckptcore.models.check.request import OTHER_CONFIG, Basis, CheckRequest, CheckResult, Mismatches
 from ckptcore.models.config.restate import is_of_diffusers
@@ -38,6 +40,18 @@ def check_by_class(request: CheckRequest, raise_if_stopped: Callable[[], None]) 
         return CheckResult(loads=None if request.is_custom else False, warnings=[Message(cause)])
     found = [_mismatches(**fields) for fields in reply["mismatches"]]
     return judge(request, library, found[0], found[-1], {})
+
+
+def list_parameters(config: Config) -> list[str]:
+    """The parameters of the config's class in their order, which only transformers knows."""
+    function, name = "ckptcore.models.check.empty_model:parameter_names", identify(config).name
+    try:
+        return list(child.call(function, dict(config), name, raise_if_stopped=lambda: None))
+    except child.ChildFailed as error:
+        raise OptionError(
+            f"transformers must say in which order {name} has its parameters, and cannot: {error}.",
+            "Install torch and the transformers that the run will use.",
+        ) from error
 
 
 def _ask(request: CheckRequest, library: str, raise_if_stopped: Callable[[], None]) -> Any:

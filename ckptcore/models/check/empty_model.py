@@ -39,6 +39,13 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
     return {"mismatches": [_mismatches(model, found, request) for model, found in pairs]}
 
 
+def parameter_names(config: dict[str, Any], class_name: str) -> list[str]:
+    """In the order of `parameters()`, with a tied weight under each of its names."""
+    kind = getattr(import_module("transformers"), class_name)
+    model = _build_in_transformers(kind, decode_config(config))
+    return [name for name, _ in model.named_parameters(remove_duplicate=False)]
+
+
 def decode_config(config: Mapping[str, Any]) -> Any:
     """transformers writes infinity as `{"__float__": "Infinity"}`, and `from_dict` keeps that."""
 

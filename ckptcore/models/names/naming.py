@@ -36,6 +36,8 @@ class Naming(Data):
         adds_unplaced: Whether an export gets those buffers as zeros, for the trainer to load.
         has_extra_layers: Whether the trainer has the layers that predict further tokens.
         stores_ties_once: Whether a tied head is left out.
+        step_counters: The entries that tell a resumed run its step.
+        zero_counters: Other counters that a resumed run asks for.
     """
 
     name: str
@@ -47,6 +49,8 @@ class Naming(Data):
     adds_unplaced: bool = True
     has_extra_layers: bool = False
     stores_ties_once: bool = False
+    step_counters: tuple[str, ...] = ()
+    zero_counters: tuple[str, ...] = ()
 
     @cached_property
     def any_family(self) -> RuleSet:
@@ -85,7 +89,7 @@ class FamilyNaming:
         if variant.extra_layers and family.extra_layers:
             count = min(sizes[family.extra_layers], _MAX_EXTRA_LAYERS)
             rules += _for_extra_layers(rules, variant.extra_layers, sizes["layers"], count)
-        self._rules = RuleSet(rules, sizes)
+        self._rules, self._sizes = RuleSet(rules, sizes), sizes
         self._zero_centered = [move(g, p.published) for p in parts for g in p.family.zero_centered]
         self._extra = _ExtraNames(parts[0], sizes["layers"])
         self.text_prefix = parts[0].native.get(naming.name, "")
@@ -124,6 +128,13 @@ class FamilyNaming:
     def from_published(self, tensors: Tensors) -> Translation:
         return rename(tensors, self._extra.to_numbered).then(
             lambda numbered: self._rules.apply(numbered, False, lambda n: self.covers(n, False))
+        )
+
+    def from_published_slots(self, tensors: Tensors) -> Translation:
+        """As `from_published`, for an optimizer, which has the parameters as they are trained."""
+        rules = sorted(self._rules.rules, key=lambda rule: not rule.is_trained_form)
+        return rename(tensors, self._extra.to_numbered).then(
+            lambda numbered: RuleSet(rules, self._sizes).apply(numbered, False)
         )
 
     def _final_name(self, name: str) -> str:

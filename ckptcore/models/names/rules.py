@@ -44,6 +44,7 @@ class Rule(Data):
             comes first if that tensor is the whole, and else last.
         when: The rule holds only for a model in which this size is not 0.
         tp_dim: The dim of the weight that tensor parallelism cuts.
+        is_trained_form: The optimizer has this form, although an earlier rule names the weight.
     """
 
     native: str | tuple[str, ...]
@@ -61,6 +62,7 @@ class Rule(Data):
     halves: int | None = None
     when: str | None = None
     tp_dim: int | None = None
+    is_trained_form: bool = False
 
     @property
     def whole_is_native(self) -> bool:

@@ -1,4 +1,4 @@
-"""Recognizes an optimizer's state by its names. No other module knows those names."""
+"""Recognizes an optimizer's state by its names."""
 
 import re
 
@@ -7,6 +7,7 @@ _SLOT = re.compile(r"(?:^|\.)state\.(.+)\.[^.]+$")
 _FLAT_SLOT = re.compile(
     r"(app\.|state\.)?(opt|optim\w*|\w+_optimizer)\.(\w+\.)?(state|param_groups)\."
 )
+_HELD = re.compile(rf"((?:.*?\.)??(?:{_HOLDER})(?:\.[0-9]+)?)\.(?:state|param_groups)\.")
 _ANYWHERE = re.compile(rf"(^|\.)({_HOLDER})\.|(^|\.)(max_)?exp_avg(_sq)?(\.|$)")
 
 
@@ -22,6 +23,12 @@ def is_flattened_slot(key: str) -> bool:
 
 def is_optimizer_state(name: str) -> bool:
     return bool(_ANYWHERE.search(name))
+
+
+def holder_of(name: str) -> str | None:
+    """`app.optim` for `app.optim.state.w.exp_avg`, and None if `name` is no slot or setting."""
+    found = _HELD.match(name)
+    return found[1] if found else None
 
 
 def stored_parameter_of(name: str) -> str | None:

@@ -1,0 +1,1 @@
+"""verl's rank files as a target. The format `dtensor` reads them."""
