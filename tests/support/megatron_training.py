@@ -8,14 +8,44 @@ import torch
 from tests.support import megatron, resuming, training
 
 
+class _FusedAdam(torch.optim.Optimizer):
+    """torch's AdamW, with the step in the groups as Transformer Engine has it."""
+
+    def __init__(self, params, **settings):
+        super().__init__(params, settings)
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            done, group["step"] = group.get("step", 0), group.get("step", 0) + 1
+            settings = {key: group[key] for key in ("lr", "betas", "eps", "weight_decay")}
+            for parameter in group["params"]:
+                (leaf := parameter.detach()).grad = parameter.grad
+                inner = torch.optim.AdamW([leaf], **settings)
+                inner.state[leaf] = self.state[parameter] | {"step": torch.tensor(done * 1.0)}
+                inner.step()
+
+
 def _without_cuda():
     megatron.on_cpu()
+    from megatron.core import optimizer
+    from megatron.core.optimizer import distrib_optimizer
+
+    optimizer.Adam = distrib_optimizer.Adam = _FusedAdam
+    optimizer.USING_PYTORCH_OPTIMIZER = False
+    distrib_optimizer.HAVE_APEX_OR_TE = distrib_optimizer.USING_TE_OPTIMIZER = True
 
     def on_cpu(make, *sizes, device=None, **more):
         return make(*sizes, device="cpu" if device == "cuda" else device, **more)
 
     for name in ("tensor", "zeros", "empty"):
         setattr(torch, name, partial(on_cpu, getattr(torch, name)))
+    kind_of = torch.Tensor.type  # by which the optimizer insists on a GPU
+
+    def as_on_cuda(tensor, *wanted):
+        return kind_of(tensor, *wanted) if wanted else kind_of(tensor).replace(".", ".cuda.")
+
+    torch.Tensor.type, torch.Tensor.cuda = as_on_cuda, lambda tensor: tensor
 
 
 def _build(args, has_buckets):

@@ -18,13 +18,13 @@ SETTINGS = {"lr": 1e-2, "betas": (0.9, 0.95)}
 MODELS = {
     "llama": ("llama", {}),
     "tied": ("qwen2", {"tie_word_embeddings": True}),
-    "moe": ("qwen3_moe", {"num_experts": 4}),
+    "moe": ("qwen3_moe", {"num_experts": 4, "moe_intermediate_size": 8}),
 }
 
 
 def build(name, seed=0):
     model_type, changes = MODELS[name]
-    return models.tiny(model_type, seed=seed, **changes).train()
+    return models.tiny(model_type, seed=seed, pad_token_id=None, **changes).train()
 
 
 def adamw(model, groups=2, **changes):

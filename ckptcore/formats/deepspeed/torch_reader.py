@@ -125,7 +125,8 @@ def _group(folder: Path, ranks: str) -> Fetchers:
         result[f"model.{name}"] = partial(_parameter, fragments, shape, 0, 0, stage_3)
     if not optims:
         for alias, owner in (first.get("shared_params") or {}).items():
-            result[f"model.{alias}"] = result[f"model.{owner}"]
+            if f"model.{owner}" in result:  # or else only a universal checkpoint's `zero/` has it
+                result[f"model.{alias}"] = result[f"model.{owner}"]
         return result | as_fetchers(flat(first.get("optimizer"), "optimizer."))
     masters = [
         o["fp32_flat_groups" if stage_3 else "single_partition_of_fp32_groups"] for o in optims

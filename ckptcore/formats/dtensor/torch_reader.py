@@ -20,9 +20,8 @@ def tensors(folder: Path, files: list[Path]) -> Fetchers:
             values = [rank[name] for rank in ranks if name in rank]
             shapes = {getattr(value, "shape", None) for value in values}
             if len(shapes) > 1 or (is_flat and values[0].ndim == 1):
-                fetchers |= as_fetchers(
-                    {f"{name}.rank_{r}": value for r, value in enumerate(values)}
-                )
+                held = {f"{name}.rank_{r}": own[name] for r, own in enumerate(ranks) if name in own}
+                fetchers |= as_fetchers(held)
             else:
                 fetchers[name] = partial(_join, values)
     for path in numbered(folder, "extra_state_world_size_*.pt"):
