@@ -105,7 +105,7 @@ def _difference(kind: str, name: str, first: str, other: str) -> SourceError:
         )
     if kind == "master":
         return SourceError(
-            f"The master that begins like {name} does not round to that weight ({other}; {first}), "
+            f"The master of {name} does not round to that weight ({other}; {first}), "
             "so the optimizer's state cannot be proved to be this model's.",
             "Export the model alone with --select model.",
         )

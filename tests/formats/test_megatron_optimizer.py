@@ -45,8 +45,11 @@ def test_megatron_has_the_next_losses(resumed, case):
     assert losses_in(resumed / case) == pytest.approx(never_stopped(CASES[case][0]), 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["dp_reshardable", "fully_reshardable"])
-@pytest.mark.parametrize("case", CASES)
+SAVES = [(case, "dp_reshardable") for case in CASES]
+SAVES += [(case, "fully_reshardable") for case in CASES if case != "ep"]
+
+
+@pytest.mark.parametrize(("case", "kind"), SAVES)
 def test_torch_goes_on_from_megatrons_save(convert, resumed, out, case, kind):
     assets = ("--assets", resumed / f"{case} source")
     convert(resumed / f"{case} {kind}", *LIVE, *assets, "--verify", "source")
@@ -55,6 +58,14 @@ def test_torch_goes_on_from_megatrons_save(convert, resumed, out, case, kind):
     dcp.state_dict.set_optimizer_state_dict(model, optimizer, state["optimizer"])
     want = never_stopped(CASES[case][0], steps=BEFORE + AFTER)
     assert training.steps(model, optimizer, AFTER) == pytest.approx(want, 1e-3)
+
+
+def test_masters_that_megatron_has_shifted_are_refused(convert, resumed):
+    saved = load_dcp(source := resumed / "ep fully_reshardable")
+    key = "embedding.word_embeddings.weight"
+    assert not torch.equal(saved[f"optimizer.state.param.{key}"], saved[key])
+    said = convert(source, *LIVE, "--assets", resumed / "ep source", code=3).err
+    assert "does not round to that weight" in said
 
 
 def test_bridges_buckets_in_bf16(convert, out):

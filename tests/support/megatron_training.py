@@ -104,7 +104,9 @@ def resume(rank, jobs):
         model.module.load_state_dict(loaded["model"])
         optimizer.load_state_dict(loaded["optimizer"])
         schedule = (0, 1.0, 0, 0, 9, "cosine", 0.5, 0.5, 9, "constant")
-        OptimizerParamScheduler(optimizer, *schedule).load_state_dict(loaded["opt_param_scheduler"])
+        scheduler = OptimizerParamScheduler(optimizer, *schedule)
+        scheduler.load_state_dict(loaded["opt_param_scheduler"])
+        scheduler.step(0)  # which gives the groups the loaded weight decay
         resuming.record(export, _steps(model, optimizer, resuming.AFTER, args["vocab_size"]))
         for kind in ("dp_reshardable", "fully_reshardable"):
             (folder := export.with_name(f"{export.name} {kind}")).mkdir(exist_ok=True)

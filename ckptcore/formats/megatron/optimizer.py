@@ -23,13 +23,14 @@ from ckptcore.formats.registry import namings
 from ckptcore.models.model import Model
 from ckptcore.models.names.naming import in_naming
 from ckptcore.storage.folder import Inputs
-from ckptcore.tensors.compute import can_compute
+from ckptcore.tensors.compute import can_compute, cast
 from ckptcore.tensors.node import Node, Tensors
 
 _BY_KEY = re.compile(r"(?:chained_[0-9]+\.)*optimizer\.state\.(\w+)\.(.+)")
 _BUCKET = re.compile(r"((?:chained_[0-9]+\.)*optimizer\.distributed\..*\.bucket_idx_[0-9]+)\.(\w+)")
 _GROUPS = re.compile(r"(chained_[0-9]+\.)*optimizer\.distributed\.\w+\.optimizer/shard_.*")
 _HEAD_NORM = re.compile(r".*\.[qk]_layernorm\.weight")
+_KEEPS_WEIGHTS_IN_FEWER_BITS = ("fp8_param", "fp8_param_gather", "fp4_param", "fp4_param_gather")
 _KEPT_SETTINGS = (*ADAM_SETTINGS, "bias_correction", "max_lr", "min_lr")
 
 Slots = dict[str, dict[str, Node]]  # by slot, and then by the weight's name
@@ -86,12 +87,24 @@ def _read_slots(
         elif node.numel > 1:
             raise Unmovable(f"{name} is not stored by parameter")
     if not buckets:
-        return {slot: keys.to_layer_keys(own, run.args) for slot, own in slots.items()}, []
+        slots = {slot: keys.to_layer_keys(own, run.args) for slot, own in slots.items()}
+        return slots, _proofs(slots.get(MASTER, {}), weights, run)
     if bare := [key for key, bucket in buckets.items() if MASTER not in bucket]:
         raise Unmovable(f"{bare[0]} has no masters, by which its parameters could be recognized")
     tp = int(run.fields.get("tensor_model_parallel_size") or 1)
     expert_tp = int(run.fields.get("expert_tensor_parallel_size") or tp)
     return cut_buckets(buckets, weights, tp, expert_tp)
+
+
+def _proofs(masters: Tensors, weights: Tensors, run: MegatronRun) -> list[MasterProof]:
+    """Megatron 0.16 shifts the named states of a run with several padded buckets."""
+    if any(run.fields.get(key) is True for key in _KEEPS_WEIGHTS_IN_FEWER_BITS):
+        return []
+    return [
+        MasterProof(name, weights[name], cast(master, weights[name].dtype))
+        for name, master in masters.items()
+        if name in weights and master.shape == weights[name].shape
+    ]
 
 
 def _saved_groups(saved: Checkpoint, run: MegatronRun) -> Iterator[Settings]:
