@@ -207,7 +207,11 @@ def _serve(parser: argparse.ArgumentParser) -> None:
     )
     add("--config", metavar="FILE", help="The site's defaults for job options.")
     add("--port", type=int, default=4200, help="Of the server it starts, if none is configured.")
-    add("--host", default="127.0.0.1", help="Likewise. Beyond loopback it needs authentication.")
+    add(
+        "--host",
+        default="127.0.0.1",
+        help="Its address. Beyond loopback, set PREFECT_API_AUTH_STRING.",
+    )
     add = parser.add_argument_group("Choose what to export and keep").add_argument
     add("--sweep", metavar="WHEN", help="Seconds, a cron line or `off` (900).")
     add("--audit", metavar="WHEN", help="Likewise (Sundays at 03:00 UTC).")

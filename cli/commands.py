@@ -139,7 +139,8 @@ def _notify(args: Namespace) -> None:
     if follower is None:
         _emit(args, sent, output.delivery)
         return
-    output.say(f"Prefect flow run: {follower.link()}")
+    if not args.quiet:
+        output.say(f"Prefect flow run: {follower.link()}")
     ending = follower.wait()
     ended = sent | {"status": "exported", "run": follower.link()} | ending._asdict()
     _emit(args, ended, lambda _: [str(ending)])

@@ -207,7 +207,7 @@ class Site(Schema):
 
 def _records(dest_root: str, kind: RecordKind) -> Records:
     if hub_urls.parse(dest_root):  # each record would be a commit, and would show private paths
-        store(dest_root)  # which says what to install
+        store(dest_root)  # raises a helpful error if huggingface_hub is missing
         from ckptcore.storage.hub import local_folder
 
         dest_root = local_folder(dest_root, "records")

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from ckptcore.errors import CkptError, StorageError
 from ckptcore.formats import detection
 from ckptcore.job.options import Job
+from ckptcore.stages.register import with_registration
 from ckptcore.stages.result import Result
 from ckptcore.storage.folder import Inputs
 from ckptcore.util.periodic import every
@@ -61,10 +62,11 @@ def _run_flow(job: Job, say: Callable[[str], None], is_embedded: bool) -> Result
     except TerminationSignal as stop:
         raise KeyboardInterrupt from stop
     except (Abort, CkptError) as fault:
-        outcome = known[-1] if known and job.register_as else known[0] if known else fault
+        # A failed registration comes after the export's result, and outranks it.
+        outcome = known[-1 if job.register_as else 0] if known else fault
         if isinstance(outcome, Result):  # the export is there, whatever Prefect has made of it
             say(f"Warning: Prefect may not show how this run ended. {fault}")
-            return outcome
+            return with_registration(job, outcome)
         raise (StorageError(str(outcome)) if isinstance(outcome, Abort) else outcome) from None
     finally:
         flush_logs_and_events()

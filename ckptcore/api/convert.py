@@ -15,7 +15,7 @@ from ckptcore.job.options import Job, checkpoints_read
 from ckptcore.models.check.by_class import check_by_class
 from ckptcore.stages.pipeline import Stages, run_stages
 from ckptcore.stages.plan import PlanReceipt, lay_out_export
-from ckptcore.stages.register import register
+from ckptcore.stages.register import with_registration
 from ckptcore.stages.result import Result
 from ckptcore.stages.verify import check_export
 from ckptcore.storage import pin, urls
@@ -35,8 +35,7 @@ def convert(job: Job | Mapping[str, Any]) -> Result:
         raise OptionError("--dask needs the Prefect flow, so it does not go with --direct.")
     with Run(job) as run:
         result = run_stages(run, Stages(), partial(_per_file, run))
-    registered = register(job, result.source) if job.register_as else None
-    return result.model_copy(update={"registered": registered})
+    return with_registration(job, result)
 
 
 def dry_run(job: Job) -> Result:

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, from its metadata alone, and what converting it would take."""
+"""What a checkpoint holds, and what converting it would take."""
 
 from contextlib import suppress
 from typing import Any

@@ -83,7 +83,7 @@ class Manifest(TypedDict):
 
 
 def without_card(found: Manifest) -> Manifest:
-    """People edit a card, and no plan has one. So checks and repeats go by the other files."""
+    """The manifest without its card, which people may edit. Checks and repeats ignore the card."""
     files = {name: record for name, record in found["files"].items() if name != CARD}
     return found | {"files": files} if found.get("is_public") else found
 

@@ -15,7 +15,7 @@ class TargetOptions(NamedTuple):
         takes: The options that this target accepts and other targets may not.
         is_pretrained: Whether `from_pretrained` is what loads the export.
         needs_config: Whether even resharding within this format needs the model's config.
-        has_optimizer: Whether the format has a layout of its own for an optimizer's state.
+        lays_out_optimizer: Whether the format has a layout of its own for an optimizer's state.
         read_as: The source format that reads the export back, if that has another name.
     """
 
@@ -24,7 +24,7 @@ class TargetOptions(NamedTuple):
     takes: tuple[str, ...] = ()
     is_pretrained: bool = False
     needs_config: bool = False
-    has_optimizer: bool = False
+    lays_out_optimizer: bool = False
     read_as: str | None = None
 
     @property
@@ -41,15 +41,15 @@ FORMATS: dict[str, TargetOptions | None] = {
         "megatron",
         ("ranks", "layer_keys", "layer_spec"),
         needs_config=True,
-        has_optimizer=True,
+        lays_out_optimizer=True,
     ),
     "dcp": TargetOptions("all", "stored", ("ranks", "sharding")),
     "torchtitan": None,
     "olmo_core": None,
     "colossal": TargetOptions("all", "stored", ("ranks", "sharding")),
-    "deepspeed": TargetOptions("all", "live", has_optimizer=True),
+    "deepspeed": TargetOptions("all", "live", lays_out_optimizer=True),
     "dtensor": None,
-    "verl": TargetOptions("all", "live", ("ranks",), has_optimizer=True, read_as="dtensor"),
+    "verl": TargetOptions("all", "live", ("ranks",), lays_out_optimizer=True, read_as="dtensor"),
     "hf_ranks": None,
     "hf": TargetOptions("model", "published", ("file_map", "quantize"), is_pretrained=True),
     "peft": TargetOptions("model", "published", read_as="hf"),

@@ -239,7 +239,7 @@ class Options(Schema):
                 able = " or ".join(to for to, target in TARGETS.items() if name in target.takes)
                 raise ValueError(f"--{name.replace('_', '-')} needs --to {able}, not {self.to}")
         edits = self.dtype or self.include or self.exclude or self.rename
-        if edits and self.target.has_optimizer and self.moves_optimizer:
+        if edits and self.target.lays_out_optimizer and self.moves_optimizer:
             raise ValueError(
                 f"--dtype, --include, --exclude and --rename do not go with the optimizer of --to "
                 f"{self.to}"
@@ -301,14 +301,14 @@ class Options(Schema):
         """Whether the source's optimizer, if it has one, gets the export's names and form."""
         if self.to == "dcp" and self._is_for_torchtitan:
             return self.select in (None, "all")
-        is_able = self.target.has_optimizer or (self.to == "dcp" and self.naming == "live")
+        is_able = self.target.lays_out_optimizer or (self.to == "dcp" and self.naming == "live")
         return is_able and self.selection == "all"
 
     @property
     def naming(self) -> str:
         """The names asked for. If no option asks, `stored` may yet become `live` for a source."""
         names = None if self.names == "stored" and self.target.has_own_names else self.names
-        is_untouched = self.selection == "all" and not self.target.has_optimizer
+        is_untouched = self.selection == "all" and not self.target.lays_out_optimizer
         naming = names or ("stored" if is_untouched else self.target.names)
         return "published" if self.split_experts and naming == "stored" else naming
 
@@ -358,12 +358,14 @@ class Job(Options, _Ends):
     def output_options(self) -> dict[str, Any]:
         """The fields that decide the bytes of the export, for a job whose paths are absolute."""
         how = {"dest", "run_folder", "within", "workers", "memory", "dask", "overwrite"}
-        how.add("register_as")
         checks = {"verify", "reference_logits", "check_finite", "gate", "gate_timeout"}
-        checks |= {"reference", "text", "window", "max_loss", "max_kl", "device"}
+        checks |= {"reference", "text", "window", "max_loss", "max_kl", "device", "register_as"}
         # An export of a version that lacked a field is still this job's, if that is not used.
         unused = {name for name in _NEWER if not getattr(self, name)}
-        unused |= {"expert_parallel"} if self.expert_parallel else set()
+        if self.expert_parallel or self.to != "megatron":
+            unused.add("expert_parallel")
+        if urls.protocol(self.dest) == "hf":  # the Hub always gets a card
+            unused.add("card")
         fields = self.model_dump(mode="json", exclude=how | checks | unused)
         # A manifest records a single adapter as its path, and none as null.
         lora = list(self.lora) if len(self.lora) > 1 else next(iter(self.lora), None)

@@ -25,7 +25,7 @@ _VERIFIED = {
 }
 
 
-def write_card(job: Job, public: Manifest, config: Config) -> bytes:
+def render_card(job: Job, public: Manifest, config: Config) -> bytes:
     """`job` has the real paths, from which only the base's licence is read."""
     library = _library(public, config)
     metadata = {"library_name": library} if library else {}

@@ -1,5 +1,6 @@
-"""Takes paths, hosts and secrets out of a manifest that strangers will read."""
+"""Takes paths and URLs out of a manifest or config that strangers will read."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from ckptcore.containers.manifest import Manifest
@@ -15,6 +16,15 @@ def public_manifest(staged: Manifest) -> Manifest:
     return public | {"is_public": True, "files": staged["files"]}  # type: ignore[no-any-return]
 
 
+def public_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers 4 records the path that a model was loaded from, which no loader needs."""
+    return {
+        key: public_config(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key != "_name_or_path"
+    }
+
+
 def public_value(value: Any) -> Any:
     """A job's paths are absolute, so each has a slash. A text with one stays only as a Hub URL."""
     if isinstance(value, dict):
@@ -27,7 +37,7 @@ def public_value(value: Any) -> Any:
 
 
 def _is_path(key: str) -> bool:
-    """A metric may well be called `eval/loss`."""
+    """A slash alone does not make a key a path, since a metric may be called `eval/loss`."""
     return key.startswith(("/", "~")) or "://" in key or " /" in key
 
 

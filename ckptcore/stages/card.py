@@ -9,7 +9,7 @@ from ckptcore.containers.layout import RawBytes, Role
 from ckptcore.containers.manifest import CARD, Manifest
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.stream import stream
-from ckptcore.publishing.card import write_card
+from ckptcore.publishing.card import render_card
 from ckptcore.publishing.privacy import public_manifest
 from ckptcore.storage import hub_urls, read_bytes, urls
 from ckptcore.workspace.destination import users_card
@@ -24,7 +24,7 @@ def add_card(
     public, card = public_manifest(staged), users_card(workspace.dest)
     if card is None:
         config = json.loads(read_bytes(urls.join(workspace.export, "config.json")) or b"{}")
-        card = write_card(plan.pinned_job, public, config)
+        card = render_card(plan.pinned_job, public, config)
         public["card"] = xxh3_64_hexdigest(card)
     elif hub_urls.parse(workspace.dest):  # the commit leaves it alone
         write_manifest(workspace, public, pool)

@@ -1,4 +1,4 @@
-"""The dedup stage: prove equal what the plan takes for equal: replicas, ties and masters."""
+"""The dedup stage: prove that replicas, tied weights and masters match, as the plan assumes."""
 
 import json
 import logging

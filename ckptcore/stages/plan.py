@@ -16,6 +16,7 @@ from ckptcore.formats.pinning import at_commits, find_commits
 from ckptcore.formats.steps import with_steps_chosen
 from ckptcore.job.options import Job
 from ckptcore.publishing.mlflow_registry import require_mlflow
+from ckptcore.publishing.privacy import public_config
 from ckptcore.stages import evaluate, repeat
 from ckptcore.stages.gate import require_program
 from ckptcore.stages.reference import choose_reference
@@ -123,7 +124,7 @@ def lay_out_export(job: Job, is_fresh: bool = False) -> ExportLayout:
         else:
             old = destination.check_free(job, _weight_files(conversion, job, inputs))
             overwrite.check_planned(job, summary, old)
-            summary.messages.extend(destination.warnings(job.dest))
+            summary.messages.extend(destination.warnings(job.dest, old, {f.name for f in layouts}))
     plan = Plan(
         job=job,
         commits=commits,
@@ -210,7 +211,8 @@ def _side_files(conversion: Conversion, job: Job) -> list[FileLayout]:
     files = [_side_file(name, export.side_files[name]) for name in sorted(export.side_files)]
     if export.config:
         role = registry.target(job.to).config_role
-        files.append(FileLayout("config.json", role, [RawBytes(dump_json(export.config))]))
+        config = public_config(export.config) if job.has_card else export.config
+        files.append(FileLayout("config.json", role, [RawBytes(dump_json(config))]))
     return files
 
 

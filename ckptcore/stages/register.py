@@ -9,10 +9,16 @@ from ckptcore.formats.detection import outer_folder
 from ckptcore.formats.steps import step_of
 from ckptcore.job.options import Job
 from ckptcore.publishing import mlflow_registry
+from ckptcore.stages.result import Result
 from ckptcore.storage import pin, urls
 from ckptcore.util.child import brief
 
 log = logging.getLogger(__name__)
+
+
+def with_registration(job: Job, result: Result) -> Result:
+    registered = register(job, result.source) if job.register_as else None
+    return result.model_copy(update={"registered": registered})
 
 
 def register(job: Job, source: str) -> str:

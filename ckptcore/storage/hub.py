@@ -15,12 +15,11 @@ from huggingface_hub.errors import RepositoryNotFoundError, RevisionNotFoundErro
 from xxhash import xxh3_64_hexdigest
 
 from ckptcore.errors import IncompleteError
-from ckptcore.storage import background, hub_urls
+from ckptcore.storage import hub_urls
 from ckptcore.storage.base import Entry, File
 from ckptcore.storage.generic import FsspecStore
 from ckptcore.storage.hub_urls import HubPath
 from ckptcore.storage.remote import Operation
-from ckptcore.storage.retry import http_status
 
 Tree = dict[str, dict[str, Entry]]  # by folder and name; an entry's `url` is its path
 
@@ -72,15 +71,12 @@ class HubStore(FsspecStore):
         reference = _cache(place.repo) / "refs" / place.revision
         if constants.HF_HUB_OFFLINE and not reference.is_file():
             raise IncompleteError(
-                f"{place.branch} is not in {constants.HF_HUB_CACHE}, and HF_HUB_OFFLINE is set.",
+                f"{place.repo_at_revision} is not in {constants.HF_HUB_CACHE}, and "
+                "HF_HUB_OFFLINE is set.",
                 f"Download it first: hf download {place.repo}",
             )
-        if reference.is_file():
-            try:
-                return background.run_stoppably(partial(_ask_for_commit, place))
-            except Exception as error:
-                if not http_status(error):  # offline, or no answer: as `from_pretrained` does
-                    return reference.read_text().strip()
+        if constants.HF_HUB_OFFLINE:
+            return reference.read_text().strip()
         return self.request("read", place.at(place.revision), partial(_ask_for_commit, place))
 
     def _tree(self, place: HubPath) -> Tree:
@@ -102,14 +98,12 @@ def _ask_for_commit(place: HubPath) -> str | None:
 
 @lru_cache(32)  # a commit never changes
 def _list(repo: str, commit: str) -> Tree:
-    try:
-        found: list[Any] = list(hf.list_repo_tree(repo, revision=commit, recursive=True))
-    except Exception as error:
-        if http_status(error) or not (snapshot := _snapshot(repo, commit)).is_dir():
-            raise
+    if constants.HF_HUB_OFFLINE:
+        snapshot = _snapshot(repo, commit)
         paths = (path for path in snapshot.rglob("*") if path.is_file())
         files = [(str(p.relative_to(snapshot)), p.stat().st_size, p.resolve().name) for p in paths]
     else:
+        found: list[Any] = list(hf.list_repo_tree(repo, revision=commit, recursive=True))
         # The cache names its files by the same hashes.
         files = [
             (each.path, each.size, each.lfs.sha256 if each.lfs else each.blob_id)

@@ -22,8 +22,8 @@ class HubPath(NamedTuple):
         return bool(_COMMIT.fullmatch(self.revision))
 
     @property
-    def branch(self) -> str:
-        """The repository and the revision, as a key of a manifest's `commits`."""
+    def repo_at_revision(self) -> str:
+        """The key of a manifest's `commits`."""
         return f"{self.repo}@{self.revision}"
 
     def at(self, revision: str) -> str:

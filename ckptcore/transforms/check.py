@@ -87,7 +87,7 @@ def _check_model(export: Export, model: Model, source: Input, options: Options) 
 def _copies_anything(export: Export, model: Model, options: Options) -> bool:
     """Whether the job asks for the tensors whatever they are, so that a mismatch only warns."""
     is_cut_anew = is_only_resharded(model, export.naming, options)
-    is_any_state = options.select == "all" and not options.target.has_optimizer
+    is_any_state = options.select == "all" and not options.target.lays_out_optimizer
     return (is_any_state and not export.optimizer) or (
         is_cut_anew and not model.settings.extracts_model
     )

@@ -74,7 +74,10 @@ def load_source(url: str, context: Context) -> Input:
 
 
 def _selection(source: Checkpoint, options: Options) -> str:
-    """Beside a moved optimizer, only a DCP in the live names has a place for the other state."""
+    """A job that moves the optimizer selects the model alone.
+
+    Only a DCP in the live names also keeps the other entries, such as the scheduler.
+    """
     has_place = (options.to, options.naming) == ("dcp", "live")
     if options.moves_optimizer and (source.settings.extracts_model or not has_place):
         return "model"

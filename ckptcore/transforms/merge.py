@@ -127,7 +127,9 @@ def _average(model: Model, source: Input, is_as_stored: bool, context: Context) 
 
 
 def _load_averaged(url: str, source: Input, is_as_stored: bool, context: Context) -> Model:
-    other = load(url, context, source, context.options.selection)
+    wanted = context.options.selection
+    is_extracted = wanted == "all" and source.selection.state is None
+    other = load(url, context, source, "model" if is_extracted else wanted)
     other.selection.require_model()
     _hold_against_own_config(other, source, context)
     model = other.model if is_as_stored else apply_own_adapter(other, context)

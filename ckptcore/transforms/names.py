@@ -161,7 +161,7 @@ def _to_published(model: Model) -> _Named:
 def _to_live(model: Model) -> _Named:
     architecture, published = model.architecture, model.with_tied_copies
     if not architecture.config:
-        raise OptionError("--names live needs the model's config.json.", "Pass --assets.")
+        raise OptionError("The live names need the model's config.json.", "Pass --assets.")
     if architecture.facts.is_opaque:
         raise SourceError(f"No rule gives the live names of {architecture.name}.")
     left_out = [n for n in published if model.is_no_weight(n) or architecture.is_extra_layer(n)]

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from xxhash import xxh3_64_hexdigest
 
@@ -34,7 +34,7 @@ _LITTER = re.compile(r"(.*/)?\.DS_Store|\.gitattributes|\.cache/huggingface(/.*)
 
 def staging_of(dest: str) -> Staging:
     if urls.protocol(dest) == "hf":
-        store(dest)  # which says what to install
+        store(dest)  # raises a helpful error if huggingface_hub is missing
         from ckptcore.workspace.hub_staging import HubStaging
 
         return HubStaging(dest)
@@ -64,8 +64,9 @@ def check_free(job: Job, weight_files: Iterable[str] = ()) -> dict[str, Entry]:
             raise StorageError(f"{dest} contains the source {url}.", _ELSEWHERE)
     export = export_at(dest)
     if not job.overwrite:
+        held = "another export" if export else f"files: {some(contents)}"
         raise TakenError(
-            f"{dest} already holds {'another export' if export else 'files'}.",
+            f"{dest} already holds {held}.",
             "Choose another destination, or pass --overwrite.",
         )
     if staging.keeps_other_files:
@@ -102,7 +103,9 @@ def _checkpoint_files(dest: str, contents: Iterable[str]) -> set[str]:
     )
 
 
-def warnings(dest: str) -> Iterator[Message]:
+def warnings(dest: str, old: Collection[str], new: Collection[str]) -> Iterator[Message]:
+    """`old` names the files that the export replaces, and `new` names its own files."""
+    yield from staging_of(dest).warnings(old, new)
     if urls.real(dest) == urls.real(os.curdir):
         yield Message(
             f"The export replaces the working folder {redact(dest)}.", "`cd` into it again."

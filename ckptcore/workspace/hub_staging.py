@@ -2,19 +2,21 @@
 
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
 import huggingface_hub as hf
+from zlib_ng.zlib_ng import crc32
 
 from ckptcore.containers import manifest
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.errors import OptionError, StorageError, TakenError, some
 from ckptcore.formats.assets import is_asset, is_license
 from ckptcore.formats.hf.index import is_loader_file
-from ckptcore.storage import background, hub_urls, store, urls
+from ckptcore.report import Message
+from ckptcore.storage import background, hub_urls, read_bytes, store, urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.hub import HubStore, local_folder
 from ckptcore.storage.local import LocalStore
@@ -26,10 +28,16 @@ from ckptcore.workspace.plan_store import FILES_AT_ONCE, Plan, Workspace
 T = TypeVar("T")
 
 _COMMIT_TRIES = 8  # other exports may commit to other folders of the repository meanwhile
+_WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".onnx", ".pth", ".pt", ".ckpt")
+
+
+def _is_as_recorded(entry: Entry, record: manifest.FileRecord) -> bool:
+    is_same_size = entry.size == record["size"]
+    return is_same_size and f"{crc32(read_bytes(entry.url) or b''):08x}" == record["crc32"]
 
 
 class HubStaging(DiskStaging):
-    """`store` and `url` are local. A repository keeps its history, and its other files."""
+    """Stages an export on the local disk. Files that are no part of the model stay on the Hub."""
 
     keeps_other_files = True
 
@@ -53,14 +61,37 @@ class HubStaging(DiskStaging):
         """The files of an export, and any others that a loader would read with a new one."""
         if (entry := self._hub.stat(pinned)) and not entry.is_folder:
             raise StorageError(f"{self.dest} is a file.", "Give the name of a folder.")
-        present = {e.url.removeprefix(f"{pinned}/"): e for e in self._hub.walk(pinned)}
+        present = self._files(pinned)
         export = manifest.read_if_whole(pinned) if manifest.NAME in present else None
-        own = {manifest.NAME, *(export["files"] if export else ())} - {manifest.CARD}
-        return {
-            name: entry
-            for name, entry in present.items()
-            if name in own or is_loader_file(name) or (is_asset(name) and not is_license(name))
-        }
+        records = export["files"] if export else {}
+
+        def is_of_model(name: str) -> bool:
+            if is_license(name):  # an edited licence is the user's
+                return name in records and _is_as_recorded(present[name], records[name])
+            is_named_so = name in (manifest.NAME, "params.json") or is_loader_file(name)
+            return name != manifest.CARD and (name in records or is_named_so or is_asset(name))
+
+        return {name: entry for name, entry in present.items() if is_of_model(name)}
+
+    def _files(self, pinned: str) -> dict[str, Entry]:
+        """All files but those of exports in subfolders."""
+        present = {e.url.removeprefix(f"{pinned}/"): e for e in self._hub.walk(pinned)}
+        marks = (name for name in present if name.endswith(f"/{manifest.NAME}"))
+        exports = tuple(name.removesuffix(manifest.NAME) for name in marks)
+        return {name: entry for name, entry in present.items() if not name.startswith(exports)}
+
+    def warnings(self, old: Collection[str], new: Collection[str]) -> Iterator[Message]:
+        others = self._files(self._hub.pin(self.dest)).keys() - {*old, *new}
+        if stale := sorted(name for name in others if name.endswith(_WEIGHT_SUFFIXES)):
+            yield Message(
+                f"{some(stale)} stay in the repository, and are not made from this export.",
+                "Remove them there if they hold an older model.",
+            )
+        if lost := sorted(name for name in old if name not in new and is_asset(name)):
+            yield Message(
+                f"The commit removes {some(lost, 20)}, which the new export lacks.",
+                "If the new model needs such files, pass --assets with its base model.",
+            )
 
     def prepare(self, workspace: Workspace, plan: Plan, staged: int) -> Workspace:
         self._request(self._open_branch)
@@ -71,7 +102,7 @@ class HubStaging(DiskStaging):
                 f"that disk has {format_size(free)} free. Nothing was written.",
                 "Free some space, or set HF_ASSETS_CACHE to a folder on a larger disk.",
             )
-        return workspace.model_copy(update={"uploads_early": hub_uploads.is_early(plan)})
+        return workspace.model_copy(update={"uploads_early": hub_uploads.can_upload_early(plan)})
 
     def _open_branch(self) -> None:
         """Create the repository and the branch if need be, and prove the right to write."""
@@ -94,7 +125,9 @@ class HubStaging(DiskStaging):
     ) -> None:
         self._check_sizes(workspace.export, staged)
         names = [*staged["files"], manifest.NAME]
-        if taken := [n for n in names if n not in (*old, manifest.CARD) if self._has(n)]:
+        pinned = self._hub.pin(self.dest)
+        new = (name for name in names if name not in old and name != manifest.CARD)
+        if taken := [name for name in new if self._hub.stat(urls.join(pinned, name))]:
             raise TakenError(f"{self.dest} has its own {some(taken)}.", "Remove it there first.")
         additions = background.each(partial(hub_uploads.upload, workspace), names, FILES_AT_ONCE)
         deletions = [hf.CommitOperationDelete(self._place.file(n)) for n in old if n not in names]
@@ -106,9 +139,6 @@ class HubStaging(DiskStaging):
         arrived = self._hub.stat_all(urls.join(self._place.at(commit), name) for name in names)
         if len(arrived) != len(names):
             raise StorageError(f"The commit {commit} of {self.dest} lacks some of its files.")
-
-    def _has(self, name: str) -> bool:
-        return self._hub.stat(urls.join(self.dest, name)) is not None
 
     def _commit(
         self, operations: list[Any], old: dict[str, Entry], staged: manifest.Manifest

@@ -20,7 +20,7 @@ from ckptcore.workspace.receipts import flat_name
 _SUFFIX = ".uploaded"
 
 
-def is_early(plan: Plan) -> bool:
+def can_upload_early(plan: Plan) -> bool:
     job, names = plan.job, plan.summary.weight_files
     reads_again = job.runs_model or job.gate or plan.reference or job.verify != "reload"
     return not (reads_again or job.dask) and all(n.endswith(".safetensors") for n in names)
@@ -28,7 +28,7 @@ def is_early(plan: Plan) -> bool:
 
 def disk_needed(plan: Plan) -> int:
     weights = sorted(file.size for file in plan.summary.files if file.role is Role.WEIGHTS)
-    return plan.summary.size - (sum(weights[:-FILES_AT_ONCE]) if is_early(plan) else 0)
+    return plan.summary.size - (sum(weights[:-FILES_AT_ONCE]) if can_upload_early(plan) else 0)
 
 
 def upload(workspace: Workspace, file: str) -> Any:

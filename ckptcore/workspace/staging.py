@@ -5,12 +5,13 @@ How that export becomes visible depends on the storage: see `DiskStaging` and `S
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import ClassVar
 
 from ckptcore.containers.manifest import Manifest
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.errors import OptionError, StorageError, concerning, some
+from ckptcore.report import Message
 from ckptcore.storage import lock, store, urls
 from ckptcore.storage.base import Entry
 from ckptcore.workspace.plan_store import Plan, Workspace
@@ -69,6 +70,10 @@ class Staging(ABC):
     @abstractmethod
     def only_copy(self) -> str | None:
         """The staged folder that holds the only copy of a model, if publishing broke off."""
+
+    def warnings(self, old: Collection[str], new: Collection[str]) -> Iterator[Message]:
+        """Say what a user may not expect when the files `new` replace the files `old`."""
+        return iter(())
 
     def refuse_unreadable(self) -> None:  # noqa: B027
         """Raise if the staging folder holds work that only another version can finish."""

@@ -140,7 +140,7 @@ def test_a_lost_legacy_rank_is_named(convert, folder, tmp_path, case, lost, word
         ("llama", {"rope_parameters": YARN, **LONG}, [], "rope_scaling"),
         ("llama", {"attention_bias": True}, [], "attention_bias"),
         ("glm4_moe", {}, ["--layer-keys", "stacked"], "cannot stack"),
-        ("llama", {}, ["--names", "live"], "under Megatron's names"),
+        ("llama", {}, ["--names", "live"], "writes Megatron's names"),
         ("gemma", {}, [], "not known for the model type gemma"),
     ],
 )

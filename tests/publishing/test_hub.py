@@ -132,14 +132,25 @@ def test_a_gate_that_refuses_leaves_no_commit_and_no_upload(hub, run, step):
 
 def test_a_foreign_model_is_replaced_whole_and_the_users_files_stay(hub, run, step, tmp_path):
     own = {"README.md": b"My card", "LICENSE": b"Mine", "model.gguf": b"..."}
-    old = {"pytorch_model.bin": b"old", "config.json": b"{}", "tokenizer.model": b"old"}
-    hub.add("me/model", own | old)
+    old = ["pytorch_model.bin", "consolidated.safetensors", "params.json", "tokenizer.model"]
+    hub.add("me/model", own | dict.fromkeys([*old, "config.json"], b"{}"))
     (step / "LICENSE").write_text("The base's")
-    run("convert", step, DEST, code=5)
-    run("convert", step, DEST, "--overwrite")
+    assert "config.json" in run("convert", step, DEST, code=5).err
+    warnings = str(run("convert", step, DEST, "--overwrite", "--json").json["warnings"])
+    assert "model.gguf stay" in warnings and "removes tokenizer.model" in warnings
     files = hub.repos["me/model"].files()
-    assert own.items() <= files.items() and not {"pytorch_model.bin", "tokenizer.model"} & {*files}
+    assert own.items() <= files.items() and files.keys().isdisjoint(old)
     assert run("convert", step, DEST, "--json").json["status"] == "unchanged"
+
+
+def test_an_edited_licence_and_an_export_in_a_subfolder_stay(hub, run, step, tmp_path):
+    run("convert", step, f"{DEST}/new_tokenizer")
+    inner = (repo := hub.repos["me/model"]).files()
+    (step / "LICENSE").write_text("Old terms")
+    run("convert", step, DEST)
+    repo.commit("main", {"LICENSE": b"New terms"})
+    run("convert", models.step(tmp_path / "step-4", training.llama(seed=1)), DEST, "--overwrite")
+    assert repo.files()["LICENSE"] == b"New terms" and inner.items() <= repo.files().items()
 
 
 def test_an_edited_card_stays_and_verifies_but_changed_weights_do_not(hub, run, step):
@@ -180,6 +191,8 @@ def test_the_card_has_the_base_and_nothing_private(hub, run, step, tmp_path):
     models.tokenizer().save_pretrained(tmp_path / "base")
     card = b"---\nlicense: other\nlicense_name: tiny-1.0\n---\n# Base"
     commit = hub.add("them/base", as_files(tmp_path / "base") | {"README.md": card})
+    config = json.loads((step / "config.json").read_text()) | {"_name_or_path": str(step)}
+    (step / "config.json").write_text(json.dumps(config))
     gate = """sh -c 'echo "{\\"<img src=x> | \\`a\\`\\": 0.5}"' TOKEN123"""
     run("convert", step, DEST, "--assets", "them/base", "--average", step, "--gate", gate)
     files = hub.repos["me/model"].files()
@@ -195,7 +208,7 @@ def test_the_card_has_the_base_and_nothing_private(hub, run, step, tmp_path):
     assert "| `` <img src=x> \\| `a` `` | 0.5 |" in card and "average of 2" in card
     assert json.loads(manifest)["commits"] == {"them/base@main": commit}
     for private in ("secret-project", str(tmp_path), "TOKEN123", "127.0.0.1", "hf_writer"):
-        assert private not in card + manifest
+        assert private not in card + manifest + files["config.json"].decode()
 
 
 def test_a_source_stays_at_one_commit(hub, run, tmp_path, out):

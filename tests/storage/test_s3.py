@@ -354,7 +354,7 @@ def test_rights_on_exactly_the_checkpoints_prefix(convert, fs, proxy, tmp_path, 
     assert_same(exported(out), load_file(fixture / "expected-hf.safetensors"))
 
 
-def test_a_card_goes_to_a_store(cli, fs, local):
+def test_a_card_goes_to_a_store(cli, fs, local, proxy):
     cli("convert", "s3://bucket/rows", "s3://bucket/carded/model", *OPTIONS, "--card")
     assert b"ckptflow" in fs.cat_file("bucket/carded/model/README.md")
     cli("convert", "s3://bucket/rows", "s3://bucket/carded/model", *OPTIONS, "--overwrite")

@@ -141,7 +141,7 @@ def test_names_inside_a_whole_state(convert, mixtral, published, tmp_path, out):
     assert "--names live" in convert(source, "--to", "dcp").out
     for target in ("colossal", "dcp"):
         options = ("--to", target, "--names", "live", "--overwrite", "--verify", "source")
-        assert "would not load with the renamed" in convert(source, *options, code=2).err
+        assert "optimizer's state" in convert(source, *options, code=2).err
         convert(source, *options, "--exclude", "optimizer.*")
     want = {f"model.{name}": tensor for name, tensor in mixtral.state_dict().items()}
     got = load_dcp(out)

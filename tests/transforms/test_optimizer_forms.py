@@ -3,9 +3,10 @@
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from peft import LoraConfig, get_peft_model
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 
-from tests.support import resuming, training
+from tests.support import models, resuming, training
 from tests.support.tensors import FIXTURES, assert_same, load_dcp, under
 
 LIVE = ("--to", "dcp", "--names", "live", "--verify", "source")
@@ -101,10 +102,11 @@ def test_parts_of_one_parameter_must_share_their_group(convert, tmp_path):
     assert "grouped apart" in convert(source, "--to", "megatron", "--select", "all", code=2).err
 
 
-def test_a_frozen_weight_has_no_state_and_deepspeed_is_warned_of(convert, tmp_path, out):
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_a_frozen_weight_has_no_state_and_a_warning(convert, tmp_path, out, is_listed):
     def with_frozen_embedding(model):
         model.model.embed_tokens.requires_grad_(False)
-        return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
+        return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad or is_listed])
 
     model, optimizer = trained(with_frozen_embedding, "llama")
     source = save(tmp_path / "in", model, get_state_dict(model, optimizer)[1])
@@ -134,3 +136,44 @@ def test_torchtitan_gets_back_its_own_state(convert, tmp_path, out):
 def test_a_trainer_that_needs_an_optimizer_says_so(convert, tmp_path, target):
     resuming.build("llama").save_pretrained(tmp_path / "in")
     assert "optimizer" in convert(tmp_path / "in", "--to", target, "--select", "all", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("family", "there"),
+    [
+        ("qwen3_5", ("--to", "dcp", "--names", "torchtitan")),
+        ("qwen3_moe", ("--to", "dcp", "--names", "torchtitan-0.4")),
+        ("qwen3_vl", ("--to", "megatron", "--select", "all")),
+        ("gemma3_text", ("--to", "megatron", "--select", "all")),
+        ("llama", ("--to", "verl", "--ranks", 2)),
+    ],
+)
+def test_there_and_back(convert, tmp_path, out, family, there):
+    model = models.tiny(family)
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    (optimizer := resuming.adamw(model)).step()
+    state = training.state_of(model, optimizer)
+    state["model"] = dict(reversed(state["model"].items()))
+    dcp.save(state, checkpoint_id=tmp_path / "in", no_dist=True)
+    model.config.save_pretrained(tmp_path / "in")
+    convert(tmp_path / "in", *there, dest=tmp_path / "there")
+    convert(tmp_path / "there", "--to", "dcp", "--names", "live")
+    assert_same(slots_in(out), by_name(model, optimizer))
+    for number, group in enumerate(state["optimizer"]["param_groups"]):
+        assert {*load_dcp(out)[f"optimizer.param_groups.{number}.params"]} == {*group["params"]}
+
+
+def test_the_state_of_a_merged_adapter_is_refused(convert, tmp_path):
+    model = get_peft_model(resuming.build("llama"), LoraConfig(target_modules=["q_proj"]))
+    training.steps(model, optimizer := resuming.adamw(model, 1), 2)
+    source = save(tmp_path / "in", model, get_state_dict(model, optimizer)[1])
+    options = ("--lora-alpha", 8, "--to", "megatron", "--select", "all")
+    assert "cannot be moved" in convert(source, *options, code=2).err
+
+
+def test_trainers_own_optimizer_file_is_named(convert, tmp_path):
+    model, optimizer = trained()
+    model.save_pretrained(tmp_path / "in")
+    torch.save(optimizer.state_dict(), tmp_path / "in" / "optimizer.pt")
+    assert "optimizer.pt" in convert(tmp_path / "in", "--to", "verl", "--ranks", 2, code=2).err

@@ -24,6 +24,7 @@ _LAYER = re.compile(r"(.*\.)?(layers|layer|h|blocks)\.[0-9]+\.")
 
 def find_parameters(groups: list[list[str]], slots: Pieces, parameters: Tensors) -> Held:
     """`parameters` are in the model's order. They may include buffers."""
+    _require_layers_in_order(list(parameters))
     numbers = [number for group in groups for number in group]
     pieces = (piece for own in slots.values() for each in own.values() for piece in each)
     has_matrices = any(len(node.shape) > 1 for node in parameters.values())
@@ -34,7 +35,6 @@ def find_parameters(groups: list[list[str]], slots: Pieces, parameters: Tensors)
         names = dict(zip(numbers, parameters, strict=True))
     else:
         names = _match_shapes(groups, whole, parameters)
-    _require_layers_in_order(list(parameters))
     return {number: {names[number]: whole[number]} for number in numbers}
 
 

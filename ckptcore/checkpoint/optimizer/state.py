@@ -38,7 +38,7 @@ class Parameter(NamedTuple):
 
 
 class MasterProof(NamedTuple):
-    """A master was taken for a weight's. Dedup proves that it rounds to that weight."""
+    """A weight and its rounded master, which the dedup stage must find equal."""
 
     name: str
     weight: Node
@@ -79,7 +79,7 @@ class OptimizerState:
     @property
     def kind(self) -> str:
         if not self.is_adam:
-            return f"optimizer with {some(self.slot_names) or 'no state'}"
+            return f"one with {some(self.slot_names) or 'no state'}"
         decoupled = {group.get("decoupled_weight_decay") for group in self.groups}
         return "Adam or AdamW" if None in decoupled else "AdamW" if True in decoupled else "Adam"
 
@@ -109,6 +109,10 @@ class OptimizerState:
         if behind := [n for n, p in self.parameters.items() if p.slots and p.step != self.step]:
             raise Unmovable(
                 f"{some(behind, 2)} is not at step {self.step}, and {trainer} has only one step"
+            )
+        if any(g.get("maximize") or g.get("bias_correction") is False for g in self.groups):
+            raise Unmovable(
+                f"it has maximize on or bias_correction off, which {trainer} would undo"
             )
 
     def translated(self, translate: Callable[[Tensors], Tensors], weights: Tensors) -> Self:

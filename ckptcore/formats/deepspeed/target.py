@@ -72,7 +72,8 @@ def _optimizer_of(export: Export) -> OptimizerState:
 def _untrained(export: Export, optimizer: OptimizerState) -> list[str]:
     trained = optimizer.parameters.keys() | optimizer.aliases.keys()
     names = [name for name in export.model_tensors if name not in trained]
-    if frozen := [name for name in names if name.endswith((".weight", ".bias"))]:
+    frozen = [name for name in names if name.endswith((".weight", ".bias"))]
+    if frozen := frozen + [name for name, each in optimizer.parameters.items() if not each.slots]:
         export.report.warn(
             f"DeepSpeed does not load the frozen weights of a universal checkpoint: "
             f"{some(frozen, 2)}.",

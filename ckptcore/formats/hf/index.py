@@ -22,6 +22,7 @@ Load = Callable[[Entry], Mapping[str, Node]]
 _LOADER_FILES = re.compile(
     r"(model|(diffusion_)?pytorch_model|adapter_model|tf_model|flax_model)(\.\w+)?"
     r"(-[0-9]+-of-[0-9]+)?\.(safetensors|bin|h5|msgpack)(\.index(\.\w+)?\.json)?|adapter_config\.json"
+    r"|consolidated([-.][-\w]+)?\.(safetensors|pth|pt)(\.index\.json)?"
 )
 USUAL_FILES = re.compile(r"(diffusion_)?(pytorch_)?model([-.].*)?\.(safetensors|bin|json)")
 _NUMBERED = re.compile(r"(.*)-([0-9]{5,6})-of-([0-9]{5,6})((?:_[0-9]+)?\.\w+)")
@@ -121,5 +122,5 @@ def _weight_map(entry: Entry) -> dict[str, str]:
 
 
 def is_loader_file(name: str) -> bool:
-    """Whether some version of `from_pretrained` would take a file for a folder's own model."""
+    """Whether some version of `from_pretrained`, or vLLM, takes a file for a folder's model."""
     return bool(_LOADER_FILES.fullmatch(name))

@@ -31,6 +31,7 @@ _BUCKET = re.compile(r"((?:chained_[0-9]+\.)*optimizer\.distributed\..*\.bucket_
 _GROUPS = re.compile(r"(chained_[0-9]+\.)*optimizer\.distributed\.\w+\.optimizer/shard_.*")
 _HEAD_NORM = re.compile(r".*\.[qk]_layernorm\.weight")
 _KEEPS_WEIGHTS_IN_FEWER_BITS = ("fp8_param", "fp8_param_gather", "fp4_param", "fp4_param_gather")
+_FLATTENED = "fully_sharded_model_space"
 _KEPT_SETTINGS = (*ADAM_SETTINGS, "bias_correction", "max_lr", "min_lr")
 
 Slots = dict[str, dict[str, Node]]  # by slot, and then by the weight's name
@@ -45,6 +46,8 @@ def read(
     run, names = saved.settings, list(filter(keys.OPTIMIZER.fullmatch, saved.tensors))
     if not (isinstance(run, MegatronRun) and names):
         return None
+    if _FLATTENED in str(run.common.get("optimizer")):
+        raise Unmovable(f"it is Megatron's {_FLATTENED}")
     if odd := [n for n in names if not can_compute(saved.tensors[n]) and saved.tensors[n].shape]:
         raise Unmovable(f"{some(odd, 1)} does not have a floating number for each weight")
     weights = _stored_weights(checkpoint, model, run)
@@ -143,7 +146,7 @@ def _with_groups(
 
 def is_decayed(name: str, weight: Node) -> bool:
     """Whether Megatron has a weight in its group with weight decay."""
-    return len(weight.shape) > 1 and not name.endswith(".bias")
+    return len(weight.shape) > 1 and not name.endswith((".bias", "norm.weight"))  # some are stacked
 
 
 def _only_group(saved: list[Settings], has_decay: bool, run: MegatronRun) -> Settings:

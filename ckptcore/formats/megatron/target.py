@@ -82,6 +82,8 @@ def _args(export: Export, options: Options) -> dict[str, Any]:
     centred = bool(own.apply_layernorm_1p)
     samples = export.optimizer and export.optimizer.samples
     args |= {"consumed_train_samples": samples} if samples else {}
+    if export.optimizer and export.optimizer.kind == "Adam":
+        args["decoupled_weight_decay"] = False
     return args | {
         "mtp_num_layers": sum(n.endswith(".eh_proj.weight") for n in export.model_names) or None,
         "rotary_interleaved": bool(own.rotary_interleaved),

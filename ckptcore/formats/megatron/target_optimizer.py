@@ -50,12 +50,11 @@ def common_state(optimizer: OptimizerState, export: Export, options: Options) ->
         }
         for of_experts in (False, True)
     ]
-    if has_experts and options.expert_parallel:
+    if is_chained := has_experts and options.expert_parallel:
         export.report.note(
             "The optimizer is for a run with expert parallelism; --no-expert-parallel writes it "
             "for one without"
         )
-    is_chained = has_experts and options.expert_parallel
     return {
         "iteration": optimizer.step,
         "optimizer": dict(enumerate(chained)) if is_chained else chained[0],

@@ -29,7 +29,7 @@ def lay_out(export: Export, options: Options, inputs: Inputs) -> list[FileLayout
     files = []
     for rank in range(ranks):
         mesh = mesh_of(rank, ranks)
-        contents: dict[str, Any] = {"model": _model(export, set(parameters), mesh)}
+        contents: dict[str, Any] = {"model": _model(export, parameters, mesh)}
         if optimizer:
             contents["optim"] = _optimizer(optimizer, groups, mesh)
             contents["extra_state"] = {"lr_scheduler": scheduler_state(optimizer)}
@@ -51,7 +51,8 @@ def as_stored(export: Export, options: Options) -> dict[str, Node]:
 
 def _members_in_order(optimizer: OptimizerState, parameters: list[str]) -> list[list[str]]:
     """torch matches an optimizer's parameters by position, and checks no name and no shape."""
-    if unknown := [name for name in optimizer.parameters if name not in set(parameters)]:
+    known = set(parameters)
+    if unknown := [name for name in optimizer.parameters if name not in known]:
         raise Unmovable(f"transformers' class has no parameter {some(unknown, 2)}")
     numbers = {name: parameter.group for name, parameter in optimizer.parameters.items()}
     groups = range(len(optimizer.groups))
@@ -68,14 +69,12 @@ def _note_what_verl_needs(export: Export) -> None:
         )
 
 
-def _model(export: Export, parameters: set[str], mesh: Record) -> dict[str, Any]:
-    """FSDP2 leaves buffers whole on every rank."""
-    return {
-        name: shard_of(f"model.{name}", node, mesh)
-        if name in parameters
-        else TensorBytes.whole(f"model.{name}", node)
-        for name, node in export.model_tensors.items()
-    }
+def _model(export: Export, parameters: list[str], mesh: Record) -> dict[str, Any]:
+    """In the order that the optimizer's numbers refer to. FSDP2 leaves buffers whole."""
+    weights = export.model_tensors
+    shards = {n: shard_of(f"model.{n}", weights[n], mesh) for n in parameters if n in weights}
+    buffers = {n: TensorBytes.whole(f"model.{n}", t) for n, t in weights.items() if n not in shards}
+    return shards | buffers
 
 
 def _optimizer(optimizer: OptimizerState, groups: list[list[str]], mesh: Record) -> dict[str, Any]:

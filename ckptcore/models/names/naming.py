@@ -132,10 +132,18 @@ class FamilyNaming:
 
     def from_published_slots(self, tensors: Tensors) -> Translation:
         """As `from_published`, for an optimizer, which has the parameters as they are trained."""
-        rules = sorted(self._rules.rules, key=lambda rule: not rule.is_trained_form)
+        rules = sorted(self._rules.rules, key=lambda rule: not self._replaces_saved_form(rule))
         return rename(tensors, self._extra.to_numbered).then(
             lambda numbered: RuleSet(rules, self._sizes).apply(numbered, False)
         )
+
+    def _replaces_saved_form(self, rule: Rule) -> bool:
+        """A trained form holds for the families that save its parts in the same module."""
+        if not rule.is_trained_form:
+            return False
+        saved = next(r for r in self._rules.rules if rule.side(False)[0] in r.side(False))
+        modules = {fill(r.side(True)[0], {"layer": 0}).rpartition(".")[0] for r in (rule, saved)}
+        return len(modules) == 1
 
     def _final_name(self, name: str) -> str:
         return self._extra.to_published(self._unplaced_name(name))

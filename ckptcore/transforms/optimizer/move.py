@@ -10,6 +10,7 @@ from ckptcore.checkpoint.state import State
 from ckptcore.errors import some
 from ckptcore.formats import registry
 from ckptcore.formats.export import Export
+from ckptcore.formats.peft.keys import is_lora
 from ckptcore.job.options import Options
 from ckptcore.models.model import Model
 from ckptcore.models.names.naming import in_naming
@@ -48,7 +49,9 @@ def move_optimizer(
 ) -> Export:
     if isinstance(optimizer, OptimizerState) and model.adapter_config is None:
         try:
-            return _put_beside_model(_translate(optimizer, export, model, options), export, source)
+            moved = _translate(optimizer, export, model, options)
+            _note_what_moved(moved, export, options)
+            return _put_beside_model(moved, export, source)
         except Unmovable as refusal:
             optimizer = refusal
     export.report.extend(source.selection.notes)
@@ -73,6 +76,8 @@ def _translate(
     optimizer: OptimizerState, export: Export, model: Model, options: Options
 ) -> OptimizerState:
     translate, weights = _translator(export.naming, model, options), export.model_tensors
+    if is_lora(optimizer.parameters) and not is_lora(weights):
+        raise Unmovable("it trains an adapter, which this job merges")
     moved = optimizer.translated(translate, model.stored)
     for name, parameter in moved.parameters.items():
         shapes = {node.shape for node in parameter.slots.values()}
@@ -84,7 +89,7 @@ def _translate(
 
 
 def _translator(naming: str, model: Model, options: Options) -> Callable[[Tensors], Tensors]:
-    """Takes tensors with the source's names and layout where the weights have been taken."""
+    """A function that gives an optimizer's tensors the names and layout of the weights."""
     if naming == "stored":
         return dict
     if is_only_resharded(model, naming, options):
@@ -102,6 +107,8 @@ def _through_published(
     published, architecture = _whole(replace(model, stored=tensors).published), model.architecture
     once, _ = architecture.ties.drop_copies(architecture.ties.add_copies(published))
     kept = {n: t for n, t in once.items() if not (is_live and architecture.is_extra_layer(n))}
+    if strays := [name for name in kept if name not in model.with_tied_copies]:
+        raise Unmovable(f"the export has no weight {strays[0]}")
     return _whole(to_export(kept))
 
 
@@ -142,7 +149,6 @@ def _put_beside_model(optimizer: OptimizerState, export: Export, source: Input) 
         counters = dict.fromkeys(naming.step_counters, optimizer.step)
         for key, value in (counters | dict.fromkeys(naming.zero_counters, 0)).items():
             state.put(tuple(key.split(".")), value)
-    _note_what_moved(optimizer, export)
     return replace(
         export,
         **vars(state),
@@ -158,9 +164,13 @@ def _put_beside_model(optimizer: OptimizerState, export: Export, source: Input) 
     )
 
 
-def _note_what_moved(optimizer: OptimizerState, export: Export) -> None:
+def _note_what_moved(optimizer: OptimizerState, export: Export, options: Options) -> None:
     report = export.report
-    report.note(f"Moved the state of {optimizer.kind} at step {optimizer.step}")
+    report.note(
+        f"The optimizer is {optimizer.kind} at step {optimizer.step}, in the export's names"
+    )
+    if options.average or options.diff or options.lora:
+        report.warn("The merge changes only the weights. The optimizer's moments are the source's.")
     if optimizer.masters:
         report.note("The optimizer's masters are the weights")
     for number, group in enumerate(optimizer.groups):

@@ -1,5 +1,6 @@
 """Reads the optimizer of a loaded source, and holds it against the model."""
 
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -16,6 +17,8 @@ from ckptcore.transforms.context import Context
 from ckptcore.transforms.load import Input
 from ckptcore.transforms.select import Selection
 
+_OWN_FILE = re.compile(r"optimizer\.(pt|bin)")  # of transformers' Trainer, and of Accelerate
+
 
 def read_optimizer(source: Input, context: Context) -> OptimizerState | None:
     """The optimizer under the source's names, if there is one. Raises if it cannot be moved."""
@@ -26,6 +29,12 @@ def read_optimizer(source: Input, context: Context) -> OptimizerState | None:
             return found
     names = optimizer_entries(checkpoint, source.selection)
     if not any(name in checkpoint.tensors for name in names):
+        if beside := list(filter(_OWN_FILE.fullmatch, source.own_folders[0].names)):
+            raise Unmovable(
+                f"{beside[0]} has only numbers for its parameters, and the weights' file does not "
+                "keep their order",
+                "Export the model alone with --select model.",
+            )
         return None
     parameters, own_name = _parameters_in_order(source), partial(_own_name, source.selection)
     optimizer = read_state(checkpoint, names, parameters, own_name)
