@@ -202,5 +202,7 @@ def some(names: Iterable[object], limit: int = 8) -> str:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """Ask whether the nearest of the `known` words was meant. Empty if no word is near."""
-    close = difflib.get_close_matches(word, list(known), n=1)
+    words = list(known)
+    longer = [each for each in words if len(word) > 2 and each.startswith(word)]
+    close = difflib.get_close_matches(word, longer or words, n=1, cutoff=0 if longer else 0.6)
     return f" Did you mean {close[0]}?" if close else ""

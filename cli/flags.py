@@ -1,6 +1,6 @@
 """The flags of a job: their placeholders, and their groups in `--help`."""
 
-from ckptcore.job.schemes import RECIPES
+from ckptcore.job.schemes import LIKE_BASE, RECIPES
 
 # Each option is in one group, by what a user wants to do. The first group fits the first screen.
 GROUPS = {
@@ -32,7 +32,7 @@ PLACEHOLDERS = {
     "exclude": "GLOB",
     "rename": "REGEX=NEW",
     "dtype": "TYPE",
-    "quantize": "|".join(RECIPES),
+    "quantize": "|".join([*RECIPES, LIKE_BASE]),
     "rounding": "nearest|stochastic",
     "layer_keys": "stacked|per-layer",
     "layer_spec": "te|local",

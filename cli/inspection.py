@@ -32,7 +32,8 @@ def inspection(found: dict[str, Any]) -> Iterator[str]:
     yield from (f"Warning: {text}" for text in found["warnings"] if text not in found["lacks"])
     yield "To export it:"
     yield f"  {shlex.join(found['command'])}"
-    yield from (f"That command would report: {text}" for text in found["lacks"])
+    verb = "fail" if found["is_refused"] else "warn"
+    yield from (f"That command would {verb}: {text}" for text in found["lacks"])
 
 
 def _tensor_table(tensors: dict[str, dict[str, Any]]) -> Iterator[str]:

@@ -12,7 +12,7 @@ _IGNORED = ("transformers_version", "_name_or_path", "_diffusers_version", "torc
 
 def compare_configs(a: Config, b: Config) -> dict[str, list[Any]]:
     """Both values by dotted key. A key that one side lacks has null there."""
-    if not (a and b):
+    if not (a and b) or ("peft_type" in a) != ("peft_type" in b):
         return {}
     left, right = (dict(_flatten(restate(config))) for config in (a, b))
     pairs = {key: [left.get(key), right.get(key)] for key in sorted(left.keys() | right.keys())}

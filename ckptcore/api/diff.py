@@ -16,6 +16,7 @@ from ckptcore.engine.stream import settle
 from ckptcore.errors import OptionError, SourceError, concerning, storage_faults
 from ckptcore.formats.assets import find_config
 from ckptcore.formats.peft.keys import is_lora
+from ckptcore.formats.peft.settings import stored_settings
 from ckptcore.formats.registry import namings
 from ckptcore.models.architecture import Architecture
 from ckptcore.models.model import Model
@@ -90,7 +91,10 @@ def compare(
 
 
 def _own_config(url: str, context: Context) -> Config:
-    found = find_config(context.own_folders(url))
+    folders = context.own_folders(url)
+    if adapter := stored_settings(folders):  # PEFT saves its sets in any order
+        return {k: sorted(v, key=str) if isinstance(v, list) else v for k, v in adapter[0].items()}
+    found = find_config(folders)
     return found.config if found else {}
 
 

@@ -6,7 +6,14 @@ from typing import Any
 from ckptcore.api.reading import reading_context
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.checkpoint.optimizer.state import Unmovable
-from ckptcore.errors import CkptError, OptionError, redact, storage_faults
+from ckptcore.errors import (
+    CkptError,
+    IncompleteError,
+    OptionError,
+    SourceError,
+    redact,
+    storage_faults,
+)
 from ckptcore.formats.steps import list_steps
 from ckptcore.storage import pin, urls
 from ckptcore.storage.folder import Folder
@@ -24,19 +31,20 @@ def inspect(source: str) -> dict[str, Any]:
         url = pin(urls.as_source(source))
         steps = _steps_in(url, context)
         try:
-            checkpoint, picks_step = context.open(url), False
-        except OptionError:
+            checkpoint, choice = context.open(url), []
+        except (OptionError, IncompleteError):
             if not steps:
                 raise
-            url, picks_step = steps[max(steps)][0], True
+            step = _last_whole(steps, context)
+            url, choice = steps[step][0], ["--step", "latest" if step == max(steps) else str(step)]
             checkpoint = context.open(url)
         files = len(context.inputs.used)
         return _describe(checkpoint) | {
             "files": files,
-            "steps": {} if checkpoint.url == url and not picks_step else _by_step(steps),
+            "steps": {} if checkpoint.url == url and not choice else _by_step(steps),
             "optimizer": _optimizer(url, context),
-            "command": ["ckptflow", "convert", source, "DEST", *["--step", "latest"] * picks_step],
-            "lacks": _lacks(url, context),
+            "command": ["ckptflow", "convert", source, "DEST", *choice],
+            **_lacks(url, context),
         }
 
 
@@ -44,6 +52,15 @@ def _steps_in(url: str, context: Context) -> dict[int, list[str]]:
     with suppress(CkptError):
         return list_steps(Folder(url, context.inputs))
     return {}
+
+
+def _last_whole(steps: dict[int, list[str]], context: Context) -> int:
+    """The newest step may still be being saved."""
+    for step in sorted(steps, reverse=True):
+        with suppress(SourceError):
+            context.open(steps[step][0])
+            return step
+    return max(steps)
 
 
 def _by_step(steps: dict[int, list[str]]) -> dict[str, list[str]]:
@@ -90,11 +107,11 @@ def _optimizer(url: str, context: Context) -> dict[str, Any] | None:
     return {"can_move": True, "kind": optimizer.kind, "step": optimizer.step, "groups": groups}
 
 
-def _lacks(url: str, context: Context) -> list[str]:
+def _lacks(url: str, context: Context) -> dict[str, Any]:
     """What `convert` would refuse or warn of, without any option."""
     exporting = context.for_export()
     try:
         build_export(url, exporting)
     except CkptError as error:
-        return [str(error)]
-    return list(map(str, exporting.report.warnings))
+        return {"lacks": [str(error)], "is_refused": True}
+    return {"lacks": list(map(str, exporting.report.warnings)), "is_refused": False}

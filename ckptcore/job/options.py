@@ -1,5 +1,6 @@
 """The job: one model for the flags, the job file, the event's options and the Prefect form."""
 
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
@@ -209,7 +210,6 @@ class Options(Schema):
     )
     register_as: str | None = Field(
         None,
-        pattern=r"^mlflow:\w[\w. -]*$",
         description="Add the published export to MLflow's registry, as a version of this model.",
     )
     within: Urls = Field(
@@ -255,6 +255,8 @@ class Options(Schema):
             raise ValueError("--base merges the adapter, and --to peft keeps it apart")
         if self.average_last and (self.lora or self.diff):
             raise ValueError("--lora and --diff would change only the last of --average-last")
+        if self.register_as and not re.fullmatch(r"mlflow:\w[\w. -]*", self.register_as):
+            raise ValueError("--register takes mlflow:NAME, of letters, digits, spaces and `_.-`")
         if self.keep_dtype and not (self.dtype or self.quantize):
             raise ValueError("--keep-dtype needs --dtype or --quantize")
         if self.group_size and self.quantize != "int4":

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from ckptcore.containers.manifest import Manifest
 from ckptcore.errors import OptionError
 
-_IDENTITY = ("ckptflow.dest", "ckptflow.fingerprint")
+_DEST, _FINGERPRINT = "ckptflow.dest", "ckptflow.fingerprint"
 
 
 def require_mlflow() -> None:
@@ -16,7 +16,9 @@ def require_mlflow() -> None:
 
 def tags_of(export: Manifest, dest: str, step: int | None) -> dict[str, str]:
     model = export.get("model")
-    tags = dict(zip(_IDENTITY, (dest, export["fingerprint"]), strict=True)) | {
+    tags = {
+        _DEST: dest,
+        _FINGERPRINT: export["fingerprint"],
         "step": step,
         "verified": export["job"]["verify"],
         "checked": model and model["checked"],
@@ -42,8 +44,10 @@ def add_version(name: str, source: str, tags: dict[str, str]) -> str:
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
-    wanted = f"name = '{name}' and tags.`{_IDENTITY[1]}` = '{tags[_IDENTITY[1]]}'"
-    for version in client.search_model_versions(wanted):
-        if all(version.tags.get(key) == tags[key] for key in _IDENTITY):
-            return str(version.version)
+    # Only the newest version at this destination counts, since a model may return after another.
+    versions = client.search_model_versions(f"name = '{name}'")
+    here = [version for version in versions if version.tags.get(_DEST) == tags[_DEST]]
+    newest = max(here, key=lambda version: int(version.version), default=None)
+    if newest and newest.tags.get(_FINGERPRINT) == tags[_FINGERPRINT]:
+        return str(newest.version)
     return str(client.create_model_version(name, source, tags=tags).version)

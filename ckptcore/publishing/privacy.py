@@ -1,6 +1,5 @@
-"""Takes paths and URLs out of a manifest or config that strangers will read."""
+"""Takes paths and URLs out of a manifest that strangers will read."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from ckptcore.containers.manifest import Manifest
@@ -14,15 +13,6 @@ def public_manifest(staged: Manifest) -> Manifest:
     public: Any = {key: public_value(value) for key, value in staged.items() if key != "files"}
     public["commits"] = staged.get("commits", {})
     return public | {"is_public": True, "files": staged["files"]}  # type: ignore[no-any-return]
-
-
-def public_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers 4 records the path that a model was loaded from, which no loader needs."""
-    return {
-        key: public_config(value) if isinstance(value, dict) else value
-        for key, value in config.items()
-        if key != "_name_or_path"
-    }
 
 
 def public_value(value: Any) -> Any:

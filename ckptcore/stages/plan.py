@@ -16,7 +16,7 @@ from ckptcore.formats.pinning import at_commits, find_commits
 from ckptcore.formats.steps import with_steps_chosen
 from ckptcore.job.options import Job
 from ckptcore.publishing.mlflow_registry import require_mlflow
-from ckptcore.publishing.privacy import public_config
+from ckptcore.publishing.side_files import public_export
 from ckptcore.stages import evaluate, repeat
 from ckptcore.stages.gate import require_program
 from ckptcore.stages.reference import choose_reference
@@ -90,6 +90,8 @@ def _draft(job: Job) -> _Draft:
     job = at_commits(chosen, commits := find_commits(chosen))
     context = Context(job, inputs := Inputs(job.within))
     conversion = build_export(job.source, context)
+    if job.has_card:
+        conversion = conversion._replace(export=public_export(conversion.export))
     files = registry.target(_as_written(job, conversion).to).lay_out(conversion.export, job, inputs)
     evaluate.check_options(job, conversion.export, inputs)
     reference = choose_reference(job, conversion, context)
@@ -124,7 +126,7 @@ def lay_out_export(job: Job, is_fresh: bool = False) -> ExportLayout:
         else:
             old = destination.check_free(job, _weight_files(conversion, job, inputs))
             overwrite.check_planned(job, summary, old)
-            summary.messages.extend(destination.warnings(job.dest, old, {f.name for f in layouts}))
+            summary.messages.extend(destination.warnings(job, old, {f.name for f in layouts}))
     plan = Plan(
         job=job,
         commits=commits,
@@ -211,8 +213,7 @@ def _side_files(conversion: Conversion, job: Job) -> list[FileLayout]:
     files = [_side_file(name, export.side_files[name]) for name in sorted(export.side_files)]
     if export.config:
         role = registry.target(job.to).config_role
-        config = public_config(export.config) if job.has_card else export.config
-        files.append(FileLayout("config.json", role, [RawBytes(dump_json(config))]))
+        files.append(FileLayout("config.json", role, [RawBytes(dump_json(export.config))]))
     return files
 
 

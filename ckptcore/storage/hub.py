@@ -3,6 +3,7 @@
 The token, the endpoint, the cache and offline mode are those of `huggingface_hub`.
 """
 
+import json
 import os
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -73,7 +74,7 @@ class HubStore(FsspecStore):
             raise IncompleteError(
                 f"{place.repo_at_revision} is not in {constants.HF_HUB_CACHE}, and "
                 "HF_HUB_OFFLINE is set.",
-                f"Download it first: hf download {place.repo}",
+                f"Unset that. Or, if the model is only read, first run: hf download {place.repo}",
             )
         if constants.HF_HUB_OFFLINE:
             return reference.read_text().strip()
@@ -126,6 +127,16 @@ def _cache(repo: str) -> Path:
 
 def _snapshot(repo: str, commit: str) -> Path:
     return _cache(repo) / "snapshots" / commit
+
+
+def missing_offline(place: HubPath) -> list[str]:
+    """The files of a pinned commit that the cache lacks, as far as a download has listed them."""
+    listing = _cache(place.repo) / "trees" / f"{place.revision}.json"
+    if not (constants.HF_HUB_OFFLINE and listing.is_file()):
+        return []
+    snapshot = _snapshot(place.repo, place.revision)
+    files = json.loads(listing.read_bytes()).get("files", ())
+    return [name for name in files if not (snapshot / name).exists()]
 
 
 def local_folder(url: str, purpose: str) -> str:

@@ -103,9 +103,15 @@ def _checkpoint_files(dest: str, contents: Iterable[str]) -> set[str]:
     )
 
 
-def warnings(dest: str, old: Collection[str], new: Collection[str]) -> Iterator[Message]:
+def warnings(job: Job, old: Collection[str], new: Collection[str]) -> Iterator[Message]:
     """`old` names the files that the export replaces, and `new` names its own files."""
+    dest = job.dest
     yield from staging_of(dest).warnings(old, new)
+    if old and job.has_card and users_card(dest) is not None:
+        yield Message(
+            f"{manifest.CARD} stays as you wrote or edited it, so it describes the replaced model.",
+            "Bring it up to date, or remove it first to get a new card.",
+        )
     if urls.real(dest) == urls.real(os.curdir):
         yield Message(
             f"The export replaces the working folder {redact(dest)}.", "`cd` into it again."

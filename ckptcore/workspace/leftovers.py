@@ -45,7 +45,8 @@ def leftovers(root: str, remove: bool = False) -> list[Leftover]:
     with storage_faults():
         dests = list(_staged_below(root, is_root=True))
         with suppress(OptionError, PermissionError):
-            dests += [root] if store(root).entries(staging_of(root).url) else []
+            own = staging_of(root)
+            dests += [root] if own.store.entries(own.url) else []
         if not dests and not store(root).stat(root):
             log.warning(f"{redact(root)} does not exist.")
         for staging in map(staging_of, dests):

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from ckptcore.job.options import Options
 from ckptflow.cli.flags import GROUPS
@@ -95,3 +96,20 @@ def test_diff_leads_with_the_verdict_and_the_worst_module(cli, tmp_path):
     assert lines[0] == "The weights differ. The configs differ in 1 key."
     assert "layers.0.mlp.gate_proj" in lines[2]
     assert "config     rms_norm_eps: 1e-06 against 0.5" in lines
+
+
+def test_inspect_passes_over_a_step_that_is_being_saved(cli, tmp_path):
+    for step in (50, 100):
+        training.llama().save_pretrained(whole := tmp_path / f"run/checkpoint-{step}")
+    (tmp_path / "run/checkpoint-200").mkdir()
+    (tmp_path / "run/checkpoint-200/config.json").write_bytes((whole / "config.json").read_bytes())
+    assert cli("inspect", tmp_path / "run", "--json").json["command"][-2:] == ["--step", "100"]
+
+
+def test_diff_compares_the_settings_of_two_adapters(cli, tmp_path):
+    for alpha in (8, 64):
+        get_peft_model(training.llama(), LoraConfig(lora_alpha=alpha)).save_pretrained(
+            tmp_path / f"{alpha}"
+        )
+    found = cli("diff", tmp_path / "8", tmp_path / "64", "--json").json
+    assert found["config"] == {"lora_alpha": [8, 64]}

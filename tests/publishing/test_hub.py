@@ -9,6 +9,7 @@ import threading
 import pytest
 import torch
 import yaml
+from peft import LoraConfig, get_peft_model
 
 from tests.conftest import Outcome
 from tests.support import models, training
@@ -73,6 +74,7 @@ def test_kill_repeat_overwrite_and_load(hub, run, step, tmp_path):
     release.set()
     repo, early = hub.repos["me/model"], set(uploads(hub))
     assert repo.is_private and commits(hub) == 0
+    assert "abandoned" in run("clean", DEST).out
 
     hub.log.clear()
     assert run("convert", step, DEST, *SHARDS, "--json").json["kept"] > 4
@@ -182,6 +184,32 @@ def test_uploads_that_the_hub_has_dropped_are_made_again(hub, run, step):
     run("verify", DEST)
 
 
+def test_clean_removes_what_a_failed_upload_has_left(hub, run, step, tmp_path):
+    hub.before = lambda method, path: "/commit/" in path and hub.objects.clear()
+    run("convert", step, DEST, code=5)
+    assert list((tmp_path / "hf").rglob("plan.json"))
+    run("clean", DEST, "--remove")
+    assert not list((tmp_path / "hf").rglob("plan.json"))
+
+
+def test_an_adapter_merges_only_into_the_revision_that_it_names(hub, run, tmp_path, out):
+    for seed, folder in enumerate((old := tmp_path / "old", new := tmp_path / "new")):
+        training.llama(seed).save_pretrained(folder)
+    commit = hub.add("them/base", as_files(old))
+    tuned = get_peft_model(training.llama(), LoraConfig(init_lora_weights=False), revision=commit)
+    tuned.peft_config["default"].base_model_name_or_path = "them/base"
+    tuned.save_pretrained(adapter := tmp_path / "adapter", save_embedding_layers=False)
+    hub.repos["them/base"].commit("main", {"README.md": b"The same weights"})
+    run("convert", adapter, out, "--base", "them/base", "--dry-run")
+    assert "nothing shows" in run("convert", adapter, out, "--base", new, "--dry-run").out
+    hub.repos["them/base"].commit("main", as_files(new))
+    said = run("convert", adapter, out, "--base", "them/base", code=3).err
+    pinned = f"hf://them/base@{commit}"
+    assert pinned in said
+    run("convert", adapter, out, "--base", pinned)
+    models.assert_same_logits(out, tuned)
+
+
 def test_a_gitignore_cannot_drop_a_file(hub, run, step):
     hub.add("me/model", {".gitignore": b"config.json"})
     assert ".gitignore" in run("convert", step, DEST, code=5).err and commits(hub) == 1
@@ -238,6 +266,9 @@ def test_the_cache_serves_online_and_offline(hub, run, tmp_path, out):
     hub.log.clear()
     said = run("convert", "them/base", out, "--json", HF_HUB_OFFLINE="1").json
     assert said["status"] == "unchanged" and not hub.log
+    next((tmp_path / "hf").rglob("snapshots/*/generation_config.json")).unlink()
+    said = run("convert", "them/base", tmp_path / "other", code=3, HF_HUB_OFFLINE="1").err
+    assert "lacks generation_config.json" in said
     assert "here or on the Hub" in run("inspect", "them/nothing", code=3).err
 
 

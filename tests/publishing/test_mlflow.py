@@ -39,6 +39,9 @@ def test_one_version_that_resolves_to_the_export(tmp_path, out, how):
         assert "Registered models:/tiny/1" in (done := run(*command)).stdout, done.stderr
     assert (done := run(sys.executable, "-c", LOOK, tmp_path / "got")).returncode == 0, done.stderr
     assert_same(exported(tmp_path / "got"), model.state_dict())
+    if how:  # a model that returns after another is the newest version again
+        run(*command, "--overwrite", "--dtype", "bf16")
+        assert "Registered models:/tiny/3" in run(*command, "--overwrite").stdout
 
 
 def test_only_mlflow_is_known(convert, tmp_path):

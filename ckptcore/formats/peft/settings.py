@@ -29,7 +29,7 @@ _HARMLESS = """
     auto_mapping enable_lora ensure_weight_tying eva_config exclude_modules inference_mode
     layers_pattern layers_to_transform lora_bias lora_dropout lora_dtype lorap_emb_lr
     lorap_lr_ratio megatron_core merge_weights modules_to_tie peft_version
-    qalora_group_size revision runtime_config target_modules target_modules_to_tie unsloth_fixed
+    qalora_group_size runtime_config target_modules target_modules_to_tie unsloth_fixed
     use_dora
 """.split()  # noqa: SIM905
 _KEEP_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
@@ -46,6 +46,7 @@ class LoraSettings(BaseModel):
     peft_type: str | None = "LORA"
     task_type: str | None = None
     base_model_name_or_path: str | None = None
+    revision: str | None = None
     r: int | None = None
     lora_alpha: float = 8
     rank_pattern: dict[re.Pattern[str], int] | None = None

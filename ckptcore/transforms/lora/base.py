@@ -24,6 +24,7 @@ from ckptcore.transforms.context import Context
 from ckptcore.transforms.load import Input
 from ckptcore.transforms.lora.own_weights import is_plain, own_model
 from ckptcore.transforms.lora.read import TrainedAdapter
+from ckptcore.transforms.lora.revision import refuse_other_revision
 from ckptcore.transforms.samples import differ, sample, spread_over
 
 _QUANTIZED_COPY = re.compile(r"(-unsloth)?-bnb-[48]bit$")  # QLoRA's copy of a model
@@ -49,6 +50,7 @@ def refuse_wrong_base(base: Model, trained: TrainedAdapter, context: Context) ->
         )
     if adapter.has_base() and _holds_frozen_weights(base, adapter):
         return
+    refuse_other_revision(base.url, trained.settings, adapter.url, context.report)
     if name := trained.settings.base_model_name_or_path:
         _hold_against_name(base, name, adapter.url, context)
 
