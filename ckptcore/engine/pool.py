@@ -3,12 +3,12 @@
 import os
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
-from itertools import islice
 from typing import Any, Self, TypeVar
 
+from ckptcore.engine.loops import Loops
 from ckptcore.engine.readahead import Buffers, ReadAhead, Reads
 from ckptcore.errors import Stopped
 from ckptcore.job.options import DEFAULT_MEMORY
@@ -108,49 +108,6 @@ class WorkerPool:
             background.each(work, items)
 
     def _each(self, work: Callable[[T], None], items: Iterable[T]) -> None:
-        pending, lock = iter(items), threading.Lock()
-        errors: list[BaseException] = []
-        ended = _Ended(self.stop)
-
-        def loop() -> None:
-            try:
-                with background.stopping_on(ended):
-                    while True:
-                        background.raise_if_stopped()
-                        with lock:
-                            taken = list(islice(pending, 1))
-                        if not taken:
-                            return
-                        work(taken[0])
-            except BaseException as error:
-                errors.append(error)
-                ended.set()
-
-        futures = []
-        try:
-            for _ in range(self.workers):
-                futures.append(self._executor.submit(loop))
-            wait(futures, return_when=FIRST_COMPLETED)
-            _finish(futures)
-        except BaseException as error:  # Ctrl-C, or a pool that has been shut down
-            errors.append(Stopped("Stopped.") if self.stop.is_set() else error)
-            ended.set()
-            _finish(futures)
-        if errors:
-            raise next((e for e in errors if not isinstance(e, Stopped)), errors[0])
-
-
-def _finish(loops: list["Future[None]"]) -> None:
-    """Wait for the running loops. Cancel the loops that are still queued behind another file."""
-    wait([loop for loop in loops if not loop.cancel()])
-
-
-class _Ended(threading.Event):
-    """An event that is set when one call of `each` fails, or when the pool is stopped."""
-
-    def __init__(self, stop: threading.Event) -> None:
-        super().__init__()
-        self._stop = stop
-
-    def is_set(self) -> bool:
-        return super().is_set() or self._stop.is_set()
+        # On a store, the threads stay together, since one file at a time has the buffers.
+        queued = self.workers if self.remote else 1
+        Loops(self._executor, self.workers, self.stop, work, items).run(queued)

@@ -3,7 +3,6 @@
 import logging
 
 from ckptcore.containers import manifest
-from ckptcore.stages.card import add_card
 from ckptcore.workspace import destination, overwrite
 from ckptcore.workspace.plan_store import Workspace
 from ckptcore.workspace.run import Run, pool_for
@@ -21,6 +20,8 @@ def publish(workspace: Workspace) -> None:
         old = destination.check_free(plan.job)
         overwrite.check_staged(plan.job, staged, old)
         if plan.job.has_card:
+            from ckptcore.stages.card import add_card  # imports yaml
+
             plan, staged = add_card(workspace, plan, staged, pool)
         run.staging.publish(workspace, plan, staged, old, pool)
     log.info(f"Published {plan.summary.dest}")

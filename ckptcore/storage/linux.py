@@ -4,9 +4,10 @@ import ctypes
 import errno
 import os
 import sys
+import time
 from array import array
 from collections.abc import Callable
-from ctypes import c_int64, c_size_t, c_void_p
+from ctypes import c_int64, c_long, c_size_t, c_void_p
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -52,6 +53,13 @@ def same_bytes(first: memoryview, second: memoryview) -> bool:
     """Compare two writable buffers of one size. Python's `==` would hold the GIL."""
     starts = (ctypes.byref(ctypes.c_char.from_buffer(memory)) for memory in (first, second))
     return not _LIBC.memcmp(*starts, c_size_t(len(first)))
+
+
+def thread_time() -> float:
+    """Like `time.thread_time`, which may lose its core in the system call while it has the GIL."""
+    spent = (c_long * 2)()
+    _LIBC.clock_gettime(time.CLOCK_THREAD_CPUTIME_ID, spent)
+    return float(spent[0] + spent[1] / 1e9)
 
 
 def reserve(descriptor: int, size: int) -> None:

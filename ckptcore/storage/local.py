@@ -89,13 +89,13 @@ class LocalSink(Sink):
 
     def write(self, offset: int, data: memoryview) -> None:
         done, recycling = 0, self._paging.recycles()
-        started, cpu_started = time.monotonic(), time.thread_time()
+        started, cpu_started = time.monotonic(), linux.thread_time()
         while done < len(data):
             if recycling:
                 done += linux.uncached(os.pwritev, self._descriptor, data[done:], offset + done)
             else:
                 done += os.pwrite(self._descriptor, data[done:], offset + done)
-        cpu_seconds = time.thread_time() - cpu_started
+        cpu_seconds = linux.thread_time() - cpu_started
         if self._reads_back and not self._holds(offset, data):
             self._reads_back = False  # the verify stage will find the fault, and name the tensor
         linux.start_flush(self._descriptor, offset, done)
