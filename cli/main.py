@@ -8,6 +8,7 @@ import traceback
 from types import FrameType
 
 from ckptcore.errors import CkptError, GateError, Stopped, redact, storage_faults
+from ckptcore.util.interrupts import raise_again_if_dropped
 from ckptflow.cli import arguments
 
 
@@ -63,6 +64,7 @@ def run() -> None:
     gc.set_threshold(200_000)  # imports and plans make many objects, and next to no garbage
     signal.signal(signal.SIGTERM, _terminate)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` leaves it ignored
+    raise_again_if_dropped(KeyboardInterrupt)
     sys.excepthook = _print_traceback
     code = main(sys.argv[1:])
     if "prefect" in sys.modules:  # its own exit waits for a server that may be gone

@@ -12,6 +12,7 @@ from ckptcore.job.options import Job
 from ckptcore.stages.register import with_registration
 from ckptcore.stages.result import Result
 from ckptcore.storage.folder import Inputs
+from ckptcore.util.interrupts import raise_again_if_dropped
 from ckptcore.util.periodic import every
 from ckptcore.workspace.run import Run
 from ckptflow.client.api import Api
@@ -46,6 +47,7 @@ def _run_flow(job: Job, say: Callable[[str], None], is_embedded: bool) -> Result
         from ckptflow.tasks.prefect_internals import flush_logs_and_events, shared_client
         from ckptflow.tasks.reporting.outcome import outcomes
 
+    raise_again_if_dropped(TerminationSignal)
     known: list[Result | BaseException] = []
     outcomes.set(known)
     try:

@@ -15,6 +15,7 @@ from prefect.client.schemas.responses import SetStateStatus
 from prefect.exceptions import Abort, Pause
 from prefect.states import Pending
 
+from ckptcore.util.interrupts import raise_again_if_dropped
 from ckptflow.tasks.prefect_internals import flush_logs_and_events, run_existing, shared_client
 from ckptflow.tasks.reporting.outcome import label_as_ours
 
@@ -26,6 +27,7 @@ _ORPHAN_SECONDS = 3
 def execute(entry_point: str, identity: UUID) -> None:
     os.setpgrp()  # Ctrl-C is for `serve`, which then stops this process
     signal.signal(STOP, _abort)
+    raise_again_if_dropped(Abort)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with suppress(Abort, Pause), shared_client():
         client = get_client(sync_client=True)

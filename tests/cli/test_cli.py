@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import resource
+import signal
 import subprocess
 import sys
 
@@ -244,6 +245,32 @@ def test_a_tensor_far_larger_than_memory_and_more_files_than_descriptors(tmp_pat
             check=True,
         )
     assert_same(exported(tmp_path / "back"), weights(shape=(300, 4)))
+
+
+SIGNAL_IN_A_FINALIZER = """
+import signal, sys, time
+from ckptflow.cli import commands, main
+
+class Finalized:
+    def __del__(self):
+        signal.raise_signal({number})
+
+def long_command(arguments):
+    Finalized()
+    time.sleep(30)
+    return 0
+
+commands.run, sys.argv = long_command, ["ckptflow", "verify", "model"]
+main.run()
+"""
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_that_arrives_in_a_finalizer_stops_the_command(number):
+    script = SIGNAL_IN_A_FINALIZER.format(number=int(number))
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert ended.returncode == 128 + number
+    assert ended.stderr.startswith("Stopped.")
 
 
 def test_a_mistyped_path_is_pointed_out(cli, convert, tmp_path):
