@@ -18,7 +18,6 @@ import psutil
 import pytest
 import torch
 
-from ckptcore.job.options import Job
 from ckptflow.client import NotifyError, notify
 from ckptflow.service.servers import free_port, own_server
 from tests.support import stalling, training
@@ -149,7 +148,7 @@ def test_the_ui_shows_the_report_and_literal_names(site, first_export):
         plot = page.get_by_alt_text("Metrics over steps")
         assert plot.evaluate("image => image.decode().then(() => image.naturalWidth)") == 800
     schema = json.dumps(site.api.deployment("convert")["parameter_openapi_schema"])
-    assert Job.model_fields["dtype"].description in schema
+    assert "Cast the weights to bf16, fp16 or fp32." in schema
 
 
 def test_notify_retries_sends_credentials_and_fails_loudly(cli, site, monkeypatch):

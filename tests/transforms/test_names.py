@@ -139,9 +139,10 @@ def test_names_inside_a_whole_state(convert, mixtral, published, tmp_path, out):
     source = save_dcp({"model": published, "optimizer": moments, "step": 3}, tmp_path / "state")
     mixtral.config.save_pretrained(source)
     assert "--names live" in convert(source, "--to", "dcp").out
-    for target in ("colossal", "dcp"):
+    refusals = {"colossal": "would not load with the renamed", "dcp": "no group has the parameter"}
+    for target, refusal in refusals.items():
         options = ("--to", target, "--names", "live", "--overwrite", "--verify", "source")
-        assert "optimizer's state" in convert(source, *options, code=2).err
+        assert refusal in convert(source, *options, code=2).err
         convert(source, *options, "--exclude", "optimizer.*")
     want = {f"model.{name}": tensor for name, tensor in mixtral.state_dict().items()}
     got = load_dcp(out)
