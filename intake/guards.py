@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ckptcore.containers import manifest
-from ckptcore.errors import SourceError, TakenError, redact, some
+from ckptcore.errors import SourceError, TakenError, some
 from ckptcore.formats.assets import is_shared
 from ckptcore.job.options import Job
 from ckptcore.models.check.request import CheckResult
@@ -60,7 +60,7 @@ def guard_stages(site: Site, note: Record, stages: Stages) -> Stages:
 
 def _paths_of(plan: Plan) -> Record:
     """What a public manifest leaves out."""
-    job = plan.job.with_paths(redact).model_copy(update={"source": redact(plan.job.source)})
+    job = plan.job.redacted()
     paths = {"source": job.source, "read_from": plan.summary.source, "job": job.output_options()}
     return paths if job.has_card else {}
 

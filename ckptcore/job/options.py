@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from ckptcore.errors import redact
 from ckptcore.job import overrides
 from ckptcore.job.formats import TARGETS, TargetName, TargetOptions
 from ckptcore.job.paths import MAY_BE_HUB, ONE_PATH, SEVERAL_PATHS, split_weight
@@ -352,6 +353,10 @@ class Job(Options, _Ends):
     def absolute(self) -> Self:
         ends = {"source": urls.as_source(self.source), "dest": urls.normalize(self.dest)}
         return super().absolute().model_copy(update=ends)
+
+    def redacted(self) -> Self:
+        """The job without the passwords of the URLs that it reads, for what is stored."""
+        return self.with_paths(redact).model_copy(update={"source": redact(self.source)})
 
     @property
     def has_card(self) -> bool:

@@ -19,9 +19,8 @@ _BASE = "base_model_name_or_path"
 def public_export(export: Export) -> Export:
     files = dict(export.side_files)
     if file := files.get(TOKENIZER_CONFIG):
-        with suppress(
-            ValueError, AttributeError
-        ):  # the check has judged a file that does not parse
+        # The check has judged a file that does not parse.
+        with suppress(ValueError, AttributeError):
             before = json.loads(file if isinstance(file, bytes) else read_bytes(file.url) or b"")
             if (after := _without_paths(before)) != before:
                 files[TOKENIZER_CONFIG] = dump_json(after)
@@ -46,7 +45,4 @@ def _without_paths(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def _is_path(value: Any) -> bool:
     """A Hub id, such as `org/name`, is no path."""
-    if not (isinstance(value, str) and "/" in value):
-        return False
-    place = hub_urls.parse(f"hf://{value}")
-    return not place or bool(place.path)
+    return isinstance(value, str) and "/" in value and not hub_urls.parse_id(value)

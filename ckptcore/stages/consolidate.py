@@ -3,7 +3,7 @@
 from ckptcore.containers import manifest
 from ckptcore.containers.layout import Role
 from ckptcore.engine.stream import settle
-from ckptcore.errors import StorageError, redact
+from ckptcore.errors import StorageError
 from ckptcore.models.check.request import CheckResult
 from ckptcore.stages import gate
 from ckptcore.stages.rounding import Rounding, rounding_of
@@ -44,13 +44,12 @@ def _manifest(
 ) -> manifest.Manifest:
     job, summary = plan.job, plan.summary.with_check(verdict)
     checks = {"verify": job.verify, "check_finite": job.check_finite}
-    public = job.with_paths(redact).model_copy(update={"source": redact(job.source)})
     written: manifest.Manifest = {
         "format_version": manifest.FORMAT_VERSION,
         "ckptflow_version": VERSION,
         "fingerprint": plan.fingerprint,
         "source": {"url": summary.source, "format": summary.format, "ranks": summary.ranks},
-        "job": public.output_options() | checks,
+        "job": job.redacted().output_options() | checks,
         "model": {
             "names": summary.names,
             "checked": summary.checked,

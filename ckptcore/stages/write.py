@@ -71,12 +71,13 @@ def write(workspace: Workspace, file: str) -> Written:
 
 
 def _upload_early(workspace: Workspace, file: str, receipt: Receipt, pool: WorkerPool) -> None:
-    if workspace.uploads_early and receipt.record["tensors"]:
-        url = workspace.url(file)
-        if not hub_uploads.is_uploaded(workspace, file):
-            if not is_verified(store(url).stat(url), receipt.findings):
-                read_back(url, receipt.record, pool)
-            hub_uploads.upload_and_free(workspace, file, receipt.record)
+    is_due = workspace.uploads_early and receipt.record["tensors"]
+    if not is_due or hub_uploads.is_uploaded(workspace, file):
+        return
+    url = workspace.url(file)
+    if not is_verified(store(url).stat(url), receipt.findings):
+        read_back(url, receipt.record, pool)
+    hub_uploads.upload_and_free(workspace, file, receipt.record)
 
 
 def _is_intact(workspace: Workspace, file: str, receipt: Receipt, pool: WorkerPool) -> bool:

@@ -39,3 +39,9 @@ def parse(url: str) -> HubPath | None:
     if not (found := _URL.fullmatch(url)):
         return None
     return HubPath(found["repo"], unquote(found["revision"] or "main"), found["path"] or "")
+
+
+def parse_id(text: str) -> HubPath | None:
+    """None unless `text` names a whole repository, as `org/name` does."""
+    place = parse(f"hf://{text}")
+    return place if place and not place.path else None

@@ -55,7 +55,7 @@ def upload(workspace: Workspace, file: str) -> Any:
 
 def upload_and_free(workspace: Workspace, file: str, record: FileRecord) -> None:
     operation = upload(workspace, file)
-    if operation._is_uploaded and record["tensors"]:
+    if operation._is_uploaded:
         sha256 = json.dumps(operation.upload_info.sha256.hex()).encode()
         store(workspace.receipts).write_bytes(_note(workspace, file), sha256)
         for length in (record["tensors"][0].offset, record["size"]):

@@ -1,6 +1,7 @@
 """The hidden folder beside a destination, in which its export is built.
 
-How that export becomes visible depends on the storage: see `DiskStaging` and `StoreStaging`.
+How that export becomes visible depends on the storage: see `DiskStaging`, `StoreStaging` and
+`HubStaging`.
 """
 
 import re

@@ -43,7 +43,8 @@ def lay_out(export: Export, options: Options, inputs: Inputs) -> list[FileLayout
         raise OptionError("--to megatron writes Megatron's names.", "Leave out --names.")
     if options.selection == "all" and not export.optimizer:
         raise OptionError(f"{export.url} has no optimizer.", "Leave out --select all.")
-    tensors, args = as_stored(export, options), _args(export, options)
+    weights = weights_as_stored(export, options)
+    tensors, args = weights | slots_as_stored(weights, export, options), _args(export, options)
     size = sum(node.nbytes for node in tensors.values())
     ranks = options.ranks or max(-(-size // options.max_shard_size), _LEAST_FILES)
     numbers = count()
@@ -51,7 +52,7 @@ def lay_out(export: Export, options: Options, inputs: Inputs) -> list[FileLayout
         name: [Shard(next(numbers) % ranks, Region(box)) for box in _chunks(name, node.shape)]
         for name, node in tensors.items()
     }
-    states = dict.fromkeys(_extra_states(weights_as_stored(export, options)), [None])  # noqa: RUF024
+    states = dict.fromkeys(_extra_states(weights), [None])  # noqa: RUF024
     stored = replace(export, tensors=tensors, values=states, paths={})
     namespace = Record(Global("argparse", "Namespace"), state=args, called=False)
     common = {"args": namespace, "checkpoint_version": 3.0, "iteration": 0}
@@ -70,7 +71,8 @@ def lay_out(export: Export, options: Options, inputs: Inputs) -> list[FileLayout
 
 
 def as_stored(export: Export, options: Options) -> dict[str, Node]:
-    return weights_as_stored(export, options) | slots_as_stored(export, options)
+    weights = weights_as_stored(export, options)
+    return weights | slots_as_stored(weights, export, options)
 
 
 def _args(export: Export, options: Options) -> dict[str, Any]:

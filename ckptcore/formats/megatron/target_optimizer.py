@@ -10,16 +10,17 @@ from ckptcore.formats.megatron import layout
 from ckptcore.formats.megatron.buckets import MASTER
 from ckptcore.formats.megatron.optimizer import is_decayed
 from ckptcore.formats.megatron.settings import MegatronRun
-from ckptcore.formats.megatron.target_keys import layout_args, to_run_keys, weights_as_stored
+from ckptcore.formats.megatron.target_keys import layout_args, to_run_keys
 from ckptcore.job.options import Options
 from ckptcore.tensors.compute import cast
 from ckptcore.tensors.dtypes import F32
-from ckptcore.tensors.node import Fill, Node
+from ckptcore.tensors.node import Fill, Node, Tensors
 
 _KIND = "fully_reshardable"
 
 
-def slots_as_stored(export: Export, options: Options) -> dict[str, Node]:
+def slots_as_stored(weights: Tensors, export: Export, options: Options) -> dict[str, Node]:
+    """The stored `weights` become the masters."""
     if not (optimizer := export.optimizer):
         return {}
     optimizer.require_plain_adam("Megatron")
@@ -30,7 +31,7 @@ def slots_as_stored(export: Export, options: Options) -> dict[str, Node]:
             for name, weight in export.model_tensors.items()
         }
         slots[slot] = to_run_keys(moments, export, options)
-    slots[MASTER] = {key: cast(t, F32) for key, t in weights_as_stored(export, options).items()}
+    slots[MASTER] = {key: cast(t, F32) for key, t in weights.items()}
     trained = [key for key, moment in slots[MOMENTS[0]].items() if not _is_zeros(moment)]
     return {f"optimizer.state.{slot}.{key}": slots[slot][key] for slot in slots for key in trained}
 

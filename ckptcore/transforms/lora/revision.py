@@ -14,8 +14,8 @@ def _pinned_base(settings: LoraSettings) -> hub_urls.HubPath | None:
     name, revision = settings.base_model_name_or_path, settings.revision
     if not name or os.path.isdir(name) or not revision or revision == "main":
         return None
-    place = hub_urls.parse(f"hf://{name}")
-    return place._replace(revision=revision) if place and not place.path else None
+    place = hub_urls.parse_id(name)
+    return place._replace(revision=revision) if place else None
 
 
 def refuse_other_revision(base: str, settings: LoraSettings, adapter: str, report: Report) -> None:
