@@ -163,7 +163,8 @@ def test_a_teams_day(cli, day, tmp_path, monkeypatch):
         assert events[0]["loads"] and events[0]["warnings"] == []
     for name, cause in (("diverged/step-1", "loss 9.7"), ("damaged/step-1", "CRC")):
         assert cause in api.runs(name, "FAILED")[0]["state"]["message"]
-        assert cause in api.events("checkpoint.failed", name)[0]["error"]
+        events = wait_for(lambda name=name: api.events("checkpoint.failed", name))
+        assert cause in events[0]["error"]
     assert day.log.read_text().count("CRC") == 1
 
     # After a clean restart, the schedule finds a checkpoint that was saved well after it.

@@ -89,11 +89,14 @@ def test_a_plain_http_event_ends_in_one_verified_export(cli, site, trained, firs
     )
     assert sorted(event["status"] for event in events) == ["published", "unchanged"]
     assert [event["metrics"] for event in events] == [METRICS] * 2
-    tasks = {task["name"] for run in first_export for task in site.api.of_run("task_runs", run)}
-    assert {"plan", "check", "dedup", "write model-00001-of-00003.safetensors", "publish"} <= tasks
-    assert "verify" in tasks
-    logs = [log["message"] for run in first_export for log in site.api.of_run("logs", run)]
-    assert "Selected 21 tensors under model." in logs
+
+    def recorded(kind, field):
+        return {item[field] for run in first_export for item in site.api.of_run(kind, run)}
+
+    # The server records tasks and logs in batches, some time after their run has ended.
+    tasks = {"plan", "check", "dedup", "write model-00001-of-00003.safetensors", "verify", "publish"}
+    wait_for(lambda: tasks <= recorded("task_runs", "name"))
+    wait_for(lambda: "Selected 21 tensors under model." in recorded("logs", "message"))
 
 
 def save_diverged(folder):
