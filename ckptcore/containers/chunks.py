@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ckptcore.containers import copying
-from ckptcore.containers.copies import COPY, DIMS, NO_CRC, Copies, Form, keep_used, padded
+from ckptcore.containers.copies import COPY, DIMS, NO_CRC, Copies, Form, padded
 from ckptcore.containers.dcp_item import Archived
 from ckptcore.tensors.boxes import Box, Shape
 from ckptcore.tensors.checksums import Blob
@@ -17,6 +17,7 @@ from ckptcore.tensors.reader import Extent, Reader
 from ckptcore.tensors.scratch import Array, contiguous
 from ckptcore.tensors.stored import Leaves, Stored
 from ckptcore.tensors.views import Replicated, Tile, Tiled
+from ckptcore.util.columns import keep_used
 from ckptcore.util.packing import pack, pack_texts, unpack, unpack_texts
 
 FEWEST = 8  # fewer chunks are quicker as nodes
@@ -54,7 +55,7 @@ class Chunks(Leaves):
     def rows(self) -> Array:
         return np.frombuffer(self.table, CHUNK)
 
-    def copies(self, name: str, boxes: Array, targets: Sequence[int]) -> Copies:
+    def copies(self, name: str, boxes: Array, targets: Sequence[int] | Array) -> Copies:
         """The copies that put each of `boxes` at its target, in row-major order.
 
         `boxes` comes from `box_table`. Errors name the tensor `name`, unless that is empty.
@@ -102,7 +103,11 @@ class Chunks(Leaves):
 
     def read(self, box: Box, out: Array, reader: Reader) -> None:
         with contiguous(out) as target:
-            copying.copy(self.copies("", box_table([box]), [0]), target.reshape(-1), reader)
+            copies = self.copies("", box_table([box]), [0])
+            partial = copying.copy(copies, target.reshape(-1), reader)
+        for blob, _, stretches in partial.accounts():
+            for stretch in stretches:
+                reader.crc_tracker.note_stretch(blob, stretch, reader.tensor)
 
     def extents(self, box: Box) -> Iterator[Extent]:
         return copying.extents(self.copies("", box_table([box]), [0]))

@@ -1,17 +1,16 @@
 """Many copies from stored chunks into one buffer, as a table with a row for each copy. No IO."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from math import prod
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ckptcore.tensors.boxes import Shape
 from ckptcore.tensors.dtypes import BY_NAME, DType
 from ckptcore.tensors.scratch import Array
+from ckptcore.util.columns import concatenate, keep_used
 from ckptcore.util.packing import pack, pack_texts, unpack, unpack_texts
-
-T = TypeVar("T", bound=Hashable)
 
 DIMS = 4  # a box with fewer dims gets leading dims of size 1
 NO_CRC = -1
@@ -69,9 +68,9 @@ class Copies(NamedTuple):
         if len(tables) < 2:
             return tables[0] if tables else Copies()
         rows = np.concatenate([table.rows.view(np.uint8) for table in tables]).view(COPY)
-        forms, rows["form"] = _renumber([(t.forms, t.rows["form"]) for t in tables])
-        urls, rows["file"] = _renumber([(t.urls, t.rows["file"]) for t in tables])
-        names, rows["tensor"] = _renumber([(t.names, t.rows["tensor"]) for t in tables])
+        forms, rows["form"] = concatenate([(t.forms, t.rows["form"]) for t in tables])
+        urls, rows["file"] = concatenate([(t.urls, t.rows["file"]) for t in tables])
+        names, rows["tensor"] = concatenate([(t.names, t.rows["tensor"]) for t in tables])
         return Copies(forms, urls, names, rows)
 
     def between(self, start: int, stop: int, moved_to: int) -> "Copies":
@@ -97,33 +96,16 @@ class Copies(NamedTuple):
 
     def encode(self) -> tuple[Any, ...]:
         forms = [form.encode() for form in self.forms]
-        return forms, pack_texts(self.urls), self.names, pack(self.rows.tobytes())
+        return forms, pack_texts(self.urls), pack_texts(self.names), pack(self.rows.tobytes())
 
     @staticmethod
     def decode(fields: list[Any]) -> "Copies":
         forms, urls, names, rows = fields
         table = np.frombuffer(unpack(rows), COPY)
-        return Copies(tuple(map(Form.decode, forms)), unpack_texts(urls), tuple(names), table)
+        return Copies(
+            tuple(map(Form.decode, forms)), unpack_texts(urls), unpack_texts(names), table
+        )
 
 
 def padded(numbers: Shape, filler: int) -> Shape:
     return (filler,) * (DIMS - len(numbers)) + numbers
-
-
-def keep_used(items: tuple[T, ...], indices: Array) -> tuple[tuple[T, ...], Array]:
-    """Keep the `items` that `indices` refer to, and return their new indices too."""
-    used, renumbered = np.unique(indices, return_inverse=True)
-    return tuple(items[index] for index in used.tolist()), renumbered
-
-
-def _renumber(columns: list[tuple[tuple[T, ...], Array]]) -> tuple[tuple[T, ...], Array]:
-    """Join columns of indices, each into items of its own, into one column and one tuple."""
-    numbers: dict[T, int] = {}
-    mappings: dict[tuple[T, ...], Array] = {}  # most tensors lie in the same files
-    parts = []
-    for items, indices in columns:
-        if (mapping := mappings.get(items)) is None:
-            new = [numbers.setdefault(item, len(numbers)) for item in items]
-            mapping = mappings[items] = np.array(new, np.int64)
-        parts.append(mapping[indices])
-    return tuple(numbers), np.concatenate(parts)

@@ -15,20 +15,21 @@ import numpy as np
 from ckptcore.containers.copies import DIMS, NO_CRC, Copies, Form, padded
 from ckptcore.containers.dcp_item import Archived
 from ckptcore.containers.frames import FramePattern, learn_frame
-from ckptcore.errors import SourceError, concerning
+from ckptcore.errors import concerning
 from ckptcore.native.library import call
 from ckptcore.storage import urls
 from ckptcore.tensors.boxes import Box
-from ckptcore.tensors.checksums import Blob, Stretch
+from ckptcore.tensors.checksums import Blob
 from ckptcore.tensors.reader import Extent, Reader
 from ckptcore.tensors.scratch import Array, scratch
 from ckptcore.tensors.stored import Leaf, Stored
+from ckptcore.tensors.stretches import FIELDS, Stretches
 from ckptcore.util.sizes import KiB, MiB
 
 _ARENA = MiB + 16 * KiB  # a larger piece is worth a node, which reads straight into its place
 _KEPT_FRAMES = 4096
 _NOT_COPIED, _FRAME_DIFFERS, _DONE, _PARTIAL = range(4)  # as in `native/core.h`
-_OUTCOME = np.dtype([(name, "<i8") for name in ("status", "start", "stop", "crc", "stored_crc")])
+_OUTCOME = np.dtype([("status", "<i8"), ("stretch", "<i8", FIELDS)])
 _NO_FRAME = FramePattern(head=-1)
 _NO_PATHS = np.empty(0, np.uint8), np.empty(0, np.int64)
 
@@ -43,18 +44,22 @@ def leaf_of(form: Form, url: str, offset: int, crc: int) -> Leaf:
     return Archived(form.dtype, form.shape, url, offset, form.length, False)
 
 
-def copy(copies: Copies, out: Array, reader: Reader) -> None:
-    """Fill the targets of `copies` in the bytes `out`."""
+def copy(copies: Copies, out: Array, reader: Reader) -> Stretches:
+    """Fill the targets of `copies` in the bytes `out`.
+
+    Returns the CRCs of the chunks that the compiled loop read in part, for the caller to check.
+    """
     if not len(copies.rows):
-        return
+        return Stretches()
     copies = _in_file_order(copies)
-    frames, outcomes = _run(copies, out, reader)
+    _, outcomes = _run(copies, out, reader)
     status = outcomes["status"]
-    if (status == _DONE).all():
-        return
-    partial = np.flatnonzero(status == _PARTIAL)
-    _note_crcs(copies, frames, copies.rows.take(partial), outcomes.take(partial), reader)
-    left = copies.rows.take(np.flatnonzero(~_is_copied(status)))
+    if status.min() < _DONE:
+        _copy_by_nodes(copies, copies.rows.take(np.flatnonzero(status < _DONE)), out, reader)
+    return Stretches(copies.urls, copies.names, outcomes["stretch"][status == _PARTIAL])
+
+
+def _copy_by_nodes(copies: Copies, left: Array, out: Array, reader: Reader) -> None:
     targets = (left[field].tolist() for field in ("tensor", "target", "steps"))
     for (leaf, box), tensor, target, steps in zip(_boxes(copies, left), *targets, strict=True):
         into = np.ndarray(
@@ -73,11 +78,7 @@ def find_heads(copies: Copies, reader: Reader) -> list[int] | None:
     """The size of each form's head, if every chunk has the frame of its form."""
     widest = max(form.dtype.size for form in copies.forms)
     frames, outcomes = _run(_in_file_order(copies), np.empty(widest, np.uint8), reader)
-    return [frame.head for frame in frames] if _is_copied(outcomes["status"]).all() else None
-
-
-def _is_copied(status: Array) -> Array:
-    return np.asarray((status == _DONE) | (status == _PARTIAL))
+    return [frame.head for frame in frames] if outcomes["status"].min() >= _DONE else None
 
 
 def _in_file_order(copies: Copies) -> Copies:
@@ -176,24 +177,6 @@ def _local_paths(files: tuple[str, ...]) -> tuple[Array, Array] | None:
     paths = [os.fsencode(path) + b"\0" for path in files]
     starts = [*accumulate(map(len, paths[:-1]), initial=0)]
     return np.frombuffer(b"".join(paths), np.uint8), np.array(starts, np.int64)
-
-
-def _note_crcs(
-    copies: Copies, frames: list[FramePattern], rows: Array, outcomes: Array, reader: Reader
-) -> None:
-    """Hand the CRCs of the chunks that were read in part to the reader's tracker."""
-    sizes = [form.nbytes for form in copies.forms]
-    columns = (rows[field].tolist() for field in ("form", "file", "offset", "tensor"))
-    note, name = reader.crc_tracker.note_stretch, ""
-    try:
-        for form, file, offset, tensor, outcome in zip(*columns, outcomes.tolist(), strict=True):
-            _, start, stop, crc, stored_crc = outcome
-            blob = Blob(copies.urls[file], offset + frames[form].head, sizes[form], stored_crc)
-            name = copies.names[tensor]
-            note(blob, Stretch(start, stop, crc), name or reader.tensor)
-    except SourceError:  # a context for each row would double this loop's time
-        with _concerning(name, reader):
-            raise
 
 
 def _concerning(name: str, reader: Reader) -> AbstractContextManager[None]:

@@ -20,7 +20,7 @@ from ckptcore.storage import store
 from ckptcore.storage.base import File, MemoryFile, PatchedFile
 from ckptcore.storage.local import LocalFile
 from ckptcore.tensors.boxes import Box
-from ckptcore.tensors.checksums import Blob, Unsettled, check_rest
+from ckptcore.tensors.checksums import Blob, check_rest
 from ckptcore.tensors.node import Decode, immutable
 from ckptcore.tensors.reader import Extent, Reader
 from ckptcore.tensors.scratch import Array
@@ -103,7 +103,7 @@ class Archived(Leaf):
                 "as the metadata says. The two are from different saves, or one is damaged."
             )
         if held and self.zstd:  # nobody can reread this blob later, so it is checked now
-            check_rest(held, Unsettled(stored.blob, "", []))
+            check_rest(held, stored.blob)
             # The blob's offsets count from the inflated start, so only its URL can be unique.
             blob = stored.blob._replace(url=f"{self.url} at byte {self.offset}", crc=None)
             stored = replace(stored, blob=blob)
@@ -133,7 +133,7 @@ class ArchivedValue:
             archive = Zip(file, offset, size)
             for name, member in archive.members.items():
                 if member.crc:
-                    check_rest(file, Unsettled(archive.blob(name), "", []))
+                    check_rest(file, archive.blob(name))
 
     def _archive(self) -> tuple[File, int, int]:
         url, offset, size, _ = self.extent

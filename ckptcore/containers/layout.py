@@ -1,9 +1,11 @@
 """The layout of an export's files. Each file is a sequence of literal bytes and tensors."""
 
 from bisect import bisect_left
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
+from itertools import accumulate
 from typing import NamedTuple
 
 from ckptcore.containers.copies import Copies
@@ -81,47 +83,41 @@ class TensorFrame(NamedTuple):
         return [RawBytes(self.head), tensor, self.tail]
 
 
-@dataclass(slots=True)
+@dataclass
 class SmallTensors:
     """A run of small tensors, each in a frame, as columns rather than as a section for each.
 
     Attributes:
         frames: The distinct frames, into which `frame_numbers` point.
         starts: Where each tensor begins in the whole tensor of its name; empty for the origin.
-        bounds: Where each frame begins in the run, and where the last one ends.
         copies: What fills the tensors, with sorted targets that count from the run's start.
         nodes: The tensors that `copies` does not fill, by their number.
     """
 
-    frames: list[TensorFrame] = field(default_factory=list)
-    frame_numbers: list[int] = field(default_factory=list)
-    names: list[str] = field(default_factory=list)
-    starts: list[Shape] = field(default_factory=list)
-    bounds: list[int] = field(default_factory=lambda: [0])
-    copies: Copies = field(default_factory=Copies)
-    nodes: dict[int, Node] = field(default_factory=dict)
-    _numbers: dict[tuple[str, Shape], int] = field(default_factory=dict)
+    frames: tuple[TensorFrame, ...]
+    frame_numbers: Sequence[int]
+    names: Sequence[str]
+    starts: Sequence[Shape]
+    copies: Copies
+    nodes: dict[int, Node]
 
     @staticmethod
     def can_hold(frame: TensorFrame) -> bool:
         return frame.length <= BLOCK
 
-    def add(self, name: str, start: Shape, frame: TensorFrame, node: Node | None) -> None:
-        number = self._numbers.setdefault(frame[:2], len(self.frames))
-        if number == len(self.frames):
-            self.frames.append(frame)
-        if node:
-            self.nodes[len(self.names)] = node
-        self.frame_numbers.append(number)
-        self.names.append(name)
-        self.starts.append(start)
-        self.bounds.append(self.bounds[-1] + frame.length)
+    @cached_property
+    def bounds(self) -> list[int]:
+        """Where each frame begins in the run, and where the last one ends."""
+        lengths = [frame.length for frame in self.frames]
+        return list(accumulate(map(lengths.__getitem__, self.frame_numbers), initial=0))
 
-    def between(self, start: int, stop: int) -> list[tuple[int, int]]:
-        """The number of each tensor between two bounds, and its elements' offset from `start`."""
-        bounds, heads = self.bounds, [len(frame.head) for frame in self.frames]
-        numbers = range(bisect_left(bounds, start), bisect_left(bounds, stop))
-        return [(n, bounds[n] - start + heads[self.frame_numbers[n]]) for n in numbers]
+    def between(self, start: int, stop: int) -> range:
+        """The numbers of the tensors between two bounds."""
+        return range(bisect_left(self.bounds, start), bisect_left(self.bounds, stop))
+
+    def offset_of(self, number: int) -> int:
+        """Where a tensor's elements begin in the run."""
+        return self.bounds[number] + len(self.frames[self.frame_numbers[number]].head)
 
     @property
     def nbytes(self) -> int:
@@ -151,11 +147,11 @@ class FileLayout:
 
     def tensors(self) -> list[tuple[str, str]]:
         """The name and dtype of each tensor, or shard of a tensor, in the file's order."""
-        found = []
+        found: list[tuple[str, str]] = []
         for section in self.sections:
             if isinstance(section, SmallTensors):
-                dtypes = (section.frames[number].dtype for number in section.frame_numbers)
-                found += list(zip(section.names, dtypes, strict=True))
+                dtypes = [section.frames[number].dtype for number in section.frame_numbers]
+                found += zip(section.names, dtypes, strict=True)
             elif isinstance(section, TensorBytes) and section.region:
                 found.append((section.name, section.node.dtype.name))
         return found

@@ -1,11 +1,10 @@
 """`ckptflow.json`: what an export holds, where it came from, and the hashes that prove it."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import lru_cache
 from math import prod
-from operator import itemgetter
 from sys import intern
 from typing import Any, NamedTuple, NotRequired, TypedDict, cast
 
@@ -21,7 +20,7 @@ CARD = "README.md"
 FORMAT_VERSION = 1
 # Tensors are hashed in blocks of this size, so that a hash does not depend on who wrote what.
 BLOCK = MiB
-_REQUIRED = itemgetter("name", "dtype", "shape", "offset", "hash")
+_as_json = lru_cache(2**12)(json.dumps)
 _FAULTS = (ValueError, LookupError, TypeError, AttributeError, RecursionError, Unsupported)
 
 
@@ -65,7 +64,9 @@ class ModelRecord(TypedDict):
     adapters: NotRequired[list[str]]  # a digest of each adapter that is merged into the weights
 
 
-class Manifest(TypedDict):
+class Head(TypedDict):
+    """All of a manifest but its files."""
+
     format_version: int
     ckptflow_version: str
     fingerprint: str  # of the job and of the files that it read
@@ -79,6 +80,9 @@ class Manifest(TypedDict):
     commits: NotRequired[dict[str, str]]  # of the Hub's models that were read, by REPO@REVISION
     is_public: NotRequired[bool]  # whether paths are left out, and the export may have a card
     card: NotRequired[str]  # a hash of the card, if ckptflow wrote that
+
+
+class Manifest(Head):
     files: dict[str, FileRecord]
 
 
@@ -89,46 +93,58 @@ def without_card(found: Manifest) -> Manifest:
 
 
 def dump(manifest: Manifest) -> list[bytes]:
-    """Serialize in parts, with one line per tensor, which stays readable for 100,000 tensors."""
-    head = json.dumps({k: v for k, v in manifest.items() if k != "files"}, indent=2)
-    parts, as_json = [f'{head[:-2]},\n  "files": {{'.encode()], cache(json.dumps)
+    return dump_with(manifest, {name: dump_record(r) for name, r in manifest["files"].items()})
 
-    def row(piece: Piece) -> str:
-        name, dtype, shape, offset, hashed, start, flat = piece
-        return (
-            f'\n      {{"name": {as_json(name)}, "dtype": "{dtype}", "shape": {as_json(shape)}, '
-            f'"offset": {offset}, "hash": "{hashed}"'
-            + (f', "start": {as_json(start)}' if start else "")
-            + (f', "flat": {as_json(flat)}}}' if flat else "}")
-        )
 
-    for number, (name, record) in enumerate(manifest["files"].items()):
-        opening = json.dumps({name: {**record, "tensors": []}})[1:-3]
-        rows = ",".join(map(row, record["tensors"]))
-        parts.append(f"{',' if number else ''}\n    {opening}{rows}]}}".encode())
+def dump_with(head: Head, records: Mapping[str, str]) -> list[bytes]:
+    """Serialize a manifest in parts. `records` has each file's text from `dump_record`."""
+    opening = json.dumps({k: v for k, v in head.items() if k != "files"}, indent=2)
+    parts = [f'{opening[:-2]},\n  "files": {{'.encode()]
+    for number, (name, text) in enumerate(records.items()):
+        parts.append(f"{',' if number else ''}\n    {json.dumps(name)}: {text}".encode())
     return [*parts, b"\n  }\n}\n"]
 
 
-def pieces_of(rows: Iterable[Sequence[Any]]) -> list[Piece]:
-    """Make pieces from their fields in JSON. Equal names and shapes share their memory."""
-    return [
-        Piece(
-            intern(name), intern(dtype), _shared(*shape), offset, hashed, _shared(*start), (*flat,)
-        )
-        for name, dtype, shape, offset, hashed, start, flat in rows
+def dump_record(record: FileRecord) -> str:
+    """JSON with one line per tensor, which stays readable for 100,000 tensors."""
+    rows = [
+        f'\n      {{"name": {_as_json(name)}, "dtype": "{dtype}", "shape": {_as_json(shape)}, '
+        f'"offset": {offset}, "hash": "{hashed}"{_field("start", start)}{_field("flat", flat)}}}'
+        for name, dtype, shape, offset, hashed, start, flat in record["tensors"]
     ]
+    return f"{json.dumps({**record, 'tensors': []})[:-2]}{','.join(rows)}]}}"
+
+
+@lru_cache(2**12)
+def _field(key: str, numbers: Shape) -> str:
+    return f', "{key}": {list(numbers)}' if numbers else ""
+
+
+def load_record(text: str) -> FileRecord:
+    return cast(FileRecord, json.loads(text, object_hook=_with_pieces))
 
 
 @lru_cache(2**16)
 def _shared(*numbers: int) -> Shape:
+    """Equal shapes share their memory."""
     return as_shape(numbers)
 
 
 def _with_pieces(fields: dict[str, Any]) -> dict[str, Any]:
     """Convert each file's record as soon as it is parsed, since dicts take thrice the memory."""
     if "crc32" in fields and type(fields.get("tensors")) is list:
-        rows = ((*_REQUIRED(p), p.get("start", ()), p.get("flat", ())) for p in fields["tensors"])
-        fields["tensors"] = pieces_of(rows)
+        fields["tensors"] = [
+            Piece(
+                intern(row["name"]),
+                intern(row["dtype"]),
+                _shared(*row["shape"]),
+                row["offset"],
+                row["hash"],
+                _shared(*row["start"]) if "start" in row else (),
+                tuple(row["flat"]) if "flat" in row else (),
+            )
+            for row in fields["tensors"]
+        ]
     return fields
 
 
@@ -185,10 +201,10 @@ def _check(document: dict[str, Any]) -> None:
             raise ValueError(f"the file {name!r} is outside the export")
         texts.append(record["crc32"])
         end = 0
-        for piece in record["tensors"]:
-            if not (type(piece.offset) is int and piece.offset >= end and type(piece.hash) is str):
-                raise ValueError(f"{piece.name} overlaps the tensor before it, or has no hash")
-            end = piece.offset + piece.nbytes
+        for tensor, dtype, shape, offset, hashed, _, flat in record["tensors"]:
+            if not (type(offset) is int and offset >= end and type(hashed) is str):
+                raise ValueError(f"{tensor} overlaps the tensor before it, or has no hash")
+            end = offset + _size_of(dtype, shape, flat)
         if end > as_shape([record["size"]])[0]:
             raise ValueError(f"the tensors of {name} reach past its end")
     if not document["files"] or not all(isinstance(text, str) for text in texts):

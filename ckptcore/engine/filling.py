@@ -27,7 +27,7 @@ def fill(slab: Slab, buffer: Array, reader: Reader, is_remote: bool) -> None:
     with nullcontext() if is_remote else _lock_if_pieces_are_small(segments, slab.size):
         for segment, tensor in segments:
             _read(segment, tensor, buffer, reader)
-    copying.copy(_copies(slab), buffer, reader)
+    reader.crc_tracker.defer(copying.copy(_copies(slab), buffer, reader))
 
 
 def extents(slab: Slab) -> Iterator[Extent]:
@@ -45,10 +45,15 @@ def _node_segments(slab: Slab) -> Iterator[tuple[Segment, TensorBytes]]:
             case TensorBytes(node=node) if segment.size and not isinstance(node, Chunks):
                 yield segment, segment.section
             case SmallTensors(nodes=nodes) if nodes:
-                for number, position in segment.section.between(segment.start, segment.stop):
-                    if number in nodes and nodes[number].numel:
-                        tensor = TensorBytes.whole(segment.section.names[number], nodes[number])
-                        yield Segment(tensor, 0, tensor.nbytes, segment.position + position), tensor
+                yield from _small_nodes(segment, segment.section)
+
+
+def _small_nodes(segment: Segment, run: SmallTensors) -> Iterator[tuple[Segment, TensorBytes]]:
+    for number in run.between(segment.start, segment.stop):
+        if (node := run.nodes.get(number)) and node.numel:
+            tensor = TensorBytes.whole(run.names[number], node)
+            position = segment.position + run.offset_of(number) - segment.start
+            yield Segment(tensor, 0, tensor.nbytes, position), tensor
 
 
 def _copies(slab: Slab) -> Copies:

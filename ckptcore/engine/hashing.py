@@ -1,12 +1,13 @@
 """Hashes the segments of a slab, and combines the slabs in order into the file's record."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_128, xxh3_128_digest, xxh3_128_hexdigest
 from zlib_ng.zlib_ng import crc32, crc32_combine
 
-from ckptcore.containers.layout import RawBytes, SmallTensors, TensorBytes
+from ckptcore.containers.layout import RawBytes, SmallTensors, TensorBytes, TensorFrame
 from ckptcore.containers.manifest import BLOCK, FileRecord, Piece
 from ckptcore.engine.slabs import Segment, Slab, Span
 from ckptcore.native.library import call
@@ -42,23 +43,31 @@ def digest(segment: Segment, buffer: Array, slab_offset: int) -> Digest:
     return Digest(crc_of(view), (span,) if section.region else (), b"".join(blocks))
 
 
-def _digest_small(section: SmallTensors, segment: Segment, data: Array, offset: int) -> Digest:
-    places = section.between(segment.start, segment.stop)
-    frames = [section.frames[section.frame_numbers[number]] for number, _ in places]
-    ranges = [(at, frame.nbytes) for (_, at), frame in zip(places, frames, strict=True)]
-    call("checksum_each", data, np.array(ranges, np.int64), crcs := np.empty(len(ranges), "<u4"))
-    view, spans, pieces = data.data, [], []
-    for (number, at), frame, crc in zip(places, frames, crcs.tolist(), strict=True):
-        dtype, shape, size, head, tail = frame
-        view[at - len(head) : at] = head
-        view[at + size : at + size + len(tail.data)] = tail.data
-        for position, _ in tail.crcs:
-            view[at + size + position : at + size + position + 4] = crc.to_bytes(4, "little")
-        name, start = section.names[number], section.starts[number]
+def _digest_small(run: SmallTensors, segment: Segment, data: Array, offset: int) -> Digest:
+    chosen = run.between(segment.start, segment.stop)
+    rows = slice(chosen.start, chosen.stop)
+    numbers = run.frame_numbers[rows]
+    call("write_frames", *_frame_tables(run.frames), np.array(numbers, np.int64), data)
+    view, frames, spans, pieces = data.data, run.frames, [], []
+    columns = numbers, run.names[rows], run.starts[rows], run.bounds[rows]
+    for number, name, start, bound in zip(*columns, strict=True):
+        dtype, shape, size, head, _ = frames[number]
+        at = bound - segment.start + len(head)
         hashed = xxh3_128_hexdigest(xxh3_128_digest(view[at : at + size]) if size else b"")
         pieces.append(Piece(name, dtype, shape, offset + at, hashed, start))
         spans.append((name, dtype, segment.position + at, size))
     return Digest(crc_of(view), tuple(spans), pieces=tuple(pieces))
+
+
+@lru_cache(16)  # the ranks' files mostly have the same frames
+def _frame_tables(frames: tuple[TensorFrame, ...]) -> tuple[Array, Array]:
+    """The `NewFrame`s of `native/core.h`, and their patterns."""
+    rows, patterns = [], bytearray()
+    for _, _, size, head, tail in frames:
+        (first, _), (second, _) = tail.crcs
+        rows.append((len(head), size, tail.nbytes, len(patterns), first, second))
+        patterns += head + tail.data
+    return np.array(rows, np.int64), np.frombuffer(patterns, np.uint8)
 
 
 class FileHasher:

@@ -20,14 +20,15 @@ from ckptcore.engine.slabs import Look, Slab, cut_slabs
 from ckptcore.errors import Stopped, concerning
 from ckptcore.storage import store
 from ckptcore.storage.base import Sink
-from ckptcore.tensors.checksums import Unsettled, check_rest, merge_accounts
+from ckptcore.tensors.checksums import check_rest
 from ckptcore.tensors.kernels import Sums
 from ckptcore.tensors.scratch import scratch
+from ckptcore.tensors.stretches import Account, Stretches
 
 
 class Streamed(NamedTuple):
     record: FileRecord
-    unsettled: list[Unsettled]  # the source's CRCs that `settle` still has to check
+    unsettled: Stretches  # the source's CRCs that `settle` still has to check
     sums: dict[str, Sums]  # of each tensor that was quantized
 
 
@@ -63,16 +64,15 @@ def stream(
     return Streamed(hasher.record(), reader.crc_tracker.unsettled(), reader.sums)
 
 
-def settle(accounts: Iterable[Unsettled], pool: WorkerPool) -> None:
-    """Finish checking the CRCs of blobs that no single reader saw whole."""
+def settle(unsettled: Stretches, pool: WorkerPool) -> None:
+    """Finish checking the CRCs of blobs that were not read whole."""
 
-    def check(account: Unsettled) -> None:
-        with concerning(f"Tensor {account.tensor}, or one that shares its storage"):
-            check_rest(
-                store(account.blob.url).open(account.blob.url), account, pool.raise_if_stopped
-            )
+    def check(account: Account) -> None:
+        with concerning(account.subject):
+            file = store(account.blob.url).open(account.blob.url)
+            check_rest(file, account.blob, account.stretches, pool.raise_if_stopped)
 
-    pool.each_waiting(check, merge_accounts(accounts))
+    pool.each_waiting(check, unsettled.accounts())
 
 
 class _Turns:

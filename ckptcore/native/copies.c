@@ -83,17 +83,19 @@ static Outcome take(const Copy *copy, const Reading *reading, const byte *head,
     i64 span = reading->stop - reading->start;
     const byte *elements = head + frame->head, *tail = elements + span;
     const byte *expected = patterns + frame->pattern, *mask = expected + frame->head + frame->tail;
-    Outcome outcome = {NOT_COPIED, reading->start, reading->stop, 0, copy->crc};
+    Stretch read = {.file = copy->file, .offset = copy->offset + frame->head, .size = reading->size,
+                    .stored_crc = copy->crc, .start = reading->start, .stop = reading->stop,
+                    .tensor = copy->tensor};
     if (!matches(head, expected, mask, frame->head) ||
         !matches(tail, expected + frame->head, mask + frame->head, frame->tail))
         return (Outcome){.status = FRAME_DIFFERS};
-    if (frame->crc_in_tail >= 0) outcome.stored_crc = *(const any_u32 *)(tail + frame->crc_in_tail);
-    bool has_crc = outcome.stored_crc >= 0;
-    if (has_crc) outcome.crc = checksum(elements, span);
-    if (has_crc && is_whole(reading) && outcome.crc != outcome.stored_crc) return outcome;
+    if (frame->crc_in_tail >= 0) read.stored_crc = *(const any_u32 *)(tail + frame->crc_in_tail);
+    bool has_crc = read.stored_crc >= 0;
+    if (has_crc) read.crc = checksum(elements, span);
+    if (has_crc && is_whole(reading) && read.crc != read.stored_crc)
+        return (Outcome){.status = NOT_COPIED};
     scatter(copy, reading, elements, out);
-    outcome.status = has_crc && !is_whole(reading) ? PARTIAL : DONE;
-    return outcome;
+    return (Outcome){has_crc && !is_whole(reading) ? PARTIAL : DONE, read};
 }
 
 static bool read_exactly(int file, byte *into, i64 size, i64 offset) {

@@ -66,17 +66,29 @@ enum {
     PARTIAL,        // copied, but the CRC is of more than was read
 };
 
-// For a PARTIAL copy: the bytes of its chunk that were read, their CRC, and the chunk's CRC.
+// The bytes `start` to `stop` of a blob, and their CRC. The first four fields describe the blob.
 typedef struct {
-    i64 status, start, stop, crc, stored_crc;
+    i64 file, offset, size, stored_crc, start, stop, crc, tensor;
+} Stretch;
+
+// For a PARTIAL copy, `stretch` is what was read of its chunk's elements.
+typedef struct {
+    i64 status;
+    Stretch stretch;
 } Outcome;
+
+// A frame to write. The head and the tail lie at `pattern`, and the tail has the CRC in two places.
+typedef struct {
+    i64 head, size, tail, pattern, crc_in_tail[2];
+} NewFrame;
 
 #define IN(type, name) const type *name, i64 name##_size
 #define OUT(type, name) type *name, i64 name##_size
 
 EXPORT i64 cpu_level(void);
 EXPORT i64 checksum(IN(byte, data));
-EXPORT i64 checksum_each(IN(byte, data), IN(i64, ranges), OUT(uint32_t, crcs));
+EXPORT i64 join_stretches(OUT(Stretch, stretches));
+EXPORT i64 write_frames(IN(NewFrame, frames), IN(byte, patterns), IN(i64, numbers), OUT(byte, out));
 EXPORT i64 cast(IN(byte, source), i64 from, OUT(byte, out), i64 to);
 EXPORT i64 find_not_finite(IN(byte, data), IN(Run, runs), OUT(byte, found));
 EXPORT i64 find_maxima(IN(Grid, grid), IN(byte, weights), i64 type, OUT(float, maxima));

@@ -1,13 +1,18 @@
 // Zip's CRC-32. The loop over pieces runs without Python, so it cannot call zlib-ng's.
 
+#include <stddef.h>
+
 #include "numbers.h"
+
+#define POLYNOMIAL 0xEDB88320
+#define MOST_PASSES 4  // over one blob, whose stretches are then joined side by side
 
 static uint32_t table[256];
 
 __attribute__((constructor)) static void fill_table(void) {
     EACH(i, 256) {
         uint32_t crc = (uint32_t)i;
-        EACH(bit, 8) crc = crc >> 1 ^ (crc & 1 ? 0xEDB88320 : 0);
+        EACH(bit, 8) crc = crc >> 1 ^ (crc & 1 ? POLYNOMIAL : 0);
         table[i] = crc;
     }
 }
@@ -85,12 +90,42 @@ static uint32_t update(uint32_t crc, const byte *data, i64 size) {
 
 i64 checksum(IN(byte, data)) { return (uint32_t)~update(~0u, data, data_size); }
 
-// `ranges` are pairs of a start and a size.
-i64 checksum_each(IN(byte, data), IN(i64, ranges), OUT(uint32_t, crcs)) {
-    if (COUNT(ranges) != 2 * COUNT(crcs)) return REFUSED;
-    EACH(i, COUNT(crcs)) {
-        if (!lies_inside(ranges[2 * i], ranges[2 * i + 1], data_size)) return REFUSED;
-        crcs[i] = (uint32_t)checksum(data + ranges[2 * i], ranges[2 * i + 1]);
+// The product of two polynomials, modulo the CRC's. The highest bit stands for 1.
+static uint32_t product(uint32_t a, uint32_t b) {
+    uint32_t sum = 0;
+    for (; a; a <<= 1, b = b >> 1 ^ (b & 1 ? POLYNOMIAL : 0)) sum ^= a >> 31 ? b : 0;
+    return sum;
+}
+
+// The factor by which a CRC changes when `size` more bytes follow: x to the power of 8 * size.
+static uint32_t shift_by(uint64_t size) {
+    uint32_t factor = 1u << 31;
+    for (uint32_t power = 1u << 23; size; size >>= 1, power = product(power, power))
+        if (size & 1) factor = product(factor, power);
+    return factor;
+}
+
+static bool continues(const Stretch *next, const Stretch *earlier) {
+    return next->start == earlier->stop && !memcmp(next, earlier, offsetof(Stretch, start));
+}
+
+// Joins neighbours among stretches that are sorted by blob and start. Returns how many are left.
+i64 join_stretches(OUT(Stretch, stretches)) {
+    i64 kept = 0;
+    uint64_t last_size = 0;
+    uint32_t shift = shift_by(0);
+    EACH(i, COUNT(stretches)) {
+        Stretch next = stretches[i];
+        i64 at = kept - 1;
+        while (at >= 0 && at >= kept - MOST_PASSES && !continues(&next, stretches + at)) at--;
+        if (at < 0 || at < kept - MOST_PASSES) {
+            stretches[kept++] = next;
+            continue;
+        }
+        uint64_t size = (uint64_t)next.stop - (uint64_t)next.start;
+        if (size != last_size) shift = shift_by(last_size = size);
+        stretches[at].crc = product((uint32_t)stretches[at].crc, shift) ^ (uint32_t)next.crc;
+        stretches[at].stop = next.stop;
     }
-    return 0;
+    return kept;
 }

@@ -27,11 +27,11 @@ def add_card(
         card = render_card(plan.pinned_job, public, config)
         public["card"] = xxh3_64_hexdigest(card)
     elif hub_urls.parse(workspace.dest):  # the commit leaves it alone
-        write_manifest(workspace, public, pool)
+        write_manifest(workspace, manifest.dump(public), pool)
         return plan, public
     with pool.create(urls.join(workspace.export, CARD), len(card), workspace.drafts) as sink:
         public["files"] = public["files"] | {CARD: stream([RawBytes(card)], pool, sink).record}
-    write_manifest(workspace, public, pool)
+    write_manifest(workspace, manifest.dump(public), pool)
     files = [*plan.summary.files, PlannedFile(name=CARD, size=len(card), role=Role.SIDE, tensors=0)]
     summary = plan.summary.model_copy(update={"files": files})
     return plan.model_copy(update={"summary": summary}), manifest.require(workspace.export)

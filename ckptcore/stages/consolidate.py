@@ -8,6 +8,7 @@ from ckptcore.models.check.request import CheckResult
 from ckptcore.stages import gate
 from ckptcore.stages.rounding import Rounding, rounding_of
 from ckptcore.stages.write import write
+from ckptcore.tensors.stretches import Stretches
 from ckptcore.util.gc_pause import without_gc
 from ckptcore.version import VERSION
 from ckptcore.workspace.plan_store import Plan, Workspace
@@ -27,8 +28,9 @@ def consolidate(workspace: Workspace, verdict: CheckResult | None) -> Rounding |
                 write(workspace, file.name)
         receipts = {file.name: _receipt(workspace, file.name) for file in plan.summary.files}
         plan.touched_inputs()  # so that a new save is not called damage
-        settle((account for r in receipts.values() for account in r.unsettled), pool)
-        write_manifest(workspace, _manifest(plan, verdict, receipts), pool)
+        settle(Stretches.settled([receipt.unsettled for receipt in receipts.values()]), pool)
+        records = {name: receipt.record_text for name, receipt in receipts.items()}
+        write_manifest(workspace, manifest.dump_with(_head(plan, verdict), records), pool)
     return rounding_of(receipts.values())
 
 
@@ -39,12 +41,10 @@ def _receipt(workspace: Workspace, file: str) -> Receipt:
     return receipt
 
 
-def _manifest(
-    plan: Plan, verdict: CheckResult | None, receipts: dict[str, Receipt]
-) -> manifest.Manifest:
+def _head(plan: Plan, verdict: CheckResult | None) -> manifest.Head:
     job, summary = plan.job, plan.summary.with_check(verdict)
     checks = {"verify": job.verify, "check_finite": job.check_finite}
-    written: manifest.Manifest = {
+    written: manifest.Head = {
         "format_version": manifest.FORMAT_VERSION,
         "ckptflow_version": VERSION,
         "fingerprint": plan.fingerprint,
@@ -57,7 +57,6 @@ def _manifest(
             "warnings": summary.warnings,
             "adapters": list(plan.adapters),
         },
-        "files": {name: receipt.record for name, receipt in receipts.items()},
     }
     if plan.commits:
         written["commits"] = plan.commits

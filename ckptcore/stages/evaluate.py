@@ -66,7 +66,7 @@ def evaluate(workspace: Workspace, is_published: bool) -> ModelRun:
         run = stage.run()
         if not is_published:
             staged = _with_results(stage.manifest, run, workspace.plan().pinned_job)
-            write_manifest(workspace, staged, pool)
+            write_manifest(workspace, manifest.dump(staged), pool)
     if run.reference and run.reference.status != "unchecked":
         log.info(run.reference.detail)
     for warning in run.warnings:

@@ -5,6 +5,7 @@ tensors whose elements are no weights, which only the names of the whole export 
 """
 
 import re
+import struct
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import compress
@@ -18,6 +19,8 @@ from ckptcore.native.library import call
 from ckptcore.tensors import floats
 from ckptcore.tensors.dtypes import BY_NAME, E8M0, F32, F64, U8, DType
 from ckptcore.tensors.scratch import Array
+
+_RUN = struct.Struct("5q")
 
 # The last part of a name whose tensor may hold infinity. NaN is a fault in these tensors too.
 _INFINITE_BY_DESIGN = re.compile(
@@ -50,11 +53,11 @@ class Search:
 
     def look_at(self, data: Array, spans: Sequence[Span]) -> None:
         """Look at the tensors in a slab. Any thread may call this."""
-        runs = [
-            (at, size, *_test_of(name.rpartition(".")[2], dtype)) for name, dtype, at, size in spans
-        ]
-        found = np.empty(len(runs), np.uint8)
-        if not call("find_not_finite", data, np.array(runs, np.int64), found):
+        runs = b"".join(
+            [_RUN.pack(at, size, *_test_of(name, dtype)) for name, dtype, at, size in spans]
+        )
+        found = np.empty(len(spans), np.uint8)
+        if not call("find_not_finite", data, np.frombuffer(runs, np.uint8), found):
             return
         for name, stored, at, size in compress(spans, found):
             last = name.rpartition(".")[2]
@@ -65,10 +68,10 @@ class Search:
                 self.names.add(name)
 
 
-@lru_cache(1024)
-def _test_of(last: str, stored: str) -> tuple[int, int, int]:
+@lru_cache(4096)
+def _test_of(name: str, stored: str) -> tuple[int, int, int]:
     """The width, mask and bad bits of a `Run` in `native/core.h`. The width 0 finds nothing."""
-    dtype = _number_type(last, BY_NAME[stored])
+    dtype = _number_type(name.rpartition(".")[2], BY_NAME[stored])
     return (dtype.size, *floats.NOT_FINITE[dtype.name]) if dtype else (0, 0, 0)
 
 

@@ -90,7 +90,7 @@ def gate(workspace: Workspace, is_published: bool) -> GateResult:
         metrics = _parse_metrics(ending.last_line)
         if metrics and not is_published:
             found["metrics"] = found.get("metrics", {}) | metrics
-            write_manifest(workspace, found, pool)
+            write_manifest(workspace, manifest.dump(found), pool)
     log.info("The gate has passed it")
     return GateResult(ending.output, metrics)
 

@@ -2,10 +2,10 @@
 
 import logging
 
-from ckptcore.containers import manifest
 from ckptcore.workspace import destination, overwrite
 from ckptcore.workspace.plan_store import Workspace
 from ckptcore.workspace.run import Run, pool_for
+from ckptcore.workspace.staged_manifest import read_manifest
 
 log = logging.getLogger(__name__)
 
@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 def publish(workspace: Workspace) -> None:
     run = Run.holding(workspace.dest)
     with pool_for(workspace) as pool:
-        plan, staged = workspace.plan(), manifest.require(workspace.export)
+        plan, staged = workspace.plan(), read_manifest(workspace)
         run.lock.check()
         # Both checks ran in the plan stage. Since then somebody may have put files at the
         # destination, and transformers may have found that the export does not load.

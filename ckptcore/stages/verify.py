@@ -28,6 +28,7 @@ from ckptcore.workspace.receipts import (
     read_receipt,
 )
 from ckptcore.workspace.run import pool_for
+from ckptcore.workspace.staged_manifest import read_manifest
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def verify_file(workspace: Workspace, file: str) -> list[str]:
 
 
 def _record(workspace: Workspace, file: str) -> FileRecord:
-    return _required(read_receipt(workspace.folder, file), file).record
+    return _required(read_receipt(workspace.folder, file), file).record()
 
 
 def _required(found: T | None, file: str) -> T:
@@ -63,11 +64,10 @@ def _required(found: T | None, file: str) -> T:
 def verify(workspace: Workspace, not_finite: list[str]) -> None:
     """Check the staged export as a whole. `not_finite` joins the results of `verify_file`."""
     with pool_for(workspace) as pool:
-        plan = workspace.plan()
-        if not_finite:
-            _refuse_not_finite(not_finite, manifest.require(workspace.export))
+        plan, staged = workspace.plan(), manifest.without_card(read_manifest(workspace))
+        _refuse_not_finite(not_finite, staged)
         checked = frozenset(plan.summary.weight_files)
-        staged = check_export(workspace.export, pool, plan.pinned_job, checked, workspace.url)
+        _check_files(workspace.export, staged, pool, plan.pinned_job, checked, workspace.url)
         # From here on the export is known to be of one save, so the trainer may delete that save.
         if (touched := plan.touched_inputs()) and not repeat.reproduces(workspace, staged, pool):
             raise changed_during_run(touched[0])
@@ -114,19 +114,28 @@ def _refuse_other_content(workspace: Workspace, pool: WorkerPool) -> None:
 
 
 def check_export(
+    folder: str, pool: WorkerPool, job: Job | None = None, look: Look | None = None
+) -> Manifest:
+    """Verify a published export, and return its manifest."""
+    found = manifest.without_card(manifest.require(folder))
+    _check_files(folder, found, pool, job, look=look)
+    return found
+
+
+def _check_files(
     folder: str,
+    found: Manifest,
     pool: WorkerPool,
-    job: Job | None = None,
+    job: Job | None,
     checked: frozenset[str] = frozenset(),
     url_of: Callable[[str], str] | None = None,
     look: Look | None = None,
-) -> Manifest:
+) -> None:
     """Verify an export at the level `reload`, and against its source if `job` asks for that.
 
     The `checked` files are not read again. `url_of` finds files that may lie outside `folder`.
     `look` is called with the elements of every tensor that is read.
     """
-    found = manifest.without_card(manifest.require(folder))
     places = _places(folder, found, url_of)
     for name, record in found["files"].items():
         if name not in checked:
@@ -142,7 +151,6 @@ def check_export(
     log.info("Verified: every byte is stored as it was written")
     if job and job.verify == "source":
         _compare_with_source(folder, files, job)
-    return found
 
 
 def locate_files(

@@ -2,9 +2,10 @@
 
 import logging
 
+from ckptcore.containers.manifest import dump_record
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.engine.readback import matches_record, read_back
-from ckptcore.engine.stream import stream
+from ckptcore.engine.stream import Streamed, stream
 from ckptcore.errors import StorageError
 from ckptcore.stages import finite
 from ckptcore.storage import hub_urls, store
@@ -39,7 +40,7 @@ def write(workspace: Workspace, file: str) -> Written:
         if receipt := _reusable_receipt(workspace, file, pool):
             log.info(f"Kept {file} from an earlier run")
             _upload_early(workspace, file, receipt, pool)
-            return Written(file=file, size=receipt.record["size"], kept=True)
+            return Written(file=file, size=receipt.findings.size, kept=True)
         if hub_urls.parse(workspace.dest):
             hub_uploads.forget(workspace, file)
         size, sections = workspace.sections(file)
@@ -63,28 +64,37 @@ def write(workspace: Workspace, file: str) -> Written:
         findings = Findings(
             size, sorted(search.names), sink.verified_stamp if is_as_hashed else None
         )
-        receipt = Receipt(*streamed, workspace.fingerprint, findings)
-        write_receipt(workspace.folder, file, receipt)
+        receipt = _leave_receipt(workspace, file, streamed, findings)
         _upload_early(workspace, file, receipt, pool)
     log.debug(f"Wrote {file} ({format_size(size)})")
     return Written(file=file, size=size, kept=False)
 
 
+def _leave_receipt(
+    workspace: Workspace, file: str, streamed: Streamed, findings: Findings
+) -> Receipt:
+    record, unsettled, sums = streamed
+    receipt = Receipt(dump_record(record), unsettled, sums, workspace.fingerprint, findings)
+    write_receipt(workspace.folder, file, receipt)
+    return receipt
+
+
 def _upload_early(workspace: Workspace, file: str, receipt: Receipt, pool: WorkerPool) -> None:
-    is_due = workspace.uploads_early and receipt.record["tensors"]
-    if not is_due or hub_uploads.is_uploaded(workspace, file):
+    if not workspace.uploads_early:
         return
-    url = workspace.url(file)
+    url, record = workspace.url(file), receipt.record()
+    if not record["tensors"] or hub_uploads.is_uploaded(workspace, file):
+        return
     if not is_verified(store(url).stat(url), receipt.findings):
-        read_back(url, receipt.record, pool)
-    hub_uploads.upload_and_free(workspace, file, receipt.record)
+        read_back(url, record, pool)
+    hub_uploads.upload_and_free(workspace, file, record)
 
 
 def _is_intact(workspace: Workspace, file: str, receipt: Receipt, pool: WorkerPool) -> bool:
     url = workspace.url(file)
     if hub_uploads.is_uploaded(workspace, file):
-        return bool((entry := store(url).stat(url)) and entry.size == receipt.record["size"])
-    return matches_record(url, receipt.record, pool)
+        return bool((entry := store(url).stat(url)) and entry.size == receipt.findings.size)
+    return matches_record(url, receipt.record(), pool)
 
 
 def _reusable_receipt(workspace: Workspace, file: str, pool: WorkerPool) -> Receipt | None:
@@ -96,8 +106,6 @@ def _reusable_receipt(workspace: Workspace, file: str, pool: WorkerPool) -> Rece
         return receipt
     # The source has been touched since, or is named by another path.
     streamed = stream(workspace.sections(file)[1], pool)
-    if streamed.record != receipt.record:
+    if streamed.record != receipt.record():
         return None
-    receipt = Receipt(*streamed, workspace.fingerprint, receipt.findings)
-    write_receipt(workspace.folder, file, receipt)
-    return receipt
+    return _leave_receipt(workspace, file, streamed, receipt.findings)

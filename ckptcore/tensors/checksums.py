@@ -1,8 +1,6 @@
-"""Checks stored CRCs while the data passes by, in whatever order and by whichever thread."""
+"""CRCs of stored bytes, and of their parts."""
 
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -41,63 +39,9 @@ class Stretch(NamedTuple):
     stop: int
     crc: int
 
-
-class Unsettled(NamedTuple):
-    """A blob that was read only in part, so its CRC is still unchecked."""
-
-    blob: Blob
-    tensor: str
-    stretches: list[Stretch]
-
-
-@dataclass(slots=True)
-class _Account:
-    tensor: str
-    stretches: list[Stretch] = field(default_factory=list)
-    seen: int = 0
-    unseen: int = 0  # bytes that were read, but in pieces too small to keep track of
-
-
-class CrcTracker:
-    """Collects the CRCs of what is read. A blob is checked once all of its bytes have been seen."""
-
-    def __init__(self) -> None:
-        self._accounts: dict[Blob, _Account] = {}
-        self._lock = threading.Lock()
-
-    def note(self, blob: Blob, start: int, data: memoryview, tensor: str) -> None:
-        if blob.crc is not None:
-            self.note_stretch(blob, Stretch(start, start + len(data), crc_of(data)), tensor)
-
-    def note_stretch(self, blob: Blob, stretch: Stretch, tensor: str) -> None:
-        size = stretch.stop - stretch.start
-        if size == blob.size:
-            blob.check(stretch.crc)
-            return
-        with self._lock:
-            if (account := self._accounts.get(blob)) is None:
-                account = self._accounts[blob] = _Account(tensor)
-            account.stretches.append(stretch)
-            account.seen += size
-            if account.seen == blob.size:
-                first = join_stretches(account.stretches)[0]
-                if first[:2] == (0, blob.size):
-                    del self._accounts[blob]
-                    blob.check(first.crc)
-
-    def note_unseen(self, blob: Blob, size: int, tensor: str) -> None:
-        """Record that `size` bytes were used without a CRC, so the blob must be read again."""
-        if blob.crc is not None:
-            with self._lock:
-                self._accounts.setdefault(blob, _Account(tensor)).unseen += size
-
-    def unsettled(self, least_share: float = 0) -> list[Unsettled]:
-        """List the unchecked blobs of which at least `least_share` was read."""
-        return [
-            Unsettled(blob, account.tensor, join_stretches(account.stretches))
-            for blob, account in self._accounts.items()
-            if account.seen + account.unseen >= least_share * blob.size
-        ]
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
 
 
 def crc_of(data: memoryview) -> int:
@@ -105,39 +49,35 @@ def crc_of(data: memoryview) -> int:
     return crc32(data) if len(data) < _SHORT else call("checksum", np.frombuffer(data, "u1"))
 
 
-def join_stretches(stretches: list[Stretch]) -> list[Stretch]:
-    """Sort stretches, join the neighbours, and drop each stretch that overlaps an earlier one."""
-    if len(stretches) < 2:
-        return list(stretches)
-    result: list[Stretch] = []
+def without_overlaps(stretches: Iterable[Stretch]) -> list[Stretch]:
+    """Sort stretches, and drop each one that overlaps an earlier one."""
+    kept: list[Stretch] = []
     for stretch in sorted(stretches, key=lambda s: (s.start, -s.stop)):
-        if not result or stretch.start > result[-1].stop:
-            result.append(stretch)
-        elif stretch.start == result[-1].stop:
-            crc = crc32_combine(result[-1].crc, stretch.crc, stretch.stop - stretch.start)
-            result[-1] = Stretch(result[-1].start, stretch.stop, crc)
-    return result
+        if not kept or stretch.start >= kept[-1].stop:
+            kept.append(stretch)
+    return kept
 
 
-def merge_accounts(accounts: Iterable[Unsettled]) -> list[Unsettled]:
-    """Merge the accounts of several readers into one account per blob."""
-    by_blob: dict[Blob, Unsettled] = {}
-    for blob, tensor, stretches in accounts:
-        if blob not in by_blob:
-            by_blob[blob] = Unsettled(blob, tensor, [])
-        by_blob[blob].stretches.extend(stretches)
-    return list(by_blob.values())
+def joined_crc(stretches: Iterable[Stretch]) -> int:
+    """The CRC of a blob, from stretches that cover it exactly once."""
+    crc = 0
+    for stretch in sorted(stretches):
+        crc = crc32_combine(crc, stretch.crc, stretch.size)
+    return crc
 
 
 def check_rest(
-    file: File, account: Unsettled, raise_if_stopped: Callable[[], None] = lambda: None
+    file: File,
+    blob: Blob,
+    read: Iterable[Stretch] = (),
+    raise_if_stopped: Callable[[], None] = lambda: None,
 ) -> None:
-    """Read the unread parts of a blob, and check the blob's CRC."""
-    blob, known = account.blob, join_stretches(account.stretches)
+    """Read the parts of a blob that are not `read` yet, and check the blob's CRC."""
+    known = without_overlaps(read)
     for start, stop in list(_gaps(known, blob.size)):
         raise_if_stopped()
         known.append(Stretch(start, stop, crc32(file.read(blob.offset + start, stop - start))))
-    blob.check(join_stretches(known)[0].crc if known else 0)
+    blob.check(joined_crc(known))
 
 
 def _gaps(known: list[Stretch], size: int) -> Iterator[tuple[int, int]]:

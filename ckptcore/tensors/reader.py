@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar, cast
 from ckptcore.errors import Stopped
 from ckptcore.storage import store
 from ckptcore.storage.base import File
-from ckptcore.tensors.checksums import CrcTracker
+from ckptcore.tensors.crc_tracker import CrcTracker
 from ckptcore.tensors.kept import KeptArrays, SharedResults
 from ckptcore.tensors.kernels import Sums
 from ckptcore.tensors.transposing import Budget, Transposer

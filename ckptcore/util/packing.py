@@ -1,4 +1,4 @@
-"""Packs bytes and lists of URLs into short text, for the plan's JSON."""
+"""Packs bytes and lists of URLs or names into short text, for the plan's JSON."""
 
 import json
 from base64 import b64decode, b64encode

@@ -13,7 +13,7 @@ from ckptcore.containers.manifest import FileRecord
 from ckptcore.errors import SourceError, StorageError
 from ckptcore.storage import background, read_bytes, store, urls
 from ckptcore.storage.base import Entry
-from ckptcore.tensors.checksums import Blob, Unsettled, check_rest
+from ckptcore.tensors.checksums import Blob, check_rest
 
 
 def identity(entry: Entry) -> str:
@@ -98,7 +98,7 @@ def _is_noted_file(note: Note, entry: Entry) -> bool:
         return False
     blob = Blob(entry.url, 0, entry.size, int(note["content"][1], 16))
     try:
-        check_rest(store(entry.url).open(entry.url), Unsettled(blob, "", []))
+        check_rest(store(entry.url).open(entry.url), blob)
     except SourceError:
         return False
     return True

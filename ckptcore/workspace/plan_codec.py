@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from ckptcore.containers.chunks import FEWEST, Chunks, as_chunks
@@ -17,7 +18,7 @@ from ckptcore.tensors.quantized import GlobalScale, Quantized, Scales
 from ckptcore.tensors.stored import Stored
 from ckptcore.tensors.unpacked import Gathered, Unpacked
 from ckptcore.tensors.views import Permute, Reshape, Shuffle, Tiled
-from ckptcore.util.packing import pack, unpack
+from ckptcore.util.packing import pack, pack_texts, unpack, unpack_texts
 from ckptcore.util.sizes import MiB
 
 _KINDS = (
@@ -89,22 +90,37 @@ def _decode_raw(fields: list[Any]) -> RawBytes:
 
 def _encode_small(run: SmallTensors) -> dict[str, Any]:
     return {
-        "frames": [(*f[:3], pack(f.head), _encode_raw(f.tail)) for f in run.frames],
-        "columns": (run.frame_numbers, run.names, run.starts, run.bounds),
+        "frames": _pack_frames(run.frames),
+        "numbers": run.frame_numbers,
+        "names": pack_texts(tuple(run.names)),
+        "starts": run.starts,
         "copies": run.copies.encode(),
         "nodes": [(number, node.encode()) for number, node in run.nodes.items()],
     }
 
 
 def _decode_small(fields: dict[str, Any]) -> SmallTensors:
-    frames = [
+    return SmallTensors(
+        frames=_unpack_frames(fields["frames"]),
+        frame_numbers=fields["numbers"],
+        names=unpack_texts(fields["names"]),
+        starts=list(map(tuple, fields["starts"])),
+        copies=Copies.decode(fields["copies"]),
+        nodes={number: load_node(node) for number, node in fields["nodes"]},
+    )
+
+
+@lru_cache(16)  # the ranks' files mostly have the same frames
+def _pack_frames(frames: tuple[TensorFrame, ...]) -> str:
+    return pack(line([(*f[:3], pack(f.head), _encode_raw(f.tail)) for f in frames]))
+
+
+@lru_cache(16)
+def _unpack_frames(text: str) -> tuple[TensorFrame, ...]:
+    return tuple(
         TensorFrame(dtype, tuple(shape), size, unpack(head), _decode_raw(tail))
-        for dtype, shape, size, head, tail in fields["frames"]
-    ]
-    numbers, names, starts, bounds = fields["columns"]
-    nodes = {number: load_node(node) for number, node in fields["nodes"]}
-    copies = Copies.decode(fields["copies"])
-    return SmallTensors(frames, numbers, names, list(map(tuple, starts)), bounds, copies, nodes)
+        for dtype, shape, size, head, tail in json.loads(unpack(text))
+    )
 
 
 def load_node(encoded: list[Any]) -> Node:

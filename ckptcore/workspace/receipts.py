@@ -1,13 +1,13 @@
 """The receipt that a finished file leaves in its workspace's folder."""
 
 import json
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ckptcore.containers.manifest import FileRecord, pieces_of
+from ckptcore.containers.manifest import FileRecord, load_record
 from ckptcore.storage import read_bytes, store, urls
 from ckptcore.storage.base import Entry
-from ckptcore.tensors.checksums import Blob, Stretch, Unsettled
 from ckptcore.tensors.kernels import Sums
+from ckptcore.tensors.stretches import Stretches
 from ckptcore.workspace import plan_codec
 
 RECEIPTS = "receipts"
@@ -27,15 +27,21 @@ class Findings(NamedTuple):
 
 
 class Receipt(NamedTuple):
-    record: FileRecord
-    unsettled: list[Unsettled]
+    """`record_text` is the file's record, which the manifest takes without parsing it."""
+
+    record_text: str
+    unsettled: Stretches
     sums: dict[str, Sums]
     fingerprint: str
     findings: Findings
 
+    def record(self) -> FileRecord:
+        return load_record(self.record_text)
+
 
 def write_receipt(folder: str, file: str, receipt: Receipt) -> None:
-    lines = plan_codec.line(receipt.findings) + plan_codec.line(receipt[:-1])
+    rest = receipt.record_text, receipt.unsettled.encode(), receipt.sums, receipt.fingerprint
+    lines = plan_codec.line(receipt.findings) + plan_codec.line(rest)
     store(folder).write_bytes(_url(folder, file), lines)
 
 
@@ -44,11 +50,9 @@ def read_receipt(folder: str, file: str) -> Receipt | None:
         findings, rest = map(json.loads, _lines(folder, file))
     except ValueError:  # there is none, or a power cut tore it
         return None
-    record, accounts, totals, fingerprint = rest
-    record["tensors"] = pieces_of(record["tensors"])
-    unsettled = [_account(*fields) for fields in accounts]
+    record_text, unsettled, totals, fingerprint = rest
     sums = {name: Sums(*each) for name, each in totals.items()}
-    return Receipt(record, unsettled, sums, fingerprint, Findings(*findings))
+    return Receipt(record_text, Stretches.decode(unsettled), sums, fingerprint, Findings(*findings))
 
 
 def read_findings(folder: str, file: str) -> Findings | None:
@@ -74,7 +78,3 @@ def _url(folder: str, file: str) -> str:
 
 def _lines(folder: str, file: str) -> list[bytes]:
     return (read_bytes(_url(folder, file)) or b"").splitlines()
-
-
-def _account(blob: list[Any], tensor: str, stretches: list[list[int]]) -> Unsettled:
-    return Unsettled(Blob(*blob), tensor, [Stretch(*stretch) for stretch in stretches])

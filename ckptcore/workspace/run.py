@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import ClassVar, Self
 
+from ckptcore.containers.manifest import Manifest
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.errors import (
     BusyError,
@@ -24,6 +25,7 @@ from ckptcore.job.options import Job, checkpoints_read
 from ckptcore.report import Message
 from ckptcore.storage import store, urls
 from ckptcore.storage.background import stopping_after, stopping_on
+from ckptcore.storage.base import Entry
 from ckptcore.storage.lock import Lock
 from ckptcore.util.heap import return_free_memory
 from ckptcore.util.periodic import every
@@ -53,6 +55,7 @@ class Run:
         self.has_recovered = False  # whether this run has published an earlier run's export
         self._stage, self._total = "plan", 0
         self.seconds: dict[str, float] = {}
+        self.manifests: dict[Entry, Manifest] = {}  # the staged one, once it has been parsed
 
     def __enter__(self) -> Self:
         with storage_faults():

@@ -81,8 +81,11 @@ static void fuzz_numbers(int function) {
         TABLE(Run, runs, out_size % 4);
         find_not_finite(WITH_SIZE(data), WITH_SIZE(runs), WITH_SIZE(out));
     } else if (function == 2) {
-        TABLE(i64, ranges, next_byte() % 6);
-        checksum_each(WITH_SIZE(data), WITH_SIZE(ranges), (uint32_t *)per_block, per_block_size);
+        TABLE(Stretch, stretches, next_byte() % 8);
+        TABLE(NewFrame, frames, next_byte() % 3);
+        TABLE(i64, numbers, next_byte() % 4);
+        join_stretches(WITH_SIZE(stretches));
+        write_frames(WITH_SIZE(frames), WITH_SIZE(data), WITH_SIZE(numbers), WITH_SIZE(out));
     } else if (function == 3) {
         find_maxima(WITH_SIZE(grid), WITH_SIZE(data), type, WITH_SIZE(per_block));
     } else if (function == 4) {

@@ -64,4 +64,5 @@ def test_buffers_that_do_not_fit_are_refused():
     with pytest.raises(ValueError, match="do not fit"):
         call("cast", np.zeros(8, np.float32), 1, np.zeros(7, np.uint16), 3)
     with pytest.raises(ValueError, match="do not fit"):
-        call("checksum_each", np.zeros(8, np.uint8), np.array([4, 5]), np.zeros(1, np.uint32))
+        frame, patterns = np.array([2, 4, 8, 0, 0, 4]), np.zeros(10, np.uint8)
+        call("write_frames", frame, patterns, np.array([0]), np.zeros(13, np.uint8))

@@ -94,7 +94,14 @@ def test_a_plain_http_event_ends_in_one_verified_export(cli, site, trained, firs
         return {item[field] for run in first_export for item in site.api.of_run(kind, run)}
 
     # The server records tasks and logs in batches, some time after their run has ended.
-    tasks = {"plan", "check", "dedup", "write model-00001-of-00003.safetensors", "verify", "publish"}
+    tasks = {
+        "plan",
+        "check",
+        "dedup",
+        "write model-00001-of-00003.safetensors",
+        "verify",
+        "publish",
+    }
     wait_for(lambda: tasks <= recorded("task_runs", "name"))
     wait_for(lambda: "Selected 21 tensors under model." in recorded("logs", "message"))
 

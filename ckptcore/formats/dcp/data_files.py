@@ -1,8 +1,11 @@
 """Lays out the ranks' data files of a DCP checkpoint: one `torch.save` archive after another."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from functools import cached_property
+from itertools import compress, groupby
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from ckptcore.containers import torchzip
 from ckptcore.containers.chunks import FEWEST, as_chunks, box_table
@@ -33,6 +36,13 @@ class Place(NamedTuple):
     length: int
 
 
+class Places(NamedTuple):
+    """The file and the offset of each chunk of a `Cut`."""
+
+    ranks: list[int]
+    offsets: list[int]
+
+
 class Cut:
     """The chunks to store of a tensor with these shards. Many tensors are cut alike."""
 
@@ -50,30 +60,31 @@ class Cut:
         self.frames = [torchzip.frame(dtype, box.shape) for box in self.boxes]
         self.lengths = [frame.length for frame in self.frames]
         self.starts = [box.start if any(box.start) else () for box in self.boxes]
-        self.small = [n for n, frame in enumerate(self.frames) if SmallTensors.can_hold(frame)]
+        self.is_small = list(map(SmallTensors.can_hold, self.frames))
 
     @cached_property
     def small_boxes(self) -> Array:
-        return box_table([self.boxes[number] for number in self.small])
+        return box_table(list(compress(self.boxes, self.is_small)))
+
+    @cached_property
+    def _heads(self) -> Array:
+        return np.array([len(frame.head) for frame in self.frames])
+
+    def small_targets(self, places: Places) -> Array:
+        """Where the elements of each small chunk go."""
+        targets: Array = np.array(places.ranks) * _FILE_STEP + places.offsets + self._heads
+        return targets.compress(self.is_small)
 
 
-@dataclass
-class _File:
-    size: int = 0
-    sections: list[Section] = field(default_factory=list)
-    runs: list[tuple[int, SmallTensors]] = field(default_factory=list)  # each with its offset
-
-    def open_run(self) -> SmallTensors:
-        if not self.sections or not isinstance(self.sections[-1], SmallTensors):
-            self.runs.append((self.size, SmallTensors()))
-            self.sections.append(self.runs[-1][1])
-        return self.runs[-1][1]
+# A chunk's name, start and frame, and its node unless a table of copies fills the chunk.
+_SmallChunk = tuple[str, Shape, TensorFrame, Node | None]
 
 
 class DataFiles:
     def __init__(self, ranks: int) -> None:
         self.names = [f"__{rank}_0.distcp" for rank in range(ranks)]
-        self._files = [_File() for _ in range(ranks)]
+        self._sizes = [0] * ranks
+        self._contents: list[list[Section | _SmallChunk]] = [[] for _ in range(ranks)]
         self._copies: list[Copies] = []
 
     def add_value(self, name: str, value: Any) -> Place:
@@ -82,53 +93,84 @@ class DataFiles:
             sections: list[Section] = [TensorBytes.copy(name, value.extent)]
         else:
             sections = torchzip.save(value)
-        file = self._files[0]
-        place = Place(0, file.size, sum(section.nbytes for section in sections))
-        file.sections += sections
-        file.size += place.length
+        place = Place(0, self._sizes[0], sum(section.nbytes for section in sections))
+        self._contents[0] += sections
+        self._sizes[0] += place.length
         return place
 
-    def add_tensor(self, name: str, node: Node, cut: Cut) -> list[Place]:
-        """Store each chunk once, in the file of the holder that has the least to write so far."""
-        table = as_chunks(node) if len(cut.small) >= FEWEST else None
-        crop = node.crop
+    def add_tensor(self, name: str, node: Node, cut: Cut) -> Places:
+        places, small_count = self._place(cut), sum(cut.is_small)
+        table, crop = as_chunks(node) if small_count >= FEWEST else None, node.crop
         if table and table.most_copies(cut.small_boxes) > _MOST_COPIES * (
-            len(cut.small) + len(table.rows)
+            small_count + len(table.rows)
         ):
             # Rows are cut into columns. The writer then works the copies out, a slab at a time.
             crop, table = table.window, None
-        small, files, places = set(cut.small), self._files, []
-        for number, (box, holders) in enumerate(zip(cut.boxes, cut.holders, strict=True)):
-            rank = holders[0] if len(holders) == 1 else min(holders, key=lambda r: files[r].size)
-            file, frame = files[rank], cut.frames[number]
-            if number in small:
-                file.open_run().add(name, cut.starts[number], frame, None if table else crop(box))
+        chunks = zip(places.ranks, cut.boxes, cut.starts, cut.frames, cut.is_small, strict=True)
+        for rank, box, start, frame, is_small in chunks:
+            if is_small:
+                self._contents[rank].append((name, start, frame, None if table else crop(box)))
             else:
-                file.sections += frame.around(TensorBytes(name, crop(box), Region(box)))
-            places.append(Place(rank, file.size, cut.lengths[number]))
-            file.size += cut.lengths[number]
+                self._contents[rank] += frame.around(TensorBytes(name, crop(box), Region(box)))
         if table:
-            targets = [_target(places[number], cut.frames[number]) for number in cut.small]
-            self._copies.append(table.copies(name, cut.small_boxes, targets))
+            self._copies.append(table.copies(name, cut.small_boxes, cut.small_targets(places)))
         return places
+
+    def _place(self, cut: Cut) -> Places:
+        """Store each chunk once, in the file of the holder that has the least to write so far."""
+        sizes, ranks, offsets = self._sizes, [], []
+        for holders, length in zip(cut.holders, cut.lengths, strict=True):
+            rank = holders[0] if len(holders) == 1 else min(holders, key=sizes.__getitem__)
+            ranks.append(rank)
+            offsets.append(sizes[rank])
+            sizes[rank] += length
+        return Places(ranks, offsets)
 
     def finish(self) -> list[FileLayout]:
         copies, self._copies = Copies.joined(self._copies), []
         order = copies.rows["target"].argsort()
         targets = copies.rows["target"][order]
-        for rank, file in enumerate(self._files):
-            for offset, run in file.runs if len(targets) else ():
-                start = rank * _FILE_STEP + offset
-                first, last = targets.searchsorted((start, start + run.nbytes))
-                rows = copies.rows.take(order[first:last])
-                rows["target"] -= start
-                run.copies = copies._replace(rows=rows).trimmed()
-        pairs = zip(self.names, self._files, strict=True)
-        return [FileLayout(name, Role.WEIGHTS, file.sections) for name, file in pairs]
+
+        def copies_into(start: int, size: int) -> Copies:
+            first, last = targets.searchsorted((start, start + size))
+            rows = copies.rows.take(order[first:last])
+            rows["target"] -= start
+            return copies._replace(rows=rows).trimmed()
+
+        layouts = []
+        for rank, name in enumerate(self.names):
+            sections, start = _sections(self._contents[rank]), rank * _FILE_STEP
+            for section in sections:
+                if isinstance(section, SmallTensors) and len(targets):
+                    section.copies = copies_into(start, section.nbytes)
+                start += section.nbytes
+            self._contents[rank].clear()
+            layouts.append(FileLayout(name, Role.WEIGHTS, sections))
+        return layouts
 
 
-def _target(place: Place, frame: TensorFrame) -> int:
-    return place.rank * _FILE_STEP + place.offset + len(frame.head)
+def _sections(contents: list[Any]) -> list[Section]:
+    """Turn each run of small chunks into one section."""
+    sections: list[Section] = []
+    for kind, items in groupby(contents, type):
+        run = list(items)
+        sections += [_run_of(run)] if kind is tuple else run
+    return sections
+
+
+def _run_of(chunks: Iterable[_SmallChunk]) -> SmallTensors:
+    names, starts, frames, nodes = zip(*chunks, strict=True)
+    keys = [frame[:2] for frame in frames]  # the dtype and shape decide the rest
+    distinct = dict(zip(keys, frames, strict=True))
+    numbers = {key: number for number, key in enumerate(distinct)}
+    return SmallTensors(
+        frames=tuple(distinct.values()),
+        frame_numbers=[numbers[key] for key in keys],
+        names=names,
+        starts=starts,
+        copies=Copies(),
+        nodes={number: node for number, node in enumerate(nodes) if node},
+    )
 
 
 def _boxes(region: Region) -> list[Box]:

@@ -4,15 +4,17 @@ Nearly all of it describes chunks. Records would be too slow for those, so they 
 as the opcodes that `pickling.py` would give.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache, partial
+from itertools import chain, repeat
+from operator import attrgetter
 from typing import Any
 
 from ckptcore.containers.pickle import pickling
 from ckptcore.containers.pickle.pickling import Names, Opcodes, integer
 from ckptcore.containers.pickle.records import Global, Record
 from ckptcore.containers.torchzip import torch_size
-from ckptcore.formats.dcp.data_files import Cut, Place
+from ckptcore.formats.dcp.data_files import Cut, Place, Places
 from ckptcore.formats.dcp.metadata import ZSTD
 from ckptcore.tensors.boxes import Shape
 from ckptcore.tensors.node import Node
@@ -22,6 +24,9 @@ _SIZE = Global("torch", "Size")
 _CHUNK, _INDEX = Global(_MODULE, "ChunkStorageMetadata"), Global(_MODULE, "MetadataIndex")
 _INFO = Global("torch.distributed.checkpoint.filesystem", "_StorageInfo")
 _NEW, _END = b"(t\x81}(", b"ub"  # before and after an object's fields
+_START, _SHAPE = attrgetter("start"), attrgetter("shape")
+_Column = bytes | Iterable[bytes]
+_integer = lru_cache(2**16)(integer)
 
 
 class MetadataWriter:
@@ -29,13 +34,13 @@ class MetadataWriter:
         self._files = files
         self._described: dict[str, Record] = {}
         self._values: list[tuple[str, Place, bool]] = []
-        self._tensors: list[tuple[str, Cut, list[Place]]] = []
+        self._tensors: list[tuple[str, Cut, Places]] = []
 
     def add_value(self, name: str, place: Place, is_zstd: bool) -> None:
         self._described[name] = _instance("BytesStorageMetadata", None)
         self._values.append((name, place, is_zstd))
 
-    def add_tensor(self, name: str, node: Node, cut: Cut, places: list[Place]) -> None:
+    def add_tensor(self, name: str, node: Node, cut: Cut, places: Places) -> None:
         layout = Record(Global("torch.serialization", "_get_layout"), ("torch.strided",))
         contiguous = Record(Global(_MODULE, "_MEM_FORMAT_ENCODING"), (0,))
         properties = (Global("torch", node.dtype.name), layout, False, contiguous, False)
@@ -60,21 +65,47 @@ class MetadataWriter:
     def _storage_data(self, names: Names) -> Iterator[bytes]:
         yield b"}("
         for name, place, is_zstd in self._values:
-            yield _index(name, names) + b"N" + _END + self._info(place, names)
+            yield _index(name, names) + b"N" + _END
+            yield _rows(*self._infos([place.rank], [place.offset], [place.length], names))
             if is_zstd:
                 yield names["transform_descriptors"] + b"](" + names[ZSTD] + b"e"
             yield _END
-        for name, cut, places in self._tensors:
-            for number, (box, place) in enumerate(zip(cut.boxes, places, strict=True)):
-                index = _index(name, names) + integer(number) + names["offset"]
-                yield index + _size(box.start, names) + _END + self._info(place, names) + _END
+        for name, cut, (ranks, offsets) in self._tensors:
+            for part in _first_and_rest(cut):
+                yield _rows(
+                    _index(name, names),
+                    map(_integer, range(len(cut.boxes))[part]),
+                    names["offset"] + names[_SIZE],
+                    map(_arguments, map(_START, cut.boxes[part])),
+                    _END,
+                    *self._infos(ranks[part], offsets[part], cut.lengths[part], names),
+                    _END,
+                )
         yield b"u"
 
-    def _info(self, place: Place, names: Names) -> bytes:
-        """A `_StorageInfo`, without its end."""
-        file = names[_INFO], _NEW, names["relative_path"], names[self._files[place.rank]]
-        extent = names["offset"], integer(place.offset), names["length"], integer(place.length)
-        return b"".join(file + extent)
+    def _infos(
+        self, ranks: list[int], offsets: list[int], lengths: list[int], names: Names
+    ) -> list[_Column]:
+        """The columns of some `_StorageInfo`s, without their ends."""
+        return [
+            names[_INFO] + _NEW + names["relative_path"],
+            [names[self._files[rank]] for rank in ranks],
+            names["offset"],
+            map(_integer, offsets),
+            names["length"],
+            map(_integer, lengths),
+        ]
+
+
+def _first_and_rest(cut: Cut) -> list[slice]:
+    """The opcodes of a name's first use also define the name, so they must not be repeated."""
+    return [slice(1), slice(1, None)][: len(cut.boxes)]
+
+
+def _rows(*columns: _Column) -> bytes:
+    """Join the columns row by row. Plain bytes are the same in every row."""
+    rows = zip(*(repeat(c) if isinstance(c, bytes) else c for c in columns), strict=False)
+    return b"".join(chain.from_iterable(rows))
 
 
 def _index(name: str, names: Names) -> bytes:
@@ -84,14 +115,15 @@ def _index(name: str, names: Names) -> bytes:
 
 def _chunk_list(cut: Cut, names: Names) -> Iterator[bytes]:
     yield b"]("
-    for start, shape in cut.boxes:
-        offsets = names[_CHUNK] + _NEW + names["offsets"] + _size(start, names)
-        yield offsets + names["sizes"] + _size(shape, names) + _END
+    for part in _first_and_rest(cut):
+        yield _rows(
+            names[_CHUNK] + _NEW + names["offsets"] + names[_SIZE],
+            map(_arguments, map(_START, cut.boxes[part])),
+            names["sizes"] + names[_SIZE],
+            map(_arguments, map(_SHAPE, cut.boxes[part])),
+            _END,
+        )
     yield b"e"
-
-
-def _size(shape: Shape, names: Names) -> bytes:
-    return names[_SIZE] + _arguments(shape)
 
 
 @lru_cache(2**16)
