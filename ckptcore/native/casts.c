@@ -17,12 +17,16 @@ i64 cast(IN(byte, source), i64 from, OUT(byte, out), i64 to) {
     return overflows;
 }
 
-#define HAS_BAD(type)                                                                \
-    {                                                                                \
-        type mask = (type)run.mask, bad = (type)run.bad, found = 0;                  \
-        EACH(i, run.size / run.width)                                                \
-        found |= (((const type *)data)[i] & mask) == bad ? (type)-1 : 0;             \
-        return found != 0;                                                           \
+// The least difference is 0 if any element is bad. A minimum keeps the vectors' lanes as narrow as
+// the elements, where a truth value would be widened and packed.
+#define HAS_BAD(type)                                                      \
+    {                                                                      \
+        type mask = (type)run.mask, bad = (type)run.bad, nearest = 1;      \
+        EACH(i, run.size / run.width) {                                    \
+            type difference = (((const type *)data)[i] & mask) ^ bad;      \
+            nearest = __builtin_elementwise_min(nearest, difference);      \
+        }                                                                  \
+        return nearest == 0;                                               \
     }
 
 static bool has_bad(const byte *data, Run run) {

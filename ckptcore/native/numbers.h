@@ -57,23 +57,24 @@ INLINE int32_t clamped_size(FloatForm form, float number) {
     return magnitude(number) < magnitude(form.largest) ? magnitude(number) : magnitude(form.largest);
 }
 
-INLINE int32_t exponent_in(FloatForm form, float number) {
-    int32_t exponent = clamped_size(form, number) >> 23;
-    return exponent > form.least_exponent ? exponent : form.least_exponent;
+// The bits of the power of two at which a number's range of evenly spaced values begins.
+INLINE int32_t power_in(FloatForm form, float number) {
+    int32_t power = clamped_size(form, number) & INFINITE;
+    return __builtin_elementwise_max(power, form.least_exponent << 23);
 }
 
 // The distance between the two values around a number.
 INLINE float step_at(FloatForm form, float number) {
-    return from_bits((exponent_in(form, number) - form.mantissa_bits) << 23);
+    return from_bits(power_in(form, number) - (form.mantissa_bits << 23));
 }
 
 // Clamps a number, rounds it in place to nearest even, and returns its code.
 // The CPU does the rounding: a number is added whose last bit is worth as much as the code's.
 INLINE byte encode_float(FloatForm form, float *number) {
     uint32_t sign = bits_of(*number) & SIGN;
-    int32_t exponent = exponent_in(form, *number);
-    int32_t first_code = (exponent - form.least_exponent) << form.mantissa_bits;
-    float magic = from_bits((exponent + 23 - form.mantissa_bits) << 23 | first_code);
+    int32_t power = power_in(form, *number), dropped = 23 - form.mantissa_bits;
+    int32_t first_code = (power >> dropped) - (form.least_exponent << form.mantissa_bits);
+    float magic = from_bits(power + (dropped << 23) + first_code);
     float sum = from_bits(clamped_size(form, *number)) + magic;
     *number = from_bits(bits_of(sum - magic) | sign);
     return (byte)(bits_of(sum) | sign >> (31 - form.sign_bit));

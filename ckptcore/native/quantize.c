@@ -4,6 +4,28 @@
 
 #include "grid.h"
 
+// Raises `maxima` to the largest magnitudes in a tile. Their bits are ordered like the numbers.
+INLINE void raise_maxima(Grid grid, Tile tile, const float *numbers, float *maxima) {
+    EACH_BLOCK(grid, tile) {
+        int32_t most = magnitude(maxima[block]);
+#pragma clang loop interleave_count(2)
+        for (i64 i = start; i < stop; i++)
+            most = magnitude(numbers[i]) > most ? magnitude(numbers[i]) : most;
+        maxima[block] = from_bits(most);
+    }
+}
+
+// The same for bf16, which is compared without being widened.
+INLINE void raise_bf16_maxima(Grid grid, Tile tile, const any_u16 *numbers, float *maxima) {
+    EACH_BLOCK(grid, tile) {
+        uint16_t most = (uint16_t)(bits_of(maxima[block]) >> 16);
+#pragma clang loop vectorize_width(16) interleave_count(1)
+        for (i64 i = start; i < stop; i++)
+            most = __builtin_elementwise_max(most, (uint16_t)(numbers[i] & ~SIGN >> 16));
+        maxima[block] = from_bits((uint32_t)most << 16);
+    }
+}
+
 // Sets `maxima` to the largest magnitude in each block. NaN counts as larger than Inf.
 i64 find_maxima(IN(Grid, grid), IN(byte, weights), i64 type, OUT(float, maxima)) {
     if (!fits(grid, grid_size, width_of(type), weights_size, COUNT(maxima))) return REFUSED;
@@ -11,13 +33,12 @@ i64 find_maxima(IN(Grid, grid), IN(byte, weights), i64 type, OUT(float, maxima))
     float numbers[TILE];
     EACH_TILE(*grid, row, column) {
         Tile tile = tile_at(*grid, row, column);
-        load(type, weights + tile.first * width_of(type), tile.length, numbers);
-        EACH_BLOCK(*grid, tile) {
-            int32_t most = magnitude(maxima[block]);
-#pragma clang loop interleave_count(2)
-            for (i64 i = start; i < stop; i++)
-                most = magnitude(numbers[i]) > most ? magnitude(numbers[i]) : most;
-            maxima[block] = from_bits(most);
+        const byte *elements = weights + tile.first * width_of(type);
+        if (type == BF16) {
+            raise_bf16_maxima(*grid, tile, (const any_u16 *)elements, maxima);
+        } else {
+            load(type, elements, tile.length, numbers);
+            raise_maxima(*grid, tile, numbers, maxima);
         }
     }
     return 0;
