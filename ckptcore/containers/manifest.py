@@ -64,7 +64,7 @@ class ModelRecord(TypedDict):
     adapters: NotRequired[list[str]]  # a digest of each adapter that is merged into the weights
 
 
-class Head(TypedDict):
+class Description(TypedDict):
     """All of a manifest but its files."""
 
     format_version: int
@@ -82,7 +82,7 @@ class Head(TypedDict):
     card: NotRequired[str]  # a hash of the card, if ckptflow wrote that
 
 
-class Manifest(Head):
+class Manifest(Description):
     files: dict[str, FileRecord]
 
 
@@ -96,9 +96,9 @@ def dump(manifest: Manifest) -> list[bytes]:
     return dump_with(manifest, {name: dump_record(r) for name, r in manifest["files"].items()})
 
 
-def dump_with(head: Head, records: Mapping[str, str]) -> list[bytes]:
+def dump_with(description: Description, records: Mapping[str, str]) -> list[bytes]:
     """Serialize a manifest in parts. `records` has each file's text from `dump_record`."""
-    opening = json.dumps({k: v for k, v in head.items() if k != "files"}, indent=2)
+    opening = json.dumps({k: v for k, v in description.items() if k != "files"}, indent=2)
     parts = [f'{opening[:-2]},\n  "files": {{'.encode()]
     for number, (name, text) in enumerate(records.items()):
         parts.append(f"{',' if number else ''}\n    {json.dumps(name)}: {text}".encode())

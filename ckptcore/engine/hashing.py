@@ -47,7 +47,7 @@ def _digest_small(run: SmallTensors, segment: Segment, data: Array, offset: int)
     chosen = run.between(segment.start, segment.stop)
     rows = slice(chosen.start, chosen.stop)
     numbers = run.frame_numbers[rows]
-    call("write_frames", *_frame_tables(run.frames), np.array(numbers, np.int64), data)
+    call("write_frames", *_new_frame_tables(run.frames), np.array(numbers, np.int64), data)
     view, frames, spans, pieces = data.data, run.frames, [], []
     columns = numbers, run.names[rows], run.starts[rows], run.bounds[rows]
     for number, name, start, bound in zip(*columns, strict=True):
@@ -60,7 +60,7 @@ def _digest_small(run: SmallTensors, segment: Segment, data: Array, offset: int)
 
 
 @lru_cache(16)  # the ranks' files mostly have the same frames
-def _frame_tables(frames: tuple[TensorFrame, ...]) -> tuple[Array, Array]:
+def _new_frame_tables(frames: tuple[TensorFrame, ...]) -> tuple[Array, Array]:
     """The `NewFrame`s of `native/core.h`, and their patterns."""
     rows, patterns = [], bytearray()
     for _, _, size, head, tail in frames:

@@ -83,9 +83,9 @@ static Outcome take(const Copy *copy, const Reading *reading, const byte *head,
     i64 span = reading->stop - reading->start;
     const byte *elements = head + frame->head, *tail = elements + span;
     const byte *expected = patterns + frame->pattern, *mask = expected + frame->head + frame->tail;
-    Stretch read = {.file = copy->file, .offset = copy->offset + frame->head, .size = reading->size,
-                    .stored_crc = copy->crc, .start = reading->start, .stop = reading->stop,
-                    .tensor = copy->tensor};
+    StretchRow read = {.file = copy->file, .offset = copy->offset + frame->head,
+                       .size = reading->size, .stored_crc = copy->crc, .start = reading->start,
+                       .stop = reading->stop, .tensor = copy->tensor};
     if (!matches(head, expected, mask, frame->head) ||
         !matches(tail, expected + frame->head, mask + frame->head, frame->tail))
         return (Outcome){.status = FRAME_DIFFERS};

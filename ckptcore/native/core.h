@@ -69,12 +69,12 @@ enum {
 // The bytes `start` to `stop` of a blob, and their CRC. The first four fields describe the blob.
 typedef struct {
     i64 file, offset, size, stored_crc, start, stop, crc, tensor;
-} Stretch;
+} StretchRow;
 
 // For a PARTIAL copy, `stretch` is what was read of its chunk's elements.
 typedef struct {
     i64 status;
-    Stretch stretch;
+    StretchRow stretch;
 } Outcome;
 
 // A frame to write. The head and the tail lie at `pattern`, and the tail has the CRC in two places.
@@ -87,7 +87,7 @@ typedef struct {
 
 EXPORT i64 cpu_level(void);
 EXPORT i64 checksum(IN(byte, data));
-EXPORT i64 join_stretches(OUT(Stretch, stretches));
+EXPORT i64 join_stretches(OUT(StretchRow, stretches));
 EXPORT i64 write_frames(IN(NewFrame, frames), IN(byte, patterns), IN(i64, numbers), OUT(byte, out));
 EXPORT i64 cast(IN(byte, source), i64 from, OUT(byte, out), i64 to);
 EXPORT i64 find_not_finite(IN(byte, data), IN(Run, runs), OUT(byte, found));

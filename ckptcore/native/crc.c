@@ -5,7 +5,9 @@
 #include "numbers.h"
 
 #define POLYNOMIAL 0xEDB88320
-#define MOST_PASSES 4  // over one blob, whose stretches are then joined side by side
+// A blob may be read several times. A stretch is tried against this many earlier rows, so that
+// the stretches of each reading are joined.
+#define MOST_PASSES 4
 
 static uint32_t table[256];
 
@@ -105,17 +107,17 @@ static uint32_t shift_by(uint64_t size) {
     return factor;
 }
 
-static bool continues(const Stretch *next, const Stretch *earlier) {
-    return next->start == earlier->stop && !memcmp(next, earlier, offsetof(Stretch, start));
+static bool continues(const StretchRow *next, const StretchRow *earlier) {
+    return next->start == earlier->stop && !memcmp(next, earlier, offsetof(StretchRow, start));
 }
 
 // Joins neighbours among stretches that are sorted by blob and start. Returns how many are left.
-i64 join_stretches(OUT(Stretch, stretches)) {
+i64 join_stretches(OUT(StretchRow, stretches)) {
     i64 kept = 0;
     uint64_t last_size = 0;
     uint32_t shift = shift_by(0);
     EACH(i, COUNT(stretches)) {
-        Stretch next = stretches[i];
+        StretchRow next = stretches[i];
         i64 at = kept - 1;
         while (at >= 0 && at >= kept - MOST_PASSES && !continues(&next, stretches + at)) at--;
         if (at < 0 || at < kept - MOST_PASSES) {

@@ -28,9 +28,9 @@ def consolidate(workspace: Workspace, verdict: CheckResult | None) -> Rounding |
                 write(workspace, file.name)
         receipts = {file.name: _receipt(workspace, file.name) for file in plan.summary.files}
         plan.touched_inputs()  # so that a new save is not called damage
-        settle(Stretches.settled([receipt.unsettled for receipt in receipts.values()]), pool)
+        settle(Stretches.join_and_check([receipt.unsettled for receipt in receipts.values()]), pool)
         records = {name: receipt.record_text for name, receipt in receipts.items()}
-        write_manifest(workspace, manifest.dump_with(_head(plan, verdict), records), pool)
+        write_manifest(workspace, manifest.dump_with(_description(plan, verdict), records), pool)
     return rounding_of(receipts.values())
 
 
@@ -41,10 +41,10 @@ def _receipt(workspace: Workspace, file: str) -> Receipt:
     return receipt
 
 
-def _head(plan: Plan, verdict: CheckResult | None) -> manifest.Head:
+def _description(plan: Plan, verdict: CheckResult | None) -> manifest.Description:
     job, summary = plan.job, plan.summary.with_check(verdict)
     checks = {"verify": job.verify, "check_finite": job.check_finite}
-    written: manifest.Head = {
+    written: manifest.Description = {
         "format_version": manifest.FORMAT_VERSION,
         "ckptflow_version": VERSION,
         "fingerprint": plan.fingerprint,

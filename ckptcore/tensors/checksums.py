@@ -16,7 +16,7 @@ _STEP = MiB  # of a blob's unread rest; on a remote store, dozens are checked at
 
 
 class Blob(NamedTuple):
-    """A stretch of a file, and its CRC-32 where the format keeps one."""
+    """A range of a file, and its CRC-32 where the format keeps one."""
 
     url: str
     offset: int

@@ -51,21 +51,24 @@ class CrcTracker:
                 self._progress.setdefault(blob, _Progress(tensor)).unseen += size
 
     def defer(self, stretches: Stretches) -> None:
-        """Note many stretches quickly. Their blobs may be checked as late as by `unsettled`."""
+        """Keep many stretches for a bulk join. `unsettled` checks their blobs at the latest."""
         if not len(stretches.rows):
             return
         with self._lock:
             self._deferred.append(stretches)
             self._room -= len(stretches.rows)
             if self._room < 0:
-                self._deferred = [Stretches.settled(self._deferred)]
+                self._deferred = [Stretches.join_and_check(self._deferred)]
                 self._room = max(_FEWEST_JOINED, len(self._deferred[0].rows))
 
     def unsettled(self, least_share: float = 0) -> Stretches:
-        """The stretches of the unchecked blobs of which at least `least_share` was read."""
+        """Check the blobs that are whole by now, and return the stretches of the others.
+
+        A blob is left out if less than `least_share` of it was read, unless it was deferred.
+        """
         accounts = [
-            Account(blob, progress.tensor, progress.stretches)
+            Account(blob, progress.tensor, without_overlaps(progress.stretches))
             for blob, progress in self._progress.items()
             if progress.seen + progress.unseen >= least_share * blob.size
         ]
-        return Stretches.settled([Stretches.of(accounts), *self._deferred])
+        return Stretches.join_and_check([Stretches.of(accounts), *self._deferred])

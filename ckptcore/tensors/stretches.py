@@ -14,7 +14,7 @@ from ckptcore.tensors.scratch import Array
 from ckptcore.util import columns
 from ckptcore.util.packing import pack, pack_texts, unpack, unpack_texts
 
-# The fields of a `Stretch` in `native/core.h`. The first four describe the blob.
+# The fields of a `StretchRow` in `native/core.h`. The first four describe the blob.
 FILE, OFFSET, SIZE, STORED_CRC, START, STOP, CRC, TENSOR = range(FIELDS := 8)
 
 
@@ -39,7 +39,7 @@ class Stretches(NamedTuple):
 
     @staticmethod
     def of(accounts: Sequence[Account]) -> "Stretches":
-        """An account without stretches gets an empty one, so that its blob is still checked."""
+        """Make a table. An account without stretches gets an empty one, so its blob is checked."""
         rows = [
             (number, *blob[1:], *stretch, number)
             for number, (blob, _, stretches) in enumerate(accounts)
@@ -49,7 +49,7 @@ class Stretches(NamedTuple):
         return Stretches(urls, names, np.array(rows, np.int64).reshape(-1, FIELDS))
 
     @staticmethod
-    def settled(tables: Sequence["Stretches"]) -> "Stretches":
+    def join_and_check(tables: Sequence["Stretches"]) -> "Stretches":
         """Join neighbouring stretches, check each blob that is then whole, and return the rest."""
         if not (tables := [table for table in tables if len(table.rows)]):
             return Stretches()

@@ -1,7 +1,6 @@
 """Columns of a table whose numbers stand for the items of a tuple, such as URLs or names."""
 
 from collections.abc import Hashable
-from itertools import compress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,8 +12,8 @@ Column = tuple[tuple[T, ...], NDArray[Any]]  # the items, and an index into them
 
 def keep_used(items: tuple[T, ...], indices: NDArray[Any]) -> Column[T]:
     """Keep the `items` that `indices` refer to, and return their new indices too."""
-    is_used = np.bincount(indices, minlength=len(items)) > 0
-    return tuple(compress(items, is_used.tolist())), (is_used.cumsum() - 1)[indices]
+    used, renumbered = np.unique(indices, return_inverse=True)
+    return tuple(items[index] for index in used.tolist()), renumbered
 
 
 def concatenate(columns: list[Column[T]]) -> Column[T]:

@@ -27,7 +27,7 @@ class Findings(NamedTuple):
 
 
 class Receipt(NamedTuple):
-    """`record_text` is the file's record, which the manifest takes without parsing it."""
+    """What writing a file has found. The manifest takes `record_text` without parsing it."""
 
     record_text: str
     unsettled: Stretches
@@ -47,12 +47,11 @@ def write_receipt(folder: str, file: str, receipt: Receipt) -> None:
 
 def read_receipt(folder: str, file: str) -> Receipt | None:
     try:
-        findings, rest = map(json.loads, _lines(folder, file))
-    except ValueError:  # there is none, or a power cut tore it
+        findings, (text, unsettled, totals, fingerprint) = map(json.loads, _lines(folder, file))
+        sums = {name: Sums(*each) for name, each in totals.items()}
+        return Receipt(text, Stretches.decode(unsettled), sums, fingerprint, Findings(*findings))
+    except (ValueError, TypeError):  # there is none, a power cut tore it, or it has another form
         return None
-    record_text, unsettled, totals, fingerprint = rest
-    sums = {name: Sums(*each) for name, each in totals.items()}
-    return Receipt(record_text, Stretches.decode(unsettled), sums, fingerprint, Findings(*findings))
 
 
 def read_findings(folder: str, file: str) -> Findings | None:

@@ -55,7 +55,7 @@ class Run:
         self.has_recovered = False  # whether this run has published an earlier run's export
         self._stage, self._total = "plan", 0
         self.seconds: dict[str, float] = {}
-        self.manifests: dict[Entry, Manifest] = {}  # the staged one, once it has been parsed
+        self.parsed_manifest: tuple[Entry, Manifest] | None = None  # the staged one, with its file
 
     def __enter__(self) -> Self:
         with storage_faults():

@@ -81,7 +81,7 @@ static void fuzz_numbers(int function) {
         TABLE(Run, runs, out_size % 4);
         find_not_finite(WITH_SIZE(data), WITH_SIZE(runs), WITH_SIZE(out));
     } else if (function == 2) {
-        TABLE(Stretch, stretches, next_byte() % 8);
+        TABLE(StretchRow, stretches, next_byte() % 8);
         TABLE(NewFrame, frames, next_byte() % 3);
         TABLE(i64, numbers, next_byte() % 4);
         join_stretches(WITH_SIZE(stretches));

@@ -152,6 +152,15 @@ def test_a_signal_stops_the_writers_and_the_same_command_resumes(cli, large, tmp
     assert_same(exported(out), tensors)
 
 
+def test_a_file_whose_receipt_cannot_be_read_is_written_again(cli, large, tmp_path, out):
+    interrupt(large[0], tmp_path, signal.SIGKILL)
+    torn, foreign, _ = tmp_path.glob(".out*/*/receipts/*.json")
+    torn.write_bytes(torn.read_bytes()[:-9])
+    foreign.write_text('[4, [], null]\n[{"size": 4}, [], {}, "fingerprint"]\n')
+    assert cli("convert", large[0], out, *OPTIONS, "--json").json["kept"] == 1
+    assert_same(exported(out), large[1])
+
+
 def test_another_option_never_mixes_with_earlier_work(cli, large, tmp_path, out):
     interrupt(large[0], tmp_path, signal.SIGKILL)
     assert cli("convert", large[0], out, *OPTIONS, "--dtype", "bf16", "--json").json["kept"] == 0

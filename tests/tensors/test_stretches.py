@@ -35,7 +35,7 @@ def test_whole_blobs_are_settled_and_the_rest_is_joined(cuts, rng):
     *given, _ = (table for pair in zip(BLOBS, cuts, strict=True) for table in tables(*pair))
     rng.shuffle(given)
     stored = [Stretches.decode(json.loads(json.dumps(table.encode()))) for table in given]
-    rest = Stretches.settled(stored).accounts()
+    rest = Stretches.join_and_check(stored).accounts()
     assert rest == [Account(BLOBS[2], "w", [stretch(0, max(cuts[2]))])]
 
 
@@ -43,7 +43,7 @@ def test_whole_blobs_are_settled_and_the_rest_is_joined(cuts, rng):
 def test_a_wrong_stretch_is_found_in_either_pass_over_a_blob(right, wrong, data):
     given = [*tables(BLOBS[0], right), *tables(BLOBS[0], wrong, data.draw(st.integers(0, 1)))]
     with pytest.raises(SourceError, match=r"Tensor w, .*a is corrupt: bytes 0 to 70000"):
-        Stretches.settled(data.draw(st.permutations(given)))
+        Stretches.join_and_check(data.draw(st.permutations(given)))
 
 
 def test_deferred_stretches_are_checked_before_they_pile_up():

@@ -149,12 +149,12 @@ class DataFiles:
         return layouts
 
 
-def _sections(contents: list[Any]) -> list[Section]:
+def _sections(contents: list[Section | _SmallChunk]) -> list[Section]:
     """Turn each run of small chunks into one section."""
     sections: list[Section] = []
-    for kind, items in groupby(contents, type):
-        run = list(items)
-        sections += [_run_of(run)] if kind is tuple else run
+    for is_section, items in groupby(contents, lambda item: isinstance(item, Section)):
+        run: list[Any] = list(items)
+        sections += run if is_section else [_run_of(run)]
     return sections
 
 

@@ -98,7 +98,10 @@ class MetadataWriter:
 
 
 def _first_and_rest(cut: Cut) -> list[slice]:
-    """The opcodes of a name's first use also define the name, so they must not be repeated."""
+    """Split a cut into its first chunk and the rest.
+
+    The first use of a name also defines the name, so only the rest can share their opcodes.
+    """
     return [slice(1), slice(1, None)][: len(cut.boxes)]
 
 
