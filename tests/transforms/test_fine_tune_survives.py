@@ -143,6 +143,37 @@ def test_weights_that_never_had_the_grid_are_rounded_to_nearest(
     assert not set(settings_in(out).get("ignore", ())) ^ set(settings_in(base).get("ignore", ()))
 
 
+def with_outliers(size, seed):
+    """A model in which one weight of every 64 is about `size` times as large as the others."""
+    model, random = wide("llama"), torch.Generator().manual_seed(seed)
+    for name, weight in model.state_dict().items():
+        if name.endswith("_proj.weight"):
+            chosen = weight[:, seed::64]
+            chosen[:] = (0.3 + torch.rand(chosen.shape, generator=random)) * size * weight.std()
+    return model
+
+
+@pytest.mark.parametrize("size", [30, 300, 3000])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_outliers_are_no_sign_of_a_grid(convert, tmp_path, scheme, size):
+    with_outliers(size, seed=0).save_pretrained(plain := tmp_path / "plain")
+    options = ("--quantize", *scheme.split())
+    convert(plain, *options, "--rounding", "nearest", dest=(nearest := tmp_path / "nearest"))
+    convert(plain, *options, dest=tmp_path / "default")
+    convert(plain, "--assets", nearest, *LIKE_BASE, dest=tmp_path / "like-base")
+    assert digests(tmp_path / "default") == digests(tmp_path / "like-base") == digests(nearest)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_fine_tune_with_outliers_survives(convert, base_in, in_fp32, tmp_path, out, scheme):
+    plain = in_fp32(base := base_in(scheme, with_outliers(30, seed=0)))
+    want = train_adapter(plain, tmp_path / "lora", small_share(scheme))
+    want = {name: tensor.bfloat16() for name, tensor in want.items()}
+    tuned = save_hf(want, tmp_path / "tuned", models.config_in(plain))
+    convert(tuned, "--assets", base, *LIKE_BASE)
+    assert 0.8 < share_kept(exported(plain), exported(in_fp32(out)), want) < 1.1
+
+
 @pytest.mark.parametrize("name", ["fp8-block", "ct-fp8-channel", "ct-int4", "mxfp4-gpt-oss"])
 def test_a_release_that_has_not_moved_keeps_every_byte(convert, tmp_path, out, name):
     release = FIXTURES / f"quant-{name}" / "checkpoint"

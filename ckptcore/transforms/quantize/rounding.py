@@ -5,37 +5,23 @@ step, back where they were. That would undo a fine-tune, so such weights are rou
 """
 
 from collections.abc import Mapping
-from math import prod, sqrt
+from math import prod
 from zlib import crc32
 
-import numpy as np
-
 from ckptcore.checkpoint.names import skeleton
-from ckptcore.errors import concerning
 from ckptcore.job.options import Options
 from ckptcore.models.model import Model
 from ckptcore.quantization.scheme import Recipe
 from ckptcore.report import Report
-from ckptcore.tensors import quantized
-from ckptcore.tensors.boxes import Box
-from ckptcore.tensors.compute import read_numbers
 from ckptcore.tensors.dequantized import Scaled
-from ckptcore.tensors.kernels import Sums
 from ckptcore.tensors.node import Node
-from ckptcore.tensors.quantized import STRIP, Matrix
-from ckptcore.tensors.reader import Reader
+from ckptcore.tensors.quantized import Matrix
 from ckptcore.tensors.views import reshape
 from ckptcore.transforms.quantize.base import QuantizedBase, on_grid_of
 from ckptcore.transforms.quantize.modules import fused_weights
+from ckptcore.transforms.quantize.near_grid import is_near_grid
 
 _MOST_SAMPLES = 16
-# Off a grid, stochastic rounding has twice the squared error of nearest rounding. Near one it has
-# far more. Without a base that is known to have the grid, the evidence must be stronger.
-_NEAR_BASE, _NEAR_SOME_GRID = 2.2, 4.0
-_NOISE = 40  # that ratio's sampling noise is below this over the root of the sample's size
-# A scale in fp32 cannot be found again from weights in 16 bits, which alone gives this much error.
-_UNMOVED_ERROR = 0.003
-_CLOSE_TO_STEPS = 0.04  # a mean cosine, which is 0 off a grid and 0.5 on one
 
 
 def prepare_matrices(
@@ -100,7 +86,7 @@ def _lie_near_grid(
         return False
     one_of_each = {skeleton(name): name for name in anchored or matrices}
     return any(
-        _is_near_grid(name, matrices[name], recipes[name], _NEAR_BASE if base else _NEAR_SOME_GRID)
+        is_near_grid(name, matrices[name], recipes[name], has_base=base is not None)
         for name in list(one_of_each.values())[:_MOST_SAMPLES]
     )
 
@@ -108,39 +94,3 @@ def _lie_near_grid(
 def _is_made_from(weight: Node, dequantized: Node) -> bool:
     codes = next(node.values for node in dequantized.walk() if isinstance(node, Scaled))
     return any(isinstance(node, Scaled) and node.values == codes for node in weight.walk())
-
-
-def _is_near_grid(name: str, matrix: Matrix, recipe: Recipe, ratio: float) -> bool:
-    """Round the first rows in both ways, and compare the errors."""
-    rows = Box((0, 0), (min(STRIP, matrix.weight.shape[0]), matrix.weight.shape[1]))
-    base = matrix.base and matrix.base.crop(rows)
-    assert base is None or isinstance(base, Scaled)
-    sample = Matrix(matrix.weight.crop(rows), seed=matrix.seed, base=base)
-    with concerning(f"Tensor {name}"):
-        if not base and recipe.encoding.codes == "int4":
-            return _has_whole_steps(sample.weight, recipe.encoding.block_in(rows.shape)[1])
-        sums = _quantize(sample, recipe)
-    if base and not sums.change:
-        return True
-    is_unmoved = sqrt(sums.nearest_error / (sums.weight or 1)) < _UNMOVED_ERROR
-    if not base and recipe.encoding.rule == "reciprocal" and is_unmoved:
-        return False
-    return sums.error > (ratio + _NOISE / sqrt(rows.numel)) * sums.nearest_error
-
-
-def _has_whole_steps(weight: Node, group_size: int) -> bool:
-    """int4's scale is not found again, but a group's largest weight is 7 or 8 steps from zero."""
-    read_numbers(weight, Box.whole(weight.shape), rows := np.empty(weight.shape, "f4"), Reader())
-    groups = np.abs(rows[:, : rows.shape[1] // group_size * group_size]).reshape(-1, group_size)
-    with np.errstate(all="ignore"):
-        shares = groups / groups.max(axis=1, keepdims=True)
-    # The smallest and the largest weights are near whole steps on any grid.
-    steps = np.concatenate([(s := shares * count)[(s > 1.5) & (s < 5.5)] for count in (7, 8)])
-    closeness = np.cos(2 * np.pi * steps)
-    return bool(closeness.sum() > _CLOSE_TO_STEPS * steps.size + 4 * sqrt(steps.size))
-
-
-def _quantize(matrix: Matrix, recipe: Recipe) -> Sums:
-    codes, reader = quantized.quantize(matrix, recipe.encoding, recipe.words).codes, Reader()
-    codes.read(Box.whole(codes.shape), np.empty(codes.shape, codes.dtype.carrier), reader)
-    return reader.sums[reader.tensor]
