@@ -42,6 +42,9 @@ def test_a_sweep_publishes_each_step_to_the_hub_once(tmp_path):
             done = {"flow_runs": {"state": {"type": {"any_": ["COMPLETED"]}}}}
             return httpx.post(f"http://127.0.0.2:{port}/api/flow_runs/count", json=done, auth=auth)
 
+        def status():
+            return subprocess.check_output([CKPTFLOW, "status", *roots], env=os.environ | settings)
+
         with process(command, tmp_path / "log", **settings):
             wait_for(lambda: len(history()) == 2)
             assert sweeps(auth=None).status_code == 401
@@ -50,8 +53,9 @@ def test_a_sweep_publishes_each_step_to_the_hub_once(tmp_path):
             assert len(history()) == 2
             training.llama(9).save_pretrained(tmp_path / "runs/tiny/step-2")
             wait_for(lambda: len(history()) == 3)
-        status = subprocess.check_output([CKPTFLOW, "status", *roots], env=os.environ | settings)
+            # The service notes the new export only after its commit.
+            wait_for(lambda: status().count(b"exported") == 2)
     files = hub.repos["me/models"].files()
     assert {"tiny/step-1/model.safetensors", "tiny/step-2/README.md"} <= files.keys()
     assert not [name for name, data in files.items() if str(tmp_path).encode() in data]
-    assert status.count(b"exported") == 2 and "Traceback" not in (tmp_path / "log").read_text()
+    assert "Traceback" not in (tmp_path / "log").read_text()
