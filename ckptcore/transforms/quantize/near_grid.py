@@ -64,6 +64,8 @@ def _excess_ratio(sample: Matrix, recipe: Recipe) -> float:
 
 @immutable
 class _InMemory(Node):
+    """A sample's elements. This node never gets into a plan."""
+
     elements: bytes
 
     def read(self, box: Box, out: Array, reader: Reader) -> None:
