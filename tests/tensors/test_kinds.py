@@ -24,7 +24,6 @@ def kinds(base=Node):
 def test_every_kind_has_a_meaning_in_torch_and_a_place_in_the_plan():
     leaves = kinds(Leaf) | kinds(Leaves)  # torch's own loaders stand in for these
     concrete = kinds() - {View.__name__, Leaf.__name__, Leaves.__name__, "_OfWeight"}
-    concrete -= {"_InMemory"}  # a sample that is only read while planning, and never exported
     assert concrete - leaves == {kind.__name__ for kind in MEANINGS}
     assert concrete - {Loaded.__name__, Replicated.__name__, "Deferred"} == set(plan_codec._NODES)
 

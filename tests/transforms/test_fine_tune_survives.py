@@ -143,12 +143,12 @@ def test_weights_that_never_had_the_grid_are_rounded_to_nearest(
     assert not set(settings_in(out).get("ignore", ())) ^ set(settings_in(base).get("ignore", ()))
 
 
-def with_outliers(size, seed):
+def with_outliers(size):
     """A model in which one weight of every 64 is about `size` times as large as the others."""
-    model, random = wide("llama"), torch.Generator().manual_seed(seed)
+    model, random = wide("llama"), torch.Generator().manual_seed(0)
     for name, weight in model.state_dict().items():
         if name.endswith("_proj.weight"):
-            chosen = weight[:, seed::64]
+            chosen = weight[:, ::64]
             chosen[:] = (0.3 + torch.rand(chosen.shape, generator=random)) * size * weight.std()
     return model
 
@@ -156,7 +156,7 @@ def with_outliers(size, seed):
 @pytest.mark.parametrize("size", [30, 300, 3000])
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_outliers_are_no_sign_of_a_grid(convert, tmp_path, scheme, size):
-    with_outliers(size, seed=0).save_pretrained(plain := tmp_path / "plain")
+    with_outliers(size).save_pretrained(plain := tmp_path / "plain")
     options = ("--quantize", *scheme.split())
     convert(plain, *options, "--rounding", "nearest", dest=(nearest := tmp_path / "nearest"))
     convert(plain, *options, dest=tmp_path / "default")
@@ -166,7 +166,7 @@ def test_outliers_are_no_sign_of_a_grid(convert, tmp_path, scheme, size):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_a_fine_tune_with_outliers_survives(convert, base_in, in_fp32, tmp_path, out, scheme):
-    plain = in_fp32(base := base_in(scheme, with_outliers(30, seed=0)))
+    plain = in_fp32(base := base_in(scheme, with_outliers(30)))
     want = train_adapter(plain, tmp_path / "lora", small_share(scheme))
     want = {name: tensor.bfloat16() for name, tensor in want.items()}
     tuned = save_hf(want, tmp_path / "tuned", models.config_in(plain))

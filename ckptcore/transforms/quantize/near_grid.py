@@ -10,15 +10,18 @@ import numpy as np
 
 from ckptcore.errors import concerning
 from ckptcore.quantization.scheme import Recipe
+from ckptcore.storage.base import MemoryFile
 from ckptcore.tensors import floats, quantized
 from ckptcore.tensors.boxes import Box, Shape
+from ckptcore.tensors.checksums import Blob
 from ckptcore.tensors.compute import read_numbers
 from ckptcore.tensors.dequantized import Scaled
 from ckptcore.tensors.kernels import Sums
-from ckptcore.tensors.node import Node, immutable
+from ckptcore.tensors.node import Node
 from ckptcore.tensors.quantized import STRIP, Matrix
-from ckptcore.tensors.reader import Reader
+from ckptcore.tensors.reader import Reader, reading_from
 from ckptcore.tensors.scratch import Array
+from ckptcore.tensors.stored import Stored
 
 # Ratios of the two errors. Without a base that is known to have the grid, the evidence must be
 # stronger.
@@ -51,8 +54,7 @@ def is_near_grid(name: str, matrix: Matrix, recipe: Recipe, has_base: bool) -> b
             return False
         # Outliers raise the ratio too, since they set the scales and leave their neighbours near
         # zero. But then the ratio stays as high when the weights are moved off any grid.
-        control = sample._replace(weight=_shaken_off_grid(sample.weight, block))
-        return _excess_ratio(sample, recipe) > _OVER_CONTROL * _excess_ratio(control, recipe)
+        return _excess_ratio(sample, recipe) > _OVER_CONTROL * _control_ratio(sample, recipe, block)
 
 
 def _excess_ratio(sample: Matrix, recipe: Recipe) -> float:
@@ -62,17 +64,16 @@ def _excess_ratio(sample: Matrix, recipe: Recipe) -> float:
     return error / nearest_error - _OFF_GRID if nearest_error else np.inf
 
 
-@immutable
-class _InMemory(Node):
-    """A sample's elements. This node never gets into a plan."""
+def _control_ratio(sample: Matrix, recipe: Recipe, block: Shape) -> float:
+    """The excess ratio of the same weights, once they are off any grid."""
+    weight = sample.weight
+    file = MemoryFile("the control", _shaken_off_grid(weight, block))
+    shaken = Stored.dense(weight.dtype, weight.shape, Blob(file.url, 0, weight.nbytes))
+    with reading_from({file.url: file}):
+        return _excess_ratio(sample._replace(weight=shaken), recipe)
 
-    elements: bytes
 
-    def read(self, box: Box, out: Array, reader: Reader) -> None:
-        out[...] = np.frombuffer(self.elements, self.dtype.carrier).reshape(self.shape)[box.slices]
-
-
-def _shaken_off_grid(weight: Node, block: Shape) -> Node:
+def _shaken_off_grid(weight: Node, block: Shape) -> bytes:
     """Scale each weight at random. The largest of each block stays, and stays the largest."""
     numbers = _numbers_of(weight)
     maxima = np.abs(numbers)
@@ -83,7 +84,7 @@ def _shaken_off_grid(weight: Node, block: Shape) -> Node:
     factors = np.where(np.abs(numbers) * factors < maxima, factors, 1 / factors)
     shaken = np.where(np.abs(numbers) == maxima, numbers, numbers * factors)
     floats.narrow(shaken, weight.dtype, bits := np.empty(weight.shape, weight.dtype.carrier))
-    return _InMemory(weight.dtype, weight.shape, bits.tobytes())
+    return bits.tobytes()
 
 
 def _numbers_of(weight: Node) -> Array:
