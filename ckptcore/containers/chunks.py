@@ -1,6 +1,6 @@
 """A tensor of many stored chunks, as a table with a row for each chunk rather than as nodes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -140,23 +140,22 @@ class Chunks(Leaves):
         counts = np.bincount(self.rows["file"], minlength=len(self.urls)).tolist()
         return {url: count for url, count in zip(self.urls, counts, strict=True) if count}
 
-    def locate(self, reader: Reader) -> set[tuple[str, int, Shape, Shape]] | None:
-        """Each chunk's file, the offset of its elements, its start and its shape.
-
-        Returns None unless all chunks are on a disk, row-major, and framed alike.
-        """
+    def first_elements(self, name: str) -> Copies:
+        """A copy of each chunk's first element, along with which its frame is checked."""
         rows, copies = self.rows, np.zeros(len(self.rows), COPY)
         for field in ("form", "file", "offset", "crc"):
             copies[field] = rows[field]
-        copies["shape"] = 1  # the frame is checked along with the first element
-        heads = copying.find_heads(Copies(self.forms, self.urls, ("",), copies), reader)
-        if heads is None:
-            return None
+        copies["shape"] = 1
+        return Copies(self.forms, self.urls, (name,), copies)
+
+    def places(self, heads: Mapping[Form, int]) -> set[tuple[str, int, Shape, Shape]]:
+        """Each chunk's file, the offset of its elements, its start and its shape."""
+        rows = self.rows
         files = [self.urls[file] for file in rows["file"].tolist()]
-        offsets = (rows["offset"] + np.take(heads, rows["form"])).tolist()
+        offsets = rows["offset"] + np.take([heads[form] for form in self.forms], rows["form"])
         starts = map(tuple, rows["corner"][:, DIMS - len(self.shape) :].tolist())
         shapes = [self.forms[form].shape for form in rows["form"].tolist()]
-        return set(zip(files, offsets, starts, shapes, strict=True))
+        return set(zip(files, offsets.tolist(), starts, shapes, strict=True))
 
     def _fields(self) -> tuple[Any, ...]:
         forms = [form.encode() for form in self.forms]

@@ -75,14 +75,14 @@ class Copies(NamedTuple):
 
     def between(self, start: int, stop: int, moved_to: int) -> "Copies":
         """The rows whose targets lie in a range of bytes. The rows must be sorted by target."""
-        first, last = np.searchsorted(self.rows["target"], (start, stop))
-        rows = self.rows[first:last].copy()
+        first, last = self.rows["target"].searchsorted((start, stop))
+        rows = _copy_of(self.rows[first:last])
         rows["target"] += moved_to - start
         return self._replace(rows=rows)
 
     def trimmed(self) -> "Copies":
         """Drop the forms, URLs and names that no row refers to."""
-        rows = self.rows.copy()
+        rows = _copy_of(self.rows)
         forms, rows["form"] = keep_used(self.forms, rows["form"])
         urls, rows["file"] = keep_used(self.urls, rows["file"])
         names, rows["tensor"] = keep_used(self.names, rows["tensor"])
@@ -105,6 +105,11 @@ class Copies(NamedTuple):
         return Copies(
             tuple(map(Form.decode, forms)), unpack_texts(urls), unpack_texts(names), table
         )
+
+
+def _copy_of(rows: Array) -> Array:
+    """Copy rows as bytes. numpy would copy them field by field, which is far slower."""
+    return rows.view(np.uint8).copy().view(COPY)
 
 
 def padded(numbers: Shape, filler: int) -> Shape:

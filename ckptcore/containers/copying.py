@@ -74,11 +74,16 @@ def extents(copies: Copies) -> Iterator[Extent]:
         yield from leaf.extents(box)
 
 
-def find_heads(copies: Copies, reader: Reader) -> list[int] | None:
-    """The size of each form's head, if every chunk has the frame of its form."""
-    widest = max(form.dtype.size for form in copies.forms)
-    frames, outcomes = _run(_in_file_order(copies), np.empty(widest, np.uint8), reader)
-    return [frame.head for frame in frames] if outcomes["status"].min() >= _DONE else None
+def check_frames(copies: Copies, reader: Reader) -> tuple[dict[Form, int], set[str]]:
+    """Return the size of each form's head, and the tensors with a chunk that is framed otherwise.
+
+    Each copy must be of one element, and have the target 0.
+    """
+    widest, copies = max(form.dtype.size for form in copies.forms), _in_file_order(copies)
+    frames, outcomes = _run(copies, np.empty(widest, np.uint8), reader)
+    heads = {form: frame.head for form, frame in zip(copies.forms, frames, strict=True)}
+    unusual = set(copies.rows["tensor"][outcomes["status"] < _DONE].tolist())
+    return heads, {copies.names[tensor] for tensor in unusual}
 
 
 def _in_file_order(copies: Copies) -> Copies:

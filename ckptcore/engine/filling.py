@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate, islice
 
+import numpy as np
+
 from ckptcore.containers import copying
 from ckptcore.containers.chunks import Chunks, box_table
 from ckptcore.containers.copies import Copies
@@ -15,7 +17,7 @@ from ckptcore.tensors.boxes import Box, range_boxes
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.reader import Extent, Reader
 from ckptcore.tensors.scratch import Array
-from ckptcore.tensors.views import reshape
+from ckptcore.tensors.views import without_reshape
 from ckptcore.util.sizes import KiB
 
 _SMALL_PIECE = 8 * KiB
@@ -27,7 +29,8 @@ def fill(slab: Slab, buffer: Array, reader: Reader, is_remote: bool) -> None:
     with nullcontext() if is_remote else _lock_if_pieces_are_small(segments, slab.size):
         for segment, tensor in segments:
             _read(segment, tensor, buffer, reader)
-    reader.crc_tracker.defer(copying.copy(_copies(slab), buffer, reader))
+    if tables := list(_tables(slab)):
+        reader.crc_tracker.defer(copying.copy(Copies.joined(tables), buffer, reader))
 
 
 def extents(slab: Slab) -> Iterator[Extent]:
@@ -35,7 +38,7 @@ def extents(slab: Slab) -> Iterator[Extent]:
     for segment, tensor in _node_segments(slab):
         for box in _boxes(segment, tensor.node):
             yield from tensor.node.extents(box)
-    yield from copying.extents(_copies(slab))
+    yield from copying.extents(Copies.joined(list(_tables(slab))))
 
 
 def _node_segments(slab: Slab) -> Iterator[tuple[Segment, TensorBytes]]:
@@ -56,18 +59,16 @@ def _small_nodes(segment: Segment, run: SmallTensors) -> Iterator[tuple[Segment,
             yield Segment(tensor, 0, tensor.nbytes, position), tensor
 
 
-def _copies(slab: Slab) -> Copies:
-    tables = []
+def _tables(slab: Slab) -> Iterator[Copies]:
     for segment in slab.segments:
         match segment.section:
             case TensorBytes(name=name, node=Chunks() as node) if segment.size:
                 boxes = _boxes(segment, node)
                 sizes = (box.numel * node.dtype.size for box in boxes[:-1])
                 targets = list(accumulate(sizes, initial=segment.position))
-                tables.append(node.copies(name, box_table(boxes), targets))
+                yield node.copies(name, box_table(boxes), targets)
             case SmallTensors(copies=copies):
-                tables.append(copies.between(segment.start, segment.stop, segment.position))
-    return Copies.joined(tables)
+                yield copies.between(segment.start, segment.stop, segment.position)
 
 
 def _boxes(segment: Segment, node: Node) -> list[Box]:
@@ -76,21 +77,20 @@ def _boxes(segment: Segment, node: Node) -> list[Box]:
 
 
 def _read(segment: Segment, tensor: TensorBytes, buffer: Array, reader: Reader) -> None:
-    node, target = tensor.node, buffer[segment.position : segment.position + segment.size]
-    reader.tensor, out = tensor.name, target.view(node.dtype.carrier)
+    node, at = without_reshape(tensor.node), segment.position
+    reader.tensor = tensor.name
     with concerning(f"Tensor {tensor.name}" if tensor.region else tensor.name):
-        if out.size == node.numel:
-            node.read(Box.whole(node.shape), out.reshape(node.shape), reader)
-        else:
-            first = segment.start // node.dtype.size
-            reshape(node, (node.numel,)).read(Box.span(first, first + out.size), out, reader)
+        for box in _boxes(segment, node):
+            out = np.ndarray(box.shape, node.dtype.carrier, buffer, at)
+            node.read(box, out, reader)
+            at += out.nbytes
 
 
 def _lock_if_pieces_are_small(
     segments: list[tuple[Segment, TensorBytes]], size: int
 ) -> AbstractContextManager[object]:
     """Let one thread at a time read many small nodes. More would only compete for the GIL."""
-    whole = (tensor for segment, tensor in segments if segment.size == tensor.nbytes)
+    whole = [tensor for segment, tensor in segments if segment.size == tensor.nbytes]
     nodes = (node for tensor in whole for node in tensor.node.walk())
     has_small_pieces = next(islice(nodes, size // _SMALL_PIECE, None), None) is not None
     return _reading_small_pieces if has_small_pieces else nullcontext()

@@ -106,8 +106,10 @@ static bool read_exactly(int file, byte *into, i64 size, i64 offset) {
 static bool fetch(int file, const Copy *copy, const Reading *reading, byte *arena, i64 size) {
     if (is_whole(reading)) return read_exactly(file, arena, size, copy->offset);
     i64 head = reading->frame->head, tail = reading->frame->tail, elements = copy->offset + head;
-    return read_exactly(file, arena, head, copy->offset) &&
-           read_exactly(file, arena + head, size - head - tail, elements + reading->start) &&
+    i64 apart = reading->start ? head : 0;  // a head that the box follows is read with the box
+    i64 rest = size - apart - tail;
+    return read_exactly(file, arena, apart, copy->offset) &&
+           read_exactly(file, arena + apart, rest, copy->offset + apart + reading->start) &&
            read_exactly(file, arena + size - tail, tail, elements + reading->size);
 }
 

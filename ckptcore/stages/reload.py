@@ -1,7 +1,12 @@
 """Reloads an export with its format's reader, which must find each tensor in the hashed bytes."""
 
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers.chunks import Chunks
+from ckptcore.containers.copies import Copies, Form
+from ckptcore.containers.copying import check_frames
 from ckptcore.containers.manifest import Manifest, Piece
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.errors import VerificationError, some
@@ -15,6 +20,10 @@ from ckptcore.tensors.assembly import parts
 from ckptcore.tensors.boxes import Region, Shape, range_boxes
 from ckptcore.tensors.node import Node
 from ckptcore.tensors.reader import Reader
+
+_Pieces = list[tuple[str, Piece]]  # of one tensor, each with its file's URL
+
+_CHUNKS_AT_ONCE = 8192
 
 
 def check_reloaded(
@@ -49,17 +58,19 @@ def _reload(folder: Folder, to: str) -> Checkpoint:
 def _check_places(
     reloaded: Checkpoint, found: Manifest, files: dict[str, str], pool: WorkerPool
 ) -> None:
-    by_name: dict[str, list[tuple[str, Piece]]] = {}
+    by_name: defaultdict[str, _Pieces] = defaultdict(list)
     for file, record in found["files"].items():
         url = files[file]
         for piece in record["tensors"]:
-            by_name.setdefault(piece.name, []).append((url, piece))
+            by_name[piece.name].append((url, piece))
     reader = Reader(stop=pool.stop)
+    if urls.is_local(reloaded.url):
+        for tables in _batches_of_tables(reloaded, list(by_name)):
+            for name in _find_tables_in_place(tables, by_name, reader):
+                del by_name[name]
 
     def check(name: str) -> None:
         node, pieces = reloaded.tensors.get(name), by_name[name]
-        if isinstance(node, Chunks) and _has_same_chunks(node, pieces, reader):
-            return
         stops = (piece.region.box.stop for _, piece in pieces)
         shape = tuple(map(max, zip(*stops, strict=False)))
         if node is None or (node.dtype.name, node.shape) != (pieces[-1][1].dtype, shape):
@@ -73,21 +84,44 @@ def _check_places(
             check(name)
 
 
-def _has_same_chunks(node: Chunks, pieces: list[tuple[str, Piece]], reader: Reader) -> bool:
-    """The quick way for many chunks. If it says no, the parts are checked one by one."""
-    origin, dtype = (0,) * len(node.shape), node.dtype.name
+def _batches_of_tables(reloaded: Checkpoint, names: list[str]) -> Iterator[dict[str, Chunks]]:
+    """Group the tensors of many chunks. Each file is opened once for a whole group."""
+    batch, size = {}, 0
+    for name in names:
+        if isinstance(node := reloaded.tensors.get(name), Chunks):
+            batch[name], size = node, size + len(node.rows)
+        if size >= _CHUNKS_AT_ONCE:
+            yield batch
+            batch, size = {}, 0
+    if batch:
+        yield batch
+
+
+def _find_tables_in_place(
+    tables: dict[str, Chunks], pieces: Mapping[str, _Pieces], reader: Reader
+) -> list[str]:
+    """The quick way for many chunks. A tensor that it does not confirm is checked part by part."""
+    copies = Copies.joined([node.first_elements(name) for name, node in tables.items()])
+    heads, unusual = check_frames(copies, reader)
+    return [
+        name
+        for name, node in tables.items()
+        if name not in unusual and _has_same_chunks(node, heads, pieces[name])
+    ]
+
+
+def _has_same_chunks(node: Chunks, heads: Mapping[Form, int], pieces: _Pieces) -> bool:
+    origin = (0,) * len(node.shape)
     recorded = {
         (url, piece.offset, piece.start or origin, piece.shape)
         for url, piece in pieces
         if 0 not in piece.shape
     }
-    is_alike = all(piece.dtype == dtype and not piece.flat for _, piece in pieces)
-    return is_alike and node.locate(reader) == recorded
+    is_alike = {(piece.dtype, piece.flat) for _, piece in pieces} == {(node.dtype.name, ())}
+    return is_alike and node.places(heads) == recorded
 
 
-def _check_each_part(
-    name: str, node: Node, pieces: list[tuple[str, Piece]], reader: Reader
-) -> None:
+def _check_each_part(name: str, node: Node, pieces: _Pieces, reader: Reader) -> None:
     places = {(url, piece.offset, *_position(piece.region)) for url, piece in pieces}
     for region, leaf in parts(node):
         stored = leaf.locate(reader)

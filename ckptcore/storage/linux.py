@@ -37,7 +37,7 @@ def read_spaced(descriptor: int, offset: int, memory: memoryview, length: int, p
     """
     if not hasattr(_LIBC, "preadv"):
         return False
-    base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    base = _address(memory)
     addresses = range(base, base + len(memory) - length + 1, pitch)
     for first in range(0, len(addresses), _IOV_MAX):
         batch = addresses[first : first + _IOV_MAX]
@@ -49,10 +49,20 @@ def read_spaced(descriptor: int, offset: int, memory: memoryview, length: int, p
     return True
 
 
-def same_bytes(first: memoryview, second: memoryview) -> bool:
-    """Compare two writable buffers of one size. Python's `==` would hold the GIL."""
-    starts = (ctypes.byref(ctypes.c_char.from_buffer(memory)) for memory in (first, second))
-    return not _LIBC.memcmp(*starts, c_size_t(len(first)))
+def holds(descriptor: int, offset: int, data: memoryview, spare: memoryview) -> bool:
+    """Whether a file has `data` at `offset`. Python's `==` would compare them with the GIL held."""
+    expected, found = _address(data), c_void_p(_address(spare))
+    for at in range(0, len(data), len(spare)):
+        size = min(len(spare), len(data) - at)
+        if os.preadv(descriptor, [spare[:size]], offset + at) != size:
+            return False
+        if _LIBC.memcmp(found, c_void_p(expected + at), c_size_t(size)):
+            return False
+    return True
+
+
+def _address(memory: memoryview) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(memory))
 
 
 def thread_time() -> float:

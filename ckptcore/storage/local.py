@@ -78,39 +78,42 @@ class LocalSink(Sink):
         self._url, self._draft = url, draft_in(scratch)
         kind = mounts.kind_of(scratch)
         self._reads_back = kind in _OWN_DISKS and size >= _SMALLEST_CHECKED_FILE
+        self._is_in_memory = kind == "tmpfs"
         access = os.O_RDWR if self._reads_back else os.O_WRONLY
         self._descriptor = os.open(self._draft, access | os.O_CREAT | os.O_EXCL, 0o666)
         try:
-            if kind != "tmpfs":  # there it allocates all pages, while every thread waits
+            if not self._is_in_memory:  # there it allocates all pages, while every thread waits
                 linux.reserve(self._descriptor, size)
         except OSError:
             self.discard()
             raise
 
     def write(self, offset: int, data: memoryview) -> None:
-        done, recycling = 0, self._paging.recycles()
+        if self._is_in_memory:  # so nothing is flushed, and no page can be recycled
+            self._put(offset, data, recycling=False)
+            self._read_back(offset, data)
+            return
+        recycling = self._paging.recycles()
         started, cpu_started = time.monotonic(), linux.thread_time()
+        self._put(offset, data, recycling)
+        cpu_seconds = linux.thread_time() - cpu_started
+        self._read_back(offset, data)
+        linux.start_flush(self._descriptor, offset, len(data))
+        if offset >= _UNFLUSHED:
+            linux.await_flush(self._descriptor, offset - _UNFLUSHED, len(data))
+        self._paging.note(recycling, len(data), time.monotonic() - started, cpu_seconds)
+
+    def _put(self, offset: int, data: memoryview, recycling: bool) -> None:
+        done = 0
         while done < len(data):
             if recycling:
                 done += linux.uncached(os.pwritev, self._descriptor, data[done:], offset + done)
             else:
                 done += os.pwrite(self._descriptor, data[done:], offset + done)
-        cpu_seconds = linux.thread_time() - cpu_started
-        if self._reads_back and not self._holds(offset, data):
-            self._reads_back = False  # the verify stage will find the fault, and name the tensor
-        linux.start_flush(self._descriptor, offset, done)
-        if offset >= _UNFLUSHED:
-            linux.await_flush(self._descriptor, offset - _UNFLUSHED, done)
-        self._paging.note(recycling, done, time.monotonic() - started, cpu_seconds)
 
-    def _holds(self, offset: int, data: memoryview) -> bool:
-        for at in range(0, len(data), MiB):
-            written = data[at : at + MiB]
-            found = _thread.read_back[: len(written)]
-            count = os.preadv(self._descriptor, [found], offset + at)
-            if count != len(written) or not linux.same_bytes(found, written):
-                return False
-        return True
+    def _read_back(self, offset: int, data: memoryview) -> None:
+        if self._reads_back and not linux.holds(self._descriptor, offset, data, _thread.read_back):
+            self._reads_back = False  # the verify stage will find the fault, and name the tensor
 
     def commit(self) -> None:
         if self._reads_back:

@@ -2,8 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import product
 from math import prod
+from operator import add, floordiv, sub
 from types import EllipsisType
 from typing import Any, NamedTuple
 
@@ -29,6 +31,7 @@ def with_item(shape: Shape, axis: int, value: int) -> Shape:
     return (*shape[:axis], value, *shape[axis + 1 :])
 
 
+@lru_cache(1024)
 def row_major_strides(shape: Shape) -> Shape:
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -51,7 +54,7 @@ class Box(NamedTuple):
 
     @property
     def stop(self) -> Shape:
-        return tuple(a + n for a, n in zip(self.start, self.shape, strict=True))
+        return tuple(map(add, self.start, self.shape))
 
     @property
     def slices(self) -> tuple[slice | EllipsisType, ...]:
@@ -68,18 +71,18 @@ class Box(NamedTuple):
         )
 
     def moved(self, by: Shape) -> "Box":
-        return Box(tuple(a + b for a, b in zip(self.start, by, strict=True)), self.shape)
+        return Box(tuple(map(add, self.start, by)), self.shape)
 
     def seen_from(self, origin: Shape) -> "Box":
-        return Box(tuple(a - b for a, b in zip(self.start, origin, strict=True)), self.shape)
+        return Box(tuple(map(sub, self.start, origin)), self.shape)
 
     def permuted(self, order: Shape) -> "Box":
         return Box(tuple(self.start[a] for a in order), tuple(self.shape[a] for a in order))
 
     def overlap(self, other: "Box") -> "Box | None":
         start = tuple(map(max, self.start, other.start))
-        shape = tuple(b - a for a, b in zip(start, map(min, self.stop, other.stop), strict=True))
-        return Box(start, shape) if min(shape, default=1) > 0 else None
+        shape = tuple(map(sub, map(min, self.stop, other.stop), start))
+        return Box(start, shape) if not shape or min(shape) > 0 else None
 
     def fits(self, shape: Shape) -> bool:
         return len(self.start) == len(self.shape) == len(shape) and all(
@@ -120,12 +123,12 @@ def range_boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
         return
     strides = row_major_strides(shape)
     while start < stop:
-        index = tuple(start // step % size for step, size in zip(strides, shape, strict=True))
-        axis = next(
-            a for a, step in enumerate(strides) if not start % step and step <= stop - start
-        )
+        index = tuple([start // step % shape[axis] for axis, step in enumerate(strides)])
+        axis = 0  # the outermost one along which whole rows can be taken
+        while start % strides[axis] or strides[axis] > stop - start:
+            axis += 1
         count = min(shape[axis] - index[axis], (stop - start) // strides[axis])
-        yield Box(index, (*(1,) * axis, count, *shape[axis + 1 :]))
+        yield Box(index, (1,) * axis + (count,) + shape[axis + 1 :])
         start += count * strides[axis]
 
 
@@ -140,16 +143,16 @@ def slab_boxes(shape: Shape, limit: int) -> Iterator[Box]:
 
 def blocks_of(box: Box, block: Shape) -> Box:
     """The blocks of a grid that a box meets."""
-    first = tuple(at // size for at, size in zip(box.start, block, strict=True))
-    stop = tuple(-(-at // size) for at, size in zip(box.stop, block, strict=True))
-    return Box(first, tuple(b - a for a, b in zip(first, stop, strict=True)))
+    first = tuple(map(floordiv, box.start, block))
+    stop = [-(-at // size) for at, size in zip(box.stop, block, strict=True)]
+    return Box(first, tuple(map(sub, stop, first)))
 
 
 def elements_of(blocks: Box, block: Shape, shape: Shape) -> Box:
     """The elements of a tensor of `shape` that lie in some blocks of a grid."""
     first = tuple(at * size for at, size in zip(blocks.start, block, strict=True))
     stop = (min(at * size, end) for at, size, end in zip(blocks.stop, block, shape, strict=True))
-    return Box(first, tuple(b - a for a, b in zip(first, stop, strict=True)))
+    return Box(first, tuple(map(sub, stop, first)))
 
 
 def covering_range(shape: Shape, box: Box) -> tuple[int, int]:
@@ -158,8 +161,12 @@ def covering_range(shape: Shape, box: Box) -> tuple[int, int]:
 
 
 def reach(box: Box, strides: Shape) -> tuple[int, int]:
-    first = sum(a * step for a, step in zip(box.start, strides, strict=True))
-    return first, first + 1 + sum((n - 1) * s for n, s in zip(box.shape, strides, strict=True))
+    """The offset of a non-empty box's first element, and the offset just past its last one."""
+    first = span = 0
+    for at, size, step in zip(box.start, box.shape, strides, strict=True):
+        first += at * step
+        span += (size - 1) * step
+    return first, first + span + 1
 
 
 def first_miscovered(shape: Shape, boxes: Iterable[Box]) -> tuple[Shape, int] | None:

@@ -1,6 +1,7 @@
 """Element types, and what each container calls them."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,7 +16,7 @@ class DType:
         """Whether an element is one floating number."""
         return "float" in self.name and self is not F4_PAIR
 
-    @property
+    @cached_property
     def carrier(self) -> str:
         """The numpy type that moves these elements without interpreting them."""
         return "<c16" if self.size == 16 else f"<u{self.size}"

@@ -1,6 +1,7 @@
 """Columns of a table whose numbers stand for the items of a tuple, such as URLs or names."""
 
 from collections.abc import Hashable
+from itertools import compress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,8 +13,8 @@ Column = tuple[tuple[T, ...], NDArray[Any]]  # the items, and an index into them
 
 def keep_used(items: tuple[T, ...], indices: NDArray[Any]) -> Column[T]:
     """Keep the `items` that `indices` refer to, and return their new indices too."""
-    used, renumbered = np.unique(indices, return_inverse=True)
-    return tuple(items[index] for index in used.tolist()), renumbered
+    is_used = np.bincount(indices) > 0
+    return tuple(compress(items, is_used.tolist())), is_used.cumsum()[indices] - 1
 
 
 def concatenate(columns: list[Column[T]]) -> Column[T]:

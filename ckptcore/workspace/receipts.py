@@ -1,7 +1,12 @@
-"""The receipt that a finished file leaves in its workspace's folder."""
+"""The receipt that a finished file leaves in its workspace's folder.
+
+A receipt has a line of findings, a line for the later stages, and then the file's record as the
+manifest will have it.
+"""
 
 import json
 from typing import NamedTuple
+from zlib import crc32
 
 from ckptcore.containers.manifest import FileRecord, load_record
 from ckptcore.storage import read_bytes, store, urls
@@ -40,24 +45,29 @@ class Receipt(NamedTuple):
 
 
 def write_receipt(folder: str, file: str, receipt: Receipt) -> None:
-    rest = receipt.record_text, receipt.unsettled.encode(), receipt.sums, receipt.fingerprint
+    record = receipt.record_text.encode()
+    rest = crc32(record), receipt.unsettled.encode(), receipt.sums, receipt.fingerprint
     lines = plan_codec.line(receipt.findings) + plan_codec.line(rest)
-    store(folder).write_bytes(_url(folder, file), lines)
+    store(folder).write_bytes(_url(folder, file), lines + record)
 
 
 def read_receipt(folder: str, file: str) -> Receipt | None:
     try:
-        findings, (text, unsettled, totals, fingerprint) = map(json.loads, _lines(folder, file))
+        first, second, record = _parts(folder, file)
+        findings, (crc, unsettled, totals, fingerprint) = json.loads(first), json.loads(second)
+        if crc32(record) != crc:
+            return None
         sums = {name: Sums(*each) for name, each in totals.items()}
-        return Receipt(text, Stretches.decode(unsettled), sums, fingerprint, Findings(*findings))
+        stretches = Stretches.decode(unsettled)
+        return Receipt(record.decode(), stretches, sums, fingerprint, Findings(*findings))
     except (ValueError, TypeError):  # there is none, a power cut tore it, or it has another form
         return None
 
 
 def read_findings(folder: str, file: str) -> Findings | None:
-    """Read the first line of a receipt, which is much quicker than all of it."""
-    lines = _lines(folder, file)
-    return Findings(*json.loads(lines[0])) if len(lines) == 2 else None
+    """Parse the first line of a receipt, which is much quicker than all of it."""
+    parts = _parts(folder, file)
+    return Findings(*json.loads(parts[0])) if len(parts) == 3 else None
 
 
 def is_verified(entry: Entry | None, findings: Findings | None) -> bool:
@@ -75,5 +85,5 @@ def _url(folder: str, file: str) -> str:
     return urls.join(folder, RECEIPTS, f"{flat_name(file)}.json")
 
 
-def _lines(folder: str, file: str) -> list[bytes]:
-    return (read_bytes(_url(folder, file)) or b"").splitlines()
+def _parts(folder: str, file: str) -> list[bytes]:
+    return (read_bytes(_url(folder, file)) or b"").split(b"\n", 2)
