@@ -1,5 +1,6 @@
 """A tensor of many stored chunks, as a table with a row for each chunk rather than as nodes."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from ckptcore.containers import copying
 from ckptcore.containers.copies import COPY, DIMS, NO_CRC, Copies, Form, padded
 from ckptcore.containers.dcp_item import Archived
+from ckptcore.native.library import call
 from ckptcore.tensors.boxes import Box, Shape
 from ckptcore.tensors.checksums import Blob
 from ckptcore.tensors.deferred import Deferred
@@ -21,7 +23,9 @@ from ckptcore.util.columns import keep_used
 from ckptcore.util.packing import pack, pack_texts, unpack, unpack_texts
 
 FEWEST = 8  # fewer chunks are quicker as nodes
+_NO_COPIES = np.empty(0, COPY)
 
+# The `Chunk` of `native/core.h`.
 CHUNK = np.dtype(
     [
         ("form", "<i4"),
@@ -60,46 +64,25 @@ class Chunks(Leaves):
 
         `boxes` comes from `box_table`. Errors name the tensor `name`, unless that is empty.
         """
-        box_numbers, chunks, starts, stops = self._overlaps(boxes)
-        steps = _row_major_steps(boxes[:, 1], self.dtype.size).take(box_numbers, 0)
-        rows = np.zeros(len(chunks), COPY)
-        for field in ("form", "file", "offset", "crc"):
-            rows[field] = chunks[field]
-        rows["start"], rows["shape"], rows["steps"] = (
-            starts - chunks["corner"],
-            stops - starts,
-            steps,
-        )
-        inside_box = np.vecdot(starts - boxes[:, 0].take(box_numbers, 0), steps)
-        rows["target"] = np.take(targets, box_numbers) + inside_box
+        rows = self._find_copies(boxes, targets)
+        rows["tensor"] = 0
         return Copies(self.forms, self.urls, (name,), rows)
 
-    def most_copies(self, boxes: Array) -> int:
-        """An upper bound for the rows of `copies`."""
-        return int(self._candidates(boxes)[1].sum())
+    def count_copies(self, boxes: Array, most: int) -> int:
+        """The number of rows of `copies`, or `most` if that is less."""
+        return call("find_copies", *self._search(boxes, [0] * len(boxes)), most, _NO_COPIES)
 
-    def _shapes(self) -> Array:
-        return np.array([padded(form.shape, 1) for form in self.forms])
+    def _find_copies(self, boxes: Array, targets: Sequence[int] | Array) -> Array:
+        """Rows of `COPY`, whose `tensor` is the number of their chunk."""
+        search = self._search(boxes, targets)
+        rows = np.empty(call("find_copies", *search, sys.maxsize, _NO_COPIES), COPY)
+        call("find_copies", *search, len(rows), rows)
+        return rows
 
-    def _candidates(self, boxes: Array) -> tuple[Array, Array]:
-        """For each box, the first row and the count of chunks that may meet it along `axis`."""
-        corners, longest = self.rows["corner"][:, self.axis], self._shapes()[:, self.axis].max()
-        starts, lengths = boxes[:, 0, self.axis], boxes[:, 1, self.axis]
-        firsts = corners.searchsorted(starts - longest + 1)
-        return firsts, corners.searchsorted(starts + lengths) - firsts
-
-    def _overlaps(self, boxes: Array) -> tuple[Array, Array, Array, Array]:
-        """For each chunk that meets a box: the box's number, the chunk, and the common corners."""
-        firsts, counts = self._candidates(boxes)
-        numbers = np.arange(len(boxes)).repeat(counts)
-        # Each box's candidates, one box after the other.
-        earlier = counts.cumsum() - counts
-        chunks = self.rows.take(np.arange(len(numbers)) + (firsts - earlier)[numbers])
-        lows, highs = boxes[:, 0].take(numbers, 0), boxes.sum(1).take(numbers, 0)
-        starts = np.maximum(chunks["corner"], lows)
-        stops = np.minimum(chunks["corner"] + self._shapes().take(chunks["form"], 0), highs)
-        met = np.flatnonzero((starts < stops).all(1))
-        return numbers[met], chunks.take(met), starts.take(met, 0), stops.take(met, 0)
+    def _search(self, boxes: Array, targets: Sequence[int] | Array) -> tuple[Array | int, ...]:
+        """The first arguments of `find_copies` in `native/core.h`."""
+        shapes = np.array([padded(form.shape, 1) for form in self.forms], np.int64)
+        return self.rows, shapes, self.axis, self.dtype.size, boxes, np.asarray(targets, np.int64)
 
     def read(self, box: Box, out: Array, reader: Reader) -> None:
         with contiguous(out) as target:
@@ -113,7 +96,8 @@ class Chunks(Leaves):
         return copying.extents(self.copies("", box_table([box]), [0]))
 
     def _crop(self, box: Box) -> Node:
-        rows = self._overlaps(boxes := box_table([box]))[1]
+        boxes = box_table([box])
+        rows = self.rows.take(self._find_copies(boxes, [0])["tensor"])
         rows["corner"] -= boxes[0, 0]
         if len(rows) < FEWEST:
             return self._as_nodes(box.shape, rows)
@@ -165,13 +149,6 @@ class Chunks(Leaves):
     def decode_fields(fields: list[Any], decode: Decode) -> tuple[Any, ...]:
         forms, urls, table, axis = fields
         return tuple(map(Form.decode, forms)), unpack_texts(urls), unpack(table), axis
-
-
-def _row_major_steps(shapes: Array, itemsize: int) -> Array:
-    """The strides in bytes of an array of each shape."""
-    steps = np.full(shapes.shape, itemsize)
-    steps[:, -2::-1] *= shapes[:, :0:-1].cumprod(1)
-    return steps
 
 
 def box_table(boxes: Sequence[Box]) -> Array:

@@ -8,7 +8,6 @@
 #include "numbers.h"
 
 #define MOST_JOINED 256
-#define LARGEST ((i64)1 << 56)  // of any offset or size, so that adding a few cannot overflow
 
 // What is read of a chunk: its head, the bytes `start` to `stop` of its `size`, and its tail.
 typedef struct {

@@ -42,6 +42,21 @@ typedef struct {
 } Run;
 
 #define DIMS 4
+#define LARGEST ((i64)1 << 56)  // of any offset or size, so that adding a few cannot overflow
+
+typedef struct {
+    i64 sizes[DIMS];
+} Shape;
+
+typedef struct {
+    i64 start[DIMS], shape[DIMS];
+} Box;
+
+// A stored chunk of a tensor. Its corner is where it begins in the tensor, and may be negative.
+typedef struct {
+    int32_t form, file;
+    i64 offset, crc, corner[DIMS];
+} Chunk;
 
 // What surrounds the elements of a stored chunk. `pattern` is an offset into a buffer that holds
 // the `head + tail` expected bytes, and then a mask that is 0 for each byte that may differ.
@@ -99,6 +114,8 @@ EXPORT i64 quantize_stochastically(IN(Grid, grid), IN(byte, weights), i64 type, 
                                    OUT(byte, codes), OUT(Sums, sums));
 EXPORT i64 dequantize(IN(Grid, grid), IN(byte, codes), IN(float, meanings), IN(float, scales),
                       IN(float, zeros), OUT(byte, out), i64 type);
+EXPORT i64 find_copies(IN(Chunk, chunks), IN(Shape, shapes), i64 axis, i64 width, IN(Box, boxes),
+                       IN(i64, targets), i64 most, OUT(Copy, copies));
 EXPORT i64 run_copies(IN(Copy, copies), IN(Frame, frames), IN(byte, patterns), IN(char, paths),
                        IN(i64, path_starts), OUT(byte, arena), OUT(byte, out),
                        OUT(Outcome, outcomes));
@@ -106,6 +123,7 @@ EXPORT i64 run_copies(IN(Copy, copies), IN(Frame, frames), IN(byte, patterns), I
 #define COUNT(name) (name##_size / (i64)sizeof *name)
 
 static inline i64 least(i64 a, i64 b) { return a < b ? a : b; }
+static inline i64 greatest(i64 a, i64 b) { return a > b ? a : b; }
 
 static inline bool lies_inside(i64 start, i64 size, i64 whole) {
     return start >= 0 && size >= 0 && size <= whole && start <= whole - size;

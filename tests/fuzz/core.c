@@ -68,6 +68,17 @@ static void fuzz_copies(void) {
                 WITH_SIZE(out), WITH_SIZE(outcomes));
 }
 
+static void fuzz_chunks(void) {
+    i64 count = next_byte() % 3, axis = next_number(), width = next_number(), most = next_number();
+    TABLE(Chunk, chunks, next_byte() % 5);
+    TABLE(Shape, shapes, next_byte() % 3);
+    TABLE(Box, boxes, count);
+    TABLE(i64, targets, count);
+    TABLE(Copy, copies, next_byte() % 3);
+    find_copies(WITH_SIZE(chunks), WITH_SIZE(shapes), axis, width, WITH_SIZE(boxes),
+                WITH_SIZE(targets), most, WITH_SIZE(copies));
+}
+
 static void fuzz_numbers(int function) {
     TABLE(Grid, grid, 1);
     i64 type = next_number(), other = next_number();
@@ -107,8 +118,8 @@ static void fuzz_numbers(int function) {
 
 int LLVMFuzzerTestOneInput(const byte *data, size_t size) {
     input = data, input_end = data + size;
-    int function = next_byte() % 8;
-    function < 6 ? fuzz_numbers(function) : fuzz_copies();
+    int function = next_byte() % 9;
+    function < 6 ? fuzz_numbers(function) : function < 8 ? fuzz_copies() : fuzz_chunks();
     while (buffer_count) free(buffers[--buffer_count]);
     return 0;
 }

@@ -101,9 +101,8 @@ class DataFiles:
     def add_tensor(self, name: str, node: Node, cut: Cut) -> Places:
         places, small_count = self._place(cut), sum(cut.is_small)
         table, crop = as_chunks(node) if small_count >= FEWEST else None, node.crop
-        if table and table.most_copies(cut.small_boxes) > _MOST_COPIES * (
-            small_count + len(table.rows)
-        ):
+        too_many = _MOST_COPIES * (small_count + len(table.rows)) if table else 0
+        if table and table.count_copies(cut.small_boxes, too_many) == too_many:
             # Rows are cut into columns. The writer then works the copies out, a slab at a time.
             crop, table = table.window, None
         chunks = zip(places.ranks, cut.boxes, cut.starts, cut.frames, cut.is_small, strict=True)

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from ckptcore.checkpoint.adapter import NamedBase
 from ckptcore.containers.documents import read_json, read_yaml
 from ckptcore.errors import SourceError, parsing, some
-from ckptcore.formats.megatron.folders import RUN_CONFIG
+from ckptcore.formats.megatron.folders import RUN_CONFIG, VERL_COPY
 from ckptcore.formats.peft.files import CONFIG
 from ckptcore.formats.peft.settings import LoraSettings
 from ckptcore.storage import urls
@@ -24,7 +24,6 @@ from ckptcore.storage.folder import Folder
 
 MERGE_IN_TRAINER = "Merge the adapter with its trainer, or give the trainer's own PEFT export."
 
-_VERL_COPY = ("huggingface", "adapter")  # beside dist_ckpt/
 _BRIDGE_KINDS = ("megatron.bridge.peft.lora.LoRA", "megatron.bridge.peft.lora.VLMLoRA")
 # Bridge's settings that only matter in training, or whose effect the tensors show. Bridge adds
 # variants with each release, so any other setting that is turned on is refused.
@@ -142,7 +141,7 @@ def _working_folder(run: str, save: str | None) -> str | None:
 
 
 def _of_verl(folder: Folder) -> AdapterSettings | None:
-    url, inputs = urls.join(urls.parent(folder.url), *_VERL_COPY, CONFIG), folder.inputs
+    url, inputs = urls.join(urls.parent(folder.url), *VERL_COPY, CONFIG), folder.inputs
     if urls.name(folder.url) != "dist_ckpt" or not (
         entry := inputs.allows(url) and inputs.stat(url)
     ):
@@ -150,14 +149,6 @@ def _of_verl(folder: Folder) -> AdapterSettings | None:
     document = read_json(inputs.use(entry))
     name = _text(document, "base_model_name_or_path")
     return _OfVerl(url, document, NamedBase(name, name))
-
-
-def is_verls_copy(folder: Folder) -> bool:
-    """Whether this is the PEFT export that verl writes beside the same adapter's checkpoint."""
-    if not folder.url.endswith("/".join(("", "model", *_VERL_COPY))):
-        return False
-    url = urls.join(urls.parent(urls.parent(folder.url)), "dist_ckpt", ".metadata")
-    return bool(folder.inputs.allows(url) and folder.inputs.stat(url))
 
 
 def _text(section: Any, key: str) -> str | None:

@@ -1,5 +1,6 @@
-"""Where each trainer keeps a Megatron run's settings, its config and its tokenizer."""
+"""Where each trainer keeps a Megatron run's ranks, settings, config and tokenizer."""
 
+import re
 from typing import Any
 
 from ckptcore.containers.documents import read_json, read_yaml
@@ -8,6 +9,8 @@ from ckptcore.storage import urls
 from ckptcore.storage.folder import Folder, Inputs
 
 RUN_CONFIG = "run_config.yaml"
+RANK_FOLDER = re.compile(r"mp_rank_[0-9]{2,3}(_[0-9]{3}){0,2}")  # of a legacy checkpoint
+VERL_COPY = ("huggingface", "adapter")  # its PEFT export, beside dist_ckpt/
 
 # For each settings file, by its path from the weights: the key that the settings are under.
 _FILES = {
@@ -19,6 +22,13 @@ _FILES = {
 _VERL_WEIGHTS, _VERL_OPTIMIZER = ("/model/dist_ckpt", "/model/huggingface"), "/optimizer/dist_ckpt"
 _VERL_FILE = "../../transformer_config.json"
 _SIDE_FOLDERS = ("tokenizer", "hf", "..", "../huggingface", "../context/nemo_tokenizer")
+
+
+def rank_folders(folder: Folder) -> list[str]:
+    entries = folder.entries.items()
+    return sorted(
+        name for name, entry in entries if entry.is_folder and RANK_FOLDER.fullmatch(name)
+    )
 
 
 def stored_args(common: dict[str, Any]) -> dict[str, Any]:
@@ -77,6 +87,14 @@ def find_verls_optimizer(weights_url: str, inputs: Inputs) -> str | None:
 def holds_random_state(folder: Folder) -> bool:
     """Whether this is verl's `extra/`, whose checkpoint holds random states and no weights."""
     return urls.name(folder.url) == "extra" and "dist_ckpt" in folder.entries
+
+
+def is_verls_copy(folder: Folder) -> bool:
+    """Whether this is the PEFT export that verl writes beside the same adapter's checkpoint."""
+    if not folder.url.endswith("/".join(("", "model", *VERL_COPY))):
+        return False
+    url = urls.join(urls.parent(urls.parent(folder.url)), "dist_ckpt", ".metadata")
+    return bool(folder.inputs.allows(url) and folder.inputs.stat(url))
 
 
 def _resolve(folder: Folder, path: str) -> str:

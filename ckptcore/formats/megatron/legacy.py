@@ -14,7 +14,6 @@ from ckptcore.report import Message
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder
 
-FOLDER = re.compile(r"mp_rank_[0-9]{2,3}(_[0-9]{3}){0,2}")
 FILE = "model_optim_rng.pt"
 
 _CHUNK = re.compile(r"model([0-9]{0,3})")
@@ -26,15 +25,9 @@ class _Saved(NamedTuple):
     iteration: Any
 
 
-def rank_folders(folder: Folder) -> list[str]:
-    return sorted(
-        n for n, entry in folder.entries.items() if entry.is_folder and FOLDER.fullmatch(n)
-    )
-
-
 def describe(checkpoint: Checkpoint, folder: Folder) -> tuple[Checkpoint, dict[str, Any]]:
     """The checkpoint with its tensors, and the first file's content, which has the arguments."""
-    present = rank_folders(folder)
+    present = folders.rank_folders(folder)
     common = _read_file(folder.file(f"{present[0]}/{FILE}"))
     args = Args.parse(folders.stored_args(common), folder.url)
     if args.mla_down_proj_fusion:

@@ -9,10 +9,8 @@ from ckptcore.containers import torchzip
 from ckptcore.containers.documents import read_json
 from ckptcore.errors import IncompleteError, SourceError, parsing
 from ckptcore.formats.dcp import source as dcp
-from ckptcore.formats.megatron import adapters, folders, legacy
-from ckptcore.formats.megatron.adapter_settings import is_verls_copy
-from ckptcore.formats.megatron.folders import RUN_CONFIG
-from ckptcore.formats.megatron.settings import MegatronRun
+from ckptcore.formats.megatron import folders
+from ckptcore.formats.megatron.folders import RANK_FOLDER, RUN_CONFIG, is_verls_copy, rank_folders
 from ckptcore.formats.source import Source
 from ckptcore.storage import read_bytes, urls
 from ckptcore.storage.folder import Folder
@@ -37,7 +35,7 @@ _PARALLEL_SIZES = {
 
 def detect(folder: Folder) -> bool:
     """Whether the folder is Megatron's. A step's folder counts even before its marker is saved."""
-    if legacy.rank_folders(folder) and not folder.focus:
+    if rank_folders(folder) and not folder.focus:
         return True
     is_step = _STEP.fullmatch(urls.name(folder.url)) or {COMMON, RUN_CONFIG} & {*folder.names}
     return bool(dcp.SOURCE.detect(folder) and (is_step or _read_marker(folder)))
@@ -53,7 +51,11 @@ def _read_marker(folder: Folder) -> dict[str, Any]:
 
 
 def describe(folder: Folder) -> Checkpoint:
-    if legacy.rank_folders(folder):
+    # Every job imports this module for `detect`, and most jobs need none of these.
+    from ckptcore.formats.megatron import adapters, legacy
+    from ckptcore.formats.megatron.settings import MegatronRun
+
+    if rank_folders(folder):
         checkpoint, common = legacy.describe(Checkpoint(folder.url, format=NAME), folder)
     else:
         checkpoint = dcp.describe(folder)
@@ -125,7 +127,7 @@ SOURCE = Source(
     NAME,
     detect,
     describe,
-    inner_folders=re.compile(rf"iter_[0-9]{{7,}}|dist_ckpt|{legacy.FOLDER.pattern}"),
+    inner_folders=re.compile(rf"iter_[0-9]{{7,}}|dist_ckpt|{RANK_FOLDER.pattern}"),
     latest=latest,
     holds_no_model=lambda folder: folders.holds_random_state(folder) or is_verls_copy(folder),
 )
