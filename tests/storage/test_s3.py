@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 import ckptcore
 from ckptcore.workspace.run import Run
 from tests.support import ranks, training
+from tests.support.models import config_in
 from tests.support.quantized import in_fp8, plain, wide
 from tests.support.servers import CKPTFLOW, process, wait_for
 from tests.support.tensors import (
@@ -27,6 +28,7 @@ from tests.support.tensors import (
     exported,
     load_dcp,
     save_dcp,
+    save_hf,
     weights,
 )
 from tests.support.wide_dcp import save_tiles, tiles
@@ -300,6 +302,22 @@ def test_quantizing_and_dequantizing_fetch_their_source_once(cli, fs, proxy, tmp
         reads = [size for method, path, size, _ in proxy.log if method == "GET" and prefix in path]
         assert 1 <= sum(reads) / (source / "model.safetensors").stat().st_size < 1.2
     assert_same(exported(tmp_path / "back"), plain(in_fp8(exported(tmp_path / "in"), scheme)))
+
+
+def test_the_search_for_a_grid_fetches_its_sample_once(cli, convert, fs, proxy, tmp_path, out):
+    wide("llama", intermediate_size=1024).save_pretrained(tmp_path / "plain")
+    convert(tmp_path / "plain", *(fp8 := ("--quantize", "fp8-channel")), dest=tmp_path / "base")
+    convert(tmp_path / "base", "--dequantize", "--dtype", "fp32", dest=tmp_path / "on-grid")
+    torch.manual_seed(0)
+    tuned = {n: t + 1e-4 * torch.randn_like(t) for n, t in exported(tmp_path / "on-grid").items()}
+    save_hf(tuned, tmp_path / "tuned", config_in(tmp_path / "on-grid"))
+    fs.put(str(tmp_path / "tuned"), "bucket/tuned", recursive=True)
+    assert (
+        "Rounded stochastically" in cli("convert", "s3://bucket/tuned", out, "--direct", *fp8).out
+    )
+    assert sum(method == "GET" and ".safet" in path for method, path, *_ in proxy.log) < 20
+    convert(tmp_path / "tuned", *fp8, dest=tmp_path / "from-disk")
+    assert_same(exported(out), exported(tmp_path / "from-disk"))
 
 
 @pytest.mark.slow

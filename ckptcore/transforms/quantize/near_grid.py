@@ -10,7 +10,8 @@ import numpy as np
 
 from ckptcore.errors import concerning
 from ckptcore.quantization.scheme import Recipe
-from ckptcore.storage.base import MemoryFile
+from ckptcore.storage import store, urls
+from ckptcore.storage.base import File, MemoryFile, PatchedFile
 from ckptcore.tensors import floats, quantized
 from ckptcore.tensors.boxes import Box, Shape
 from ckptcore.tensors.checksums import Blob
@@ -54,7 +55,19 @@ def is_near_grid(name: str, matrix: Matrix, recipe: Recipe, has_base: bool) -> b
             return False
         # Outliers raise the ratio too, since they set the scales and leave their neighbours near
         # zero. But then the ratio stays as high when the weights are moved off any grid.
-        return _excess_ratio(sample, recipe) > _OVER_CONTROL * _control_ratio(sample, recipe, block)
+        with reading_from(fetched := _fetch(sample)):
+            ratio, shaken = _excess_ratio(sample, recipe), _shaken_off_grid(sample.weight, block)
+        return ratio > _OVER_CONTROL * _control_ratio(sample, recipe, shaken, fetched)
+
+
+def _fetch(sample: Matrix) -> dict[str, File]:
+    """Fetch the sample's bytes from a store once, since each draw reads them again."""
+    ranges: dict[str, list[tuple[int, int]]] = {}
+    for node in filter(None, (sample.weight, sample.base)):
+        for url, offset, size, _ in node.extents(Box.whole(node.shape)):
+            if not urls.is_local(url):
+                ranges.setdefault(url, []).append((offset, size))
+    return {url: PatchedFile(store(url).open(url), own) for url, own in ranges.items()}
 
 
 def _excess_ratio(sample: Matrix, recipe: Recipe) -> float:
@@ -64,13 +77,14 @@ def _excess_ratio(sample: Matrix, recipe: Recipe) -> float:
     return error / nearest_error - _OFF_GRID if nearest_error else np.inf
 
 
-def _control_ratio(sample: Matrix, recipe: Recipe, block: Shape) -> float:
-    """The excess ratio of the same weights, once they are off any grid."""
-    weight = sample.weight
-    file = MemoryFile("the control", _shaken_off_grid(weight, block))
-    shaken = Stored.dense(weight.dtype, weight.shape, Blob(file.url, 0, weight.nbytes))
-    with reading_from({file.url: file}):
-        return _excess_ratio(sample._replace(weight=shaken), recipe)
+def _control_ratio(
+    sample: Matrix, recipe: Recipe, shaken: bytes, fetched: dict[str, File]
+) -> float:
+    """The excess ratio of the sample with `shaken` in place of its weights."""
+    weight, file = sample.weight, MemoryFile("the control", shaken)
+    control = Stored.dense(weight.dtype, weight.shape, Blob(file.url, 0, weight.nbytes))
+    with reading_from(fetched | {file.url: file}):
+        return _excess_ratio(sample._replace(weight=control), recipe)
 
 
 def _shaken_off_grid(weight: Node, block: Shape) -> bytes:
