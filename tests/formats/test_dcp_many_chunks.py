@@ -15,6 +15,7 @@ from ckptcore import Job
 from ckptcore.containers.chunks import Chunks
 from ckptcore.containers.dcp_item import Archived
 from ckptcore.formats.detection import open_source
+from ckptcore.stages import reload
 from ckptcore.stages.plan import lay_out_export
 from ckptcore.storage.folder import Inputs
 from ckptcore.tensors.reader import Reader
@@ -86,6 +87,24 @@ def test_whole_tensors_are_cut_for_many_ranks(convert, tmp_path, out, saver):
         torch.save(WHOLE, source)
     convert(source, "--to", "dcp", "--ranks", 33)
     assert_same(load_dcp(out), WHOLE)
+
+
+@pytest.mark.parametrize("at_once", [1, 8192])
+def test_chunks_that_load_into_each_others_places_fail_verification(
+    cli, convert, source, out, at_once, monkeypatch
+):
+    monkeypatch.setattr(reload, "_CHUNKS_AT_ONCE", at_once)
+    convert(source, "--to", "dcp", "--ranks", 12)
+    found = json.loads((out / "ckptflow.json").read_text())
+    first, second = (
+        next(
+            row for row in found["files"][f"__{rank}_0.distcp"]["tensors"] if row["name"] == "rows"
+        )
+        for rank in (2, 3)
+    )
+    first["start"], second["start"] = second["start"], first["start"]
+    (out / "ckptflow.json").write_text(json.dumps(found))
+    assert "Tensor rows loads from the wrong bytes" in cli("verify", out, code=4).err
 
 
 @pytest.mark.parametrize("odd", [{0}, {7}, set(range(24))])
