@@ -39,12 +39,16 @@ def table(workloads, compared=True):
 
 
 def cpu_table(jobs):
-    lines = ["| Job | CPU seconds | Over those of `cp` | Under the GIL |", "|---|--:|--:|--:|"]
+    lines = [
+        "| Job | CPU seconds | Over those of `cp` | Under the GIL | Seconds of that to start and "
+        "plan | Seconds after that |",
+        "|---|--:|--:|--:|--:|--:|",
+    ]
     for job, rows in jobs.items():
         ours, copy = min(rows["ours"]["cpu"]), min(rows["cp"]["cpu"])
-        lines.append(
-            f"| {job} | {rough(ours)} | {ours / copy:.1f} | {rows['ours']['gil'] / ours:.0%} |"
-        )
+        gil, planning = rows["ours"]["gil"], rows["ours"]["gil to plan"]
+        cells = job, rough(ours), f"{ours / copy:.1f}", f"{gil / ours:.0%}"
+        lines.append(f"| {' | '.join((*cells, rough(planning), rough(gil - planning)))} |")
     return "\n".join(lines)
 
 

@@ -12,6 +12,7 @@ import tempfile
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from statistics import median
 
 from benchmarks.cluster import cluster
 from benchmarks.distance import far_away
@@ -119,7 +120,9 @@ class Bench:
             source, ours = self.source(name), self.ours(name, "--direct", *options)
             commands = {"cp": ["cp", "-r", source, self.out], "ours": ours}
             rows = self.race(commands, before=partial(warm, source))
-            rows["ours"]["gil"] = seconds_under_gil(ours, self.out)
+            for key, command in (("gil", ours), ("gil to plan", [*ours, "--dry-run"])):
+                samples = [seconds_under_gil(command, self.out) for _ in range(3 * self.rounds)]
+                rows["ours"][key] = median(samples)
             yield job, rows
 
     def dask(self):
