@@ -20,7 +20,8 @@ from ckptcore.util.sizes import MiB
 
 T = TypeVar("T")
 
-_LARGEST_SLAB = 4 * MiB  # stays in the CPU's cache between reading, hashing and writing
+# Each slab costs time under the GIL, but a larger one would leave the CPU's cache between passes.
+_LARGEST_SLAB = 8 * MiB
 _SLABS_PER_WORKER = 3  # one output buffer, and two for scratch
 WORKER_MEMORY = _LARGEST_SLAB * _SLABS_PER_WORKER
 _MOST_HELD = 64 * MiB  # of transposed blocks; one expert's matrix mostly fits

@@ -19,6 +19,7 @@ from ckptcore.storage import pin, store, urls
 from ckptcore.storage.base import Entry
 from ckptcore.storage.folder import Folder, Inputs
 from ckptcore.tensors.dtypes import BY_NAME
+from ckptcore.tensors.scratch import drop_spare_memory
 from ckptcore.util.gc_pause import without_gc
 from ckptcore.workspace.hub_uploads import is_uploaded
 from ckptcore.workspace.plan_store import Workspace, changed_during_run
@@ -142,6 +143,7 @@ def _check_files(
             read_back(places[name], record, pool, look)
             _open_with_safetensors(places[name], record)
     files = locate_files(folder, found, url_of)
+    drop_spare_memory()  # a large manifest and the export's metadata are about to be held at once
     try:
         with without_gc():
             check_reloaded(Folder(folder, Inputs(elsewhere=files)), found, places, pool)

@@ -5,19 +5,34 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from math import prod
 from typing import Any, TypeAlias
+from weakref import WeakSet
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from ckptcore.tensors.boxes import Shape
+from ckptcore.util.heap import return_free_memory
 
 Array: TypeAlias = NDArray[Any]
 
 
+class _Spare:
+    """The memory that one thread has used before."""
+
+    def __init__(self) -> None:
+        self.arrays: list[Array] = []
+
+
+_of_all_threads: WeakSet[_Spare] = WeakSet()
+_listing = threading.Lock()
+
+
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.spare: list[Array] = []
+        self.spare = _Spare()
+        with _listing:
+            _of_all_threads.add(self.spare)
 
 
 _thread = _PerThread()
@@ -27,12 +42,21 @@ _thread = _PerThread()
 def scratch(shape: Shape, dtype: Any) -> Iterator[Array]:
     """Lend an uninitialised array from this thread's spare memory, since fresh pages are slow."""
     size = prod(shape) * np.dtype(dtype).itemsize
-    memory = _thread.spare.pop() if _thread.spare else None
+    spare = _thread.spare.arrays
+    memory = spare.pop() if spare else None
     if memory is None or len(memory) < size:
         memory = np.empty(size, np.uint8)
     yield memory[:size].view(dtype).reshape(shape)
     # After an error the memory is not reused, since an abandoned request may still write to it.
-    _thread.spare.append(memory)
+    spare.append(memory)
+
+
+def drop_spare_memory() -> None:
+    """Free the spare memory of all threads. An array that is lent out stays valid."""
+    with _listing:
+        for spare in _of_all_threads:
+            spare.arrays = []
+    return_free_memory()
 
 
 @contextmanager

@@ -32,7 +32,7 @@ _CALL_MEMOS = 3  # Python's pickler memoizes a call's tuple, its arguments and i
 _UNSURE = None, 2**62  # a value that adds so many entries to the memo that every run ends there
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 512, 2**16  # bytes that are looked at in one go
 _BYTES_PER_MEMO = 24  # more than torch's objects have
-_KEPT_VALUES = 2**18
+_KEPT_VALUES = 2**16
 
 Make = Callable[[Any, tuple[Any, ...]], Any]
 Skips = Callable[[str], bool]
