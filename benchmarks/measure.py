@@ -81,7 +81,7 @@ def seconds_under_gil(command, out):
     with tempfile.NamedTemporaryFile("r") as stacks:
         words = [*spy, "-f", "raw", "-r", rate, "-o", stacks.name, "--", *command]
         said = subprocess.run(list(map(str, words)), capture_output=True, text=True).stdout
-    shutil.rmtree(out, ignore_errors=True)
+    shutil.rmtree(out, ignore_errors=True)  # a dry run has written nothing
     # A sample fails if the stack changes while it is read, which it does only under the GIL.
     samples, errors = map(int, re.search(r"Samples: (\d+) Errors: (\d+)", said).groups())
     return round((samples + errors) / rate, 2)

@@ -125,7 +125,7 @@ class Chunks(Leaves):
         return {url: count for url, count in zip(self.urls, counts, strict=True) if count}
 
     def first_elements(self, name: str) -> Copies:
-        """A copy of each chunk's first element, along with which its frame is checked."""
+        """A copy of each chunk's first element. Carrying out a copy checks the chunk's frame."""
         rows, copies = self.rows, np.zeros(len(self.rows), COPY)
         for field in ("form", "file", "offset", "crc"):
             copies[field] = rows[field]

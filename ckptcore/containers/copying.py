@@ -74,8 +74,8 @@ def extents(copies: Copies) -> Iterator[Extent]:
         yield from leaf.extents(box)
 
 
-def check_frames(copies: Copies, reader: Reader) -> tuple[dict[Form, int], set[str]]:
-    """Return the size of each form's head, and the tensors with a chunk that is framed otherwise.
+def compare_frames(copies: Copies, reader: Reader) -> tuple[dict[Form, int], set[str]]:
+    """Return the size of each form's head, and the tensors with an unusual or unreadable chunk.
 
     Each copy must be of one element, and have the target 0.
     """

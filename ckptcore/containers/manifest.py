@@ -201,9 +201,11 @@ def _check(document: dict[str, Any]) -> None:
             raise ValueError(f"the file {name!r} is outside the export")
         texts.append(record["crc32"])
         end = 0
-        for tensor, dtype, shape, offset, hashed, _, flat in record["tensors"]:
+        for tensor, dtype, shape, offset, hashed, start, flat in record["tensors"]:
             if not (type(offset) is int and offset >= end and type(hashed) is str):
                 raise ValueError(f"{tensor} overlaps the tensor before it, or has no hash")
+            if start and len(start) != len(shape):
+                raise ValueError(f"the start of {tensor} does not have the dims of its shape")
             end = offset + _size_of(dtype, shape, flat)
         if end > as_shape([record["size"]])[0]:
             raise ValueError(f"the tensors of {name} reach past its end")

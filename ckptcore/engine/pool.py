@@ -31,6 +31,14 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def _slab_size(workers: int, memory: int, remote: bool) -> int:
+    """On a store the slabs are smaller, since fetching early gains more from the memory."""
+    room, largest = (
+        (memory // 2, _LARGEST_SLAB // 2) if remote else (memory * 3 // 4, _LARGEST_SLAB)
+    )
+    return min(max(room // (workers * _SLABS_PER_WORKER) // MiB * MiB, MiB), largest)
+
+
 class WorkerPool:
     """The threads that all files of a run share. A single file can use every thread.
 
@@ -46,8 +54,7 @@ class WorkerPool:
         staging: str | None = None,
     ) -> None:
         wanted = workers or min(cores(), 16)
-        share = memory // 2 // (wanted * _SLABS_PER_WORKER) // MiB * MiB
-        self.slab = min(max(share, MiB), _LARGEST_SLAB)
+        self.slab = _slab_size(wanted, memory, remote)
         self.workers = max(1, min(wanted, memory // (self.slab * _SLABS_PER_WORKER)))
         self.remote = remote
         spare = max(0, memory - self.workers * self.slab * _SLABS_PER_WORKER)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from ckptcore.checkpoint.checkpoint import Checkpoint
 from ckptcore.containers.chunks import Chunks
 from ckptcore.containers.copies import Copies, Form
-from ckptcore.containers.copying import check_frames
+from ckptcore.containers.copying import compare_frames
 from ckptcore.containers.manifest import Manifest, Piece
 from ckptcore.engine.pool import WorkerPool
 from ckptcore.errors import VerificationError, some
@@ -66,7 +66,7 @@ def _check_places(
     reader = Reader(stop=pool.stop)
     if urls.is_local(reloaded.url):
         for tables in _batches_of_tables(reloaded, list(by_name)):
-            for name in _find_tables_in_place(tables, by_name, reader):
+            for name in _confirmed_names(tables, by_name, reader):
                 del by_name[name]
 
     def check(name: str) -> None:
@@ -85,7 +85,7 @@ def _check_places(
 
 
 def _batches_of_tables(reloaded: Checkpoint, names: list[str]) -> Iterator[dict[str, Chunks]]:
-    """Group the tensors of many chunks. Each file is opened once for a whole group."""
+    """Put the tensors of many chunks into batches. Each file is opened once for a whole batch."""
     batch, size = {}, 0
     for name in names:
         if isinstance(node := reloaded.tensors.get(name), Chunks):
@@ -97,12 +97,12 @@ def _batches_of_tables(reloaded: Checkpoint, names: list[str]) -> Iterator[dict[
         yield batch
 
 
-def _find_tables_in_place(
+def _confirmed_names(
     tables: dict[str, Chunks], pieces: Mapping[str, _Pieces], reader: Reader
 ) -> list[str]:
-    """The quick way for many chunks. A tensor that it does not confirm is checked part by part."""
+    """The tensors whose chunks lie as recorded. Any other tensor is then checked part by part."""
     copies = Copies.joined([node.first_elements(name) for name, node in tables.items()])
-    heads, unusual = check_frames(copies, reader)
+    heads, unusual = compare_frames(copies, reader)
     return [
         name
         for name, node in tables.items()

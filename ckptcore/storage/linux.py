@@ -50,7 +50,10 @@ def read_spaced(descriptor: int, offset: int, memory: memoryview, length: int, p
 
 
 def holds(descriptor: int, offset: int, data: memoryview, spare: memoryview) -> bool:
-    """Whether a file has `data` at `offset`. Python's `==` would compare them with the GIL held."""
+    """Whether a file has `data` at `offset`. Both buffers must be writable, and not empty.
+
+    Python's `==` would hold the GIL while it compares.
+    """
     expected, found = _address(data), c_void_p(_address(spare))
     for at in range(0, len(data), len(spare)):
         size = min(len(spare), len(data) - at)

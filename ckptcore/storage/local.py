@@ -82,7 +82,7 @@ class LocalSink(Sink):
         access = os.O_RDWR if self._reads_back else os.O_WRONLY
         self._descriptor = os.open(self._draft, access | os.O_CREAT | os.O_EXCL, 0o666)
         try:
-            if not self._is_in_memory:  # there it allocates all pages, while every thread waits
+            if not self._is_in_memory:  # on tmpfs it allocates all pages, while every thread waits
                 linux.reserve(self._descriptor, size)
         except OSError:
             self.discard()

@@ -63,9 +63,10 @@ class _Opened:
 class Reader:
     """Shared by the threads that read for one purpose, such as one output file.
 
-    `slab` bounds any single scratch buffer. Between the rows of a box, a gap of `skip` bytes or
-    more on a local disk is skipped, and a smaller one is read and dropped, which is faster.
-    `once` says that nothing will be read again. `budget` is for transposing.
+    `slab` bounds any single scratch buffer; its default is for the small reads outside a pool.
+    Between the rows of a box, a gap of `skip` bytes or more on a local disk is skipped, and a
+    smaller one is read and dropped, which is faster. `once` says that nothing will be read again.
+    `budget` is for transposing.
     """
 
     def __init__(

@@ -1,7 +1,7 @@
 """The receipt that a finished file leaves in its workspace's folder.
 
-A receipt has a line of findings, a line for the later stages, and then the file's record as the
-manifest will have it.
+A receipt has a line of findings, a line with its other fields, and then the file's record as the
+manifest will have it. The second line has the record's CRC, which shows a torn receipt.
 """
 
 import json

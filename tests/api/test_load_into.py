@@ -194,8 +194,8 @@ def test_column_shards_go_straight_into_their_rows(convert, tmp_path, out, monke
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_damage_is_found_in_a_tensor_that_is_read_by_rows(tmp_path, dtype):
-    stored = weights(count=1, shape=(1024, 2048))["layer0.weight"]
+    stored = weights(count=1, shape=(2048, 2048))["layer0.weight"]
     torch.save({"w": stored.T}, tmp_path / "a.pt")
     flip_bit(tmp_path / "a.pt", stored[500])
     with pytest.raises(SourceError, match="corrupt"):
-        load_into({"w": torch.zeros(2048, 1024, dtype=dtype)}, tmp_path / "a.pt")
+        load_into({"w": torch.zeros(2048, 2048, dtype=dtype)}, tmp_path / "a.pt")

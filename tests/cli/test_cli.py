@@ -208,7 +208,7 @@ def test_diff_translates_a_trainers_own_names_with_assets_and_a_naming(cli, tmp_
 
 def test_a_terminal_gets_a_bar_with_rate_and_time_left(tmp_path, out):
     source = save_hf(weights(count=1, shape=(4096, 1024)), tmp_path / "in")
-    arguments = ("convert", source, out, "--direct", "--workers", 1)
+    arguments = ("convert", source, out, "--direct", "--workers", 1, "--memory", "16MiB")
     command = stalling.command(tmp_path / "mark", 2**23, "ckptflow.cli", *arguments)
     ours, theirs = pty.openpty()
     environment = {**os.environ, "TERM": "xterm", "COLUMNS": "120"}

@@ -201,7 +201,7 @@ def test_damage_is_named(convert, trained, tmp_path, damage, words):
 
 
 @pytest.mark.parametrize("options", [(), ("--dtype", "bf16"), ("--to", "dcp", "--ranks", "3")])
-@pytest.mark.parametrize("rows", [4, 3000])
+@pytest.mark.parametrize("rows", [4, 6000])
 def test_a_flipped_bit_is_named(convert, tmp_path, options, rows):
     tensors = weights(shape=(rows, 700), count=2)
     source = save_dcp(tensors, tmp_path / "in")

@@ -105,6 +105,9 @@ def test_chunks_that_load_into_each_others_places_fail_verification(
     first["start"], second["start"] = second["start"], first["start"]
     (out / "ckptflow.json").write_text(json.dumps(found))
     assert "Tensor rows loads from the wrong bytes" in cli("verify", out, code=4).err
+    first["start"].append(0)
+    (out / "ckptflow.json").write_text(json.dumps(found))
+    assert "does not have the dims of its shape" in cli("verify", out, code=4).err
 
 
 @pytest.mark.parametrize("odd", [{0}, {7}, set(range(24))])

@@ -53,7 +53,7 @@ def test_one_element_of_a_large_weight_is_found(convert, tmp_path, dtype, value)
     weight[1499, 999] = value
     largest = torch.tensor([torch.finfo(dtype).max, torch.finfo(dtype).min], dtype=torch.float64)
     source = save_hf({"a.weight": largest.to(dtype), "b.weight": weight.to(dtype)}, tmp_path / "in")
-    assert faults(convert(source, code=4)) == ["b.weight"]
+    assert faults(convert(source, "--memory", "3MiB", code=4)) == ["b.weight"]
 
 
 def test_an_export_made_without_the_check_still_verifies_and_repeats(cli, convert, tmp_path, out):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ckptcore.containers import torchzip
-from ckptcore.containers.chunks import FEWEST, as_chunks, box_table
+from ckptcore.containers.chunks import FEWEST, Chunks, as_chunks, box_table
 from ckptcore.containers.copies import Copies
 from ckptcore.containers.dcp_item import ArchivedValue
 from ckptcore.containers.layout import (
@@ -101,8 +101,7 @@ class DataFiles:
     def add_tensor(self, name: str, node: Node, cut: Cut) -> Places:
         places, small_count = self._place(cut), sum(cut.is_small)
         table, crop = as_chunks(node) if small_count >= FEWEST else None, node.crop
-        too_many = _MOST_COPIES * (small_count + len(table.rows)) if table else 0
-        if table and table.count_copies(cut.small_boxes, too_many) == too_many:
+        if table and _needs_too_many_copies(table, cut.small_boxes):
             # Rows are cut into columns. The writer then works the copies out, a slab at a time.
             crop, table = table.window, None
         chunks = zip(places.ranks, cut.boxes, cut.starts, cut.frames, cut.is_small, strict=True)
@@ -146,6 +145,11 @@ class DataFiles:
             self._contents[rank].clear()
             layouts.append(FileLayout(name, Role.WEIGHTS, sections))
         return layouts
+
+
+def _needs_too_many_copies(table: Chunks, boxes: Array) -> bool:
+    limit = _MOST_COPIES * (len(boxes) + len(table.rows))
+    return table.count_copies(boxes, most=limit + 1) > limit
 
 
 def _sections(contents: list[Section | _SmallChunk]) -> list[Section]:
