@@ -120,9 +120,12 @@ class Bench:
             source, ours = self.source(name), self.ours(name, "--direct", *options)
             commands = {"cp": ["cp", "-r", source, self.out], "ours": ours}
             rows = self.race(commands, before=partial(warm, source))
-            for key, command in (("gil", ours), ("gil to plan", [*ours, "--dry-run"])):
-                samples = [seconds_under_gil(command, self.out) for _ in range(3 * self.rounds)]
-                rows["ours"][key] = median(samples)
+            pair = ours, [*ours, "--dry-run"]
+            samples = [
+                [seconds_under_gil(c, self.out) for c in pair] for _ in range(3 * self.rounds)
+            ]
+            whole, planning = map(median, zip(*samples, strict=True))
+            rows["ours"] |= {"gil": whole, "gil to plan": planning}
             yield job, rows
 
     def dask(self):
